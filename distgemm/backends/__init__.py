@@ -1,0 +1,1 @@
+"""Engines and transports. Each loads only when a context asks for it."""

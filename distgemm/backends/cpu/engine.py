@@ -1,0 +1,123 @@
+"""The CPU engine. Every operation is over when its launch returns, so queues need no signals."""
+
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from distgemm.backends.cpu.kernels import CpuKernels
+from distgemm.backends.host import Array, read_values
+from distgemm.errors import ArgumentError, MemoryLimitError
+from distgemm.model.capabilities import TensorCoreCapabilities
+from distgemm.model.machine import CPU_CORES
+from distgemm.model.operations import BUFFER_ALIGNMENT, Queue, Ref
+from distgemm.model.options import MatmulOptions
+from distgemm.model.precision import Precision
+from distgemm.model.rules import Alignments
+from distgemm.runtime.protocols import Frame, Kernels, Launch, Watch
+
+_TEMPORARIES = 2 << 20
+
+
+class CpuEngine:
+    name = "cpu"
+    identity = "host"
+    device: int | None = None
+    default_kernel_workspace = _TEMPORARIES
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        self.description = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
+        self.machine = CPU_CORES.scaled(f"{threads} CPU core(s) a rank (nominal)", threads)
+        self.capabilities = TensorCoreCapabilities()
+        self.watch: Watch | None = None
+        self.release()
+
+    def kernels(
+        self, precision: Precision | None, options: MatmulOptions, alignments: Alignments, workspace: int, limit: int
+    ) -> Kernels:
+        return CpuKernels(precision, options, workspace, self._matmul)
+
+    def _matmul(self, a: Array, b: Array, out: Array) -> None:
+        """Keeps to this rank's share of the cores, and leaves the caller's setting as it was."""
+        greedy = [(each, count) for each in self._libraries if (count := each.get_num_threads()) > self._threads]
+        for library, _ in greedy:
+            library.set_num_threads(self._threads)
+        try:
+            np.matmul(a, b, out=out)
+        finally:
+            for library, count in greedy:
+                library.set_num_threads(count)
+
+    def free_bytes(self) -> int:
+        return int(0.8 * available_host_bytes())
+
+    def reserve(self, nbytes: int) -> int:
+        if nbytes > self.workspace_bytes:
+            self.release()
+            try:
+                self._workspace = np.empty(nbytes + BUFFER_ALIGNMENT, np.uint8)
+            except MemoryError:
+                raise MemoryLimitError(f"the host has no {nbytes} bytes for workspace; set a lower memory_limit") from None
+            self._address = -(-self._workspace.ctypes.data // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+            self.workspace_bytes = nbytes
+        return self._address
+
+    def release(self) -> None:
+        self._workspace, self._address, self.workspace_bytes = np.empty(0, np.uint8), 0, 0
+
+    def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
+        if stream is not None:
+            raise ArgumentError("stream was given, but the cpu back end has no streams; pass None")
+        return [0]
+
+    def enter(self) -> None:
+        pass
+
+    def leave(self, previous: Any) -> None:
+        pass
+
+    def begin(self, frame: Frame, streams: Sequence[int]) -> None:
+        pass
+
+    def end(self, frame: Frame, blocking: bool, operands: Any) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+    def signal(self, number: int, queue: Queue) -> Launch | None:
+        return None
+
+    def wait(self, number: int, queue: Queue) -> Launch | None:
+        return None
+
+    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
+        return launches
+
+    def read(self, ref: Ref, frame: Frame) -> bytes:
+        return read_values(ref, frame.addresses[ref.buffer])
+
+    def synchronize(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.release()
+
+
+def available_host_bytes() -> int:
+    """What the kernel can give without swapping, within the limits of this process's control groups."""
+    lines = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    available = int(lines["MemAvailable"].split()[0]) * 1024
+    with suppress(OSError, StopIteration):
+        own = next(line[4:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::/"))
+        for group in (Path("/sys/fs/cgroup", each) for each in (own, *Path(own).parents)):
+            with suppress(OSError, ValueError):
+                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                available = min(available, int((group / "memory.max").read_text()) - int(usage["anon"]))
+    return max(available, 0)

@@ -1,0 +1,160 @@
+"""Local operations on NumPy arrays."""
+
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, copier, store
+from distgemm.model import elements as el
+from distgemm.model.elements import ElementType
+from distgemm.model.operations import PLAIN, Copy, Finish, Multiply, Queue, Ref
+from distgemm.model.options import ComputeType, GemmAlgo, MatmulOptions
+from distgemm.model.precision import Precision, finish_arithmetic
+from distgemm.model.rules import NumpyRules, Rules
+from distgemm.model.view import merge_axes
+from distgemm.runtime.protocols import Frame, Launch
+
+_BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilogue has up to six temporaries alive
+
+
+class CpuKernels:
+    def __init__(
+        self, precision: Precision | None, options: MatmulOptions, workspace: int, blas: Callable[..., None]
+    ) -> None:
+        self._precision, self._blas = precision, blas
+        self._block = min(BLOCK_ELEMENTS, max(1, workspace // _BYTES_PER_BLOCK_ELEMENT)) if precision else 1024
+        self.names: list[str] = []
+        self.notes: list[str] = []
+        self.buffer_bytes = self.transient_bytes = 0
+        if precision:
+            self.rules: Rules = NumpyRules(precision)
+        if options.algo is not GemmAlgo.DEFAULT or options.fast_accum or options.max_workspace_bytes is not None:
+            self.notes.append("algo, fast_accum and max_workspace_bytes steer only the GPU's choice of kernel")
+
+    def bind(self, operation: Copy | Finish | Multiply, queue: Queue) -> Launch:
+        if isinstance(operation, Multiply):
+            launch = self._multiply(operation)
+        elif isinstance(operation, Copy):
+            launch = self._copy(operation)
+        else:
+            launch = self._finish(operation)
+
+        def quietly(frame: Frame) -> None:
+            # Overflow and NaN are results, as on the GPU. A warning made an error would strand the other ranks.
+            with np.errstate(all="ignore"):
+                launch(frame)
+
+        return quietly
+
+    def _uses_temporaries(self, target: Ref) -> None:
+        if self._precision:
+            used = min(self._block, target.view.size) * _BYTES_PER_BLOCK_ELEMENT
+            self.transient_bytes = max(self.transient_bytes, used)
+
+    def _multiply(self, product: Multiply) -> Launch:
+        self.names = ["numpy"]
+        makers = [(array_maker(ref.view, ref.type), ref.buffer) for ref in (product.a, product.b, product.target)]
+        return lambda frame: self._blas(*(make(frame.addresses[buffer]) for make, buffer in makers))
+
+    def _copy(self, copy: Copy) -> Launch:
+        source, target = copy.source, copy.target
+        if source.type is not target.type or copy.source_picks or copy.target_picks or copy.rounding:
+            self._uses_temporaries(target)
+        move = copier(source, copy.source_picks, target, copy.target_picks, self._block)
+        make_target = array_maker(merge_axes([target.view])[0], target.type)
+
+        def launch(frame: Frame) -> None:
+            move(frame.addresses[source.buffer], frame.addresses[target.buffer])
+            if copy.rounding:
+                values = make_target(frame.addresses[target.buffer])
+                for index in block_indices(values.shape, self._block):
+                    for part in (values[index].real, values[index].imag)[: 1 + target.type.is_complex]:
+                        part[...] = _rounded(part, copy.rounding)
+
+        return launch
+
+    def _finish(self, finish: Finish) -> Launch:
+        sums, target, epilogue = finish.sums, finish.target, finish.epilogue
+        wraps = bool(sums and self._precision and self._precision.sums.is_integer and not sums.type.is_integer)
+        if epilogue == PLAIN and not finish.accumulate and not wraps:
+            if sums:
+                return self._copy(Copy(sums, target))
+            make_target = array_maker(target.view, target.type)
+            return lambda frame: make_target(frame.addresses[target.buffer]).fill(0)
+
+        assert self._precision is not None
+        self._uses_temporaries(target)
+        arithmetic = finish_arithmetic(finish, self._precision)
+        refs = {"target": target, **({"sums": sums} if sums else {}), **epilogue.refs}
+        views = merge_axes([ref.view for ref in refs.values()])
+        makers = {name: array_maker(view, ref.type) for (name, ref), view in zip(refs.items(), views)}
+
+        def launch(frame: Frame) -> None:
+            arrays = {name: make(frame.addresses[refs[name].buffer]) for name, make in makers.items()}
+            for index in block_indices(views[0].shape, self._block):
+
+                def load(name: str, index: tuple[slice, ...] = index) -> Array:
+                    values = arrays[name][index]
+                    if wraps and name == "sums":
+                        values = _converted(values, el.INT32)
+                    values = _converted(values, arithmetic if refs[name].type.is_complex else arithmetic.real)
+                    return values.conj() if refs[name].conjugated else values
+
+                values = _evaluate(finish, load, frame, arithmetic, arrays["target"][index].shape)
+                store(arrays["target"][index], target.type, values.conj() if target.conjugated else values)
+
+        return launch
+
+
+def _converted(values: Array, type_: ElementType) -> Array:
+    if values.dtype == type_.dtype:
+        return values
+    result = np.empty(values.shape, type_.dtype)
+    store(result, type_, values)
+    return result
+
+
+def _evaluate(
+    finish: Finish, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: tuple[int, ...]
+) -> Array:
+    epilogue = finish.epilogue
+
+    def times(values: Array, scalar: complex) -> Array:
+        # A real factor scales both parts, so that an infinity does not become NaN through 0 · inf.
+        if values.dtype.kind == "c" and not scalar.imag:
+            product = np.empty(values.shape, values.dtype)
+            product.real, product.imag = values.real * scalar.real, values.imag * scalar.real
+            return product
+        scaled: Array = values * (arithmetic if scalar.imag else arithmetic.real).dtype.type(scalar)
+        return scaled
+
+    if finish.accumulate:
+        total: Array = load("target") + load("sums")
+        return total
+    values = load("sums") if finish.sums else np.zeros(shape, arithmetic.dtype)
+    if finish.sums:
+        for name in ("a_scale", "b_scale"):
+            values = values * load(name) if getattr(epilogue, name) else values
+        values = times(values, frame.alpha) if epilogue.scaled else values
+    if epilogue.c:
+        values = values + times(load("c"), frame.beta)
+    if epilogue.bias:
+        values = values + load("bias")
+    if epilogue.activation == "relu":
+        values = np.maximum(values, 0)
+    elif epilogue.activation == "gelu":
+        # 0.5 x (1 + tanh u) is x / (1 + exp(-2u)), which does not cancel for negative x.
+        values = values / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (values + 0.044715 * values * values * values)))
+    if epilogue.d_scale:
+        values = values * load("d_scale")
+    return times(values, frame.gain) if epilogue.gained else values
+
+
+def _rounded(values: Array, mode: ComputeType) -> Array:
+    if mode is ComputeType.COMPUTE_32F_FAST_TF32:
+        bits = np.ascontiguousarray(values).view(np.uint32)
+        rounded = ((bits + 0x1000) & 0xFFFFE000).view(np.float32)
+        return np.where(np.isfinite(values), rounded, values)
+    return values.astype(np.float16 if mode is ComputeType.COMPUTE_32F_FAST_16F else ml_dtypes.bfloat16)

@@ -1,0 +1,1 @@
+"""The engine that multiplies on an NVIDIA GPU."""

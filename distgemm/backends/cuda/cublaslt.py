@@ -1,0 +1,221 @@
+"""Strided-batched products through cuBLASLt, on the memory where the operands lie."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from nvmath.bindings import cublasLt as lt
+
+from distgemm.backends.cuda.driver import owned
+from distgemm.model import elements as el
+from distgemm.model.blas import BlasCall, as_matrix
+from distgemm.model.elements import ElementType
+from distgemm.model.operations import Multiply, Ref
+from distgemm.model.options import ComputeType
+from distgemm.model.rules import CublasRules, alignment, batch_strides
+
+_DATA_TYPES = {
+    el.FLOAT32: 0,
+    el.FLOAT64: 1,
+    el.FLOAT16: 2,
+    el.INT8: 3,
+    el.COMPLEX64: 4,
+    el.COMPLEX128: 5,
+    el.INT32: 10,
+    el.BFLOAT16: 14,
+    el.E4M3: 28,
+    el.E5M2: 29,
+}
+_COMPUTE_TYPES = {el.FLOAT16: 64, el.FLOAT32: 68, el.FLOAT64: 70, el.INT32: 72}
+_FAST_COMPUTE_TYPES = {
+    ComputeType.COMPUTE_32F_FAST_16F: 74,
+    ComputeType.COMPUTE_32F_FAST_16BF: 75,
+    ComputeType.COMPUTE_32F_FAST_TF32: 77,
+}
+_TENSOR_OP_FLAGS = 0xFE
+_MOST_CANDIDATES = 32
+# NVIDIA reports wrong results from this algorithm with split-K on Hopper, until CUDA 13.4.1.
+_SUSPECT_ALGORITHM, _SUSPECT_UNTIL_VERSION = 66, 130700
+Desc, Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
+
+
+class Operand(NamedTuple):
+    """A column-major matrix, or a vector with one column."""
+
+    type: ElementType
+    rows: int
+    columns: int
+    ld: int
+    batch_stride: int
+    alignment: int
+
+
+class Signature(NamedTuple):
+    """Everything that cuBLASLt's choice of kernel depends on."""
+
+    operands: tuple[Operand | None, ...]  # left, right, c, d, bias, left scale, right scale
+    ops: str
+    batch: int
+    sums: ElementType
+    compute: int
+    activation: str | None
+    fast_accum: bool
+    workspace: int
+
+
+class Candidate(NamedTuple):
+    algo: Any  # the opaque struct, as an array
+    workspace: int
+    configuration: tuple[int, ...]
+    uses_tensor_cores: bool
+
+
+class Handle:
+    def __init__(self, is_hopper: bool) -> None:
+        self.pointer: int = lt.create()
+        self.close = owned(self, lt.destroy, self.pointer)
+        self.version: int = lt.get_version()
+        self.avoids_suspect = is_hopper and self.version < _SUSPECT_UNTIL_VERSION
+
+
+def operand_refs(product: Multiply, call: BlasCall) -> list[Ref | None]:
+    epilogue = product.epilogue
+    scales = [epilogue.b_scale, epilogue.a_scale] if call.swapped else [epilogue.a_scale, epilogue.b_scale]
+    return [call.left.ref, call.right.ref, epilogue.c, product.target, epilogue.bias, *scales]
+
+
+def signature(
+    product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, fast_accum: bool, workspace: int
+) -> Signature:
+    """`axis` is the batch axis that cuBLASLt walks, `batch` matrices at a time."""
+    refs = operand_refs(product, call)
+    matrices = [call.left, call.right, refs[2] and as_matrix(refs[2], call.swapped, "N"), call.d]
+    operands: list[Operand | None] = []
+    for ref, matrix in zip(refs, [*matrices, None, None, None]):
+        if ref is None:
+            operands.append(None)
+            continue
+        length = ref.view.distinct().size
+        shape = (matrix.rows, matrix.columns, matrix.ld) if matrix else (length, 1, length)
+        aligned = alignment(ref, rules.alignments, *batch_strides(ref))
+        operands.append(Operand(ref.type, *shape, ref.view.strides[axis] * (batch > 1), aligned))
+    sums = rules.packing(product.a.type, product.b.type).sums
+    compute = _COMPUTE_TYPES[sums.real]
+    if product.a.type.real is el.FLOAT32:
+        compute = _FAST_COMPUTE_TYPES.get(rules.precision.compute, compute)
+    fast_accum = fast_accum and product.a.type in el.FP8
+    ops = call.left.op + call.right.op
+    return Signature(tuple(operands), ops, batch, sums, compute, product.epilogue.activation, fast_accum, workspace)
+
+
+def _set(setter: Any, target: int, attribute: int, value: int, dtype: Any) -> None:
+    word = np.array([value], dtype)
+    setter(target, attribute, word.ctypes.data, word.nbytes)
+
+
+def _get(getter: Any, algo: Any, attribute: int, dtype: Any) -> int:
+    word, written = np.zeros(1, dtype), np.zeros(1, np.uint64)
+    getter(algo.ctypes.data, attribute, word.ctypes.data, word.nbytes, written.ctypes.data)
+    return int(word[0])
+
+
+class Descriptors:
+    """cuBLASLt's description of one signature, and its candidates, best first."""
+
+    def __init__(self, handle: Handle, signature: Signature) -> None:
+        self._handle, self.signature = handle, signature
+        left, right, c, d, bias, *scales = signature.operands
+        assert left and right and d
+        self._operation: int = lt.matmul_desc_create(signature.compute, _DATA_TYPES[signature.sums])
+        owned(self, lt.matmul_desc_destroy, self._operation)
+        for attribute, op in zip((Desc.TRANSA, Desc.TRANSB), signature.ops):
+            self._set(attribute, "NTC".index(op), np.int32)
+        if bias or signature.activation:
+            epilogue = "_".join(filter(None, (signature.activation, bias and "bias")))
+            self._set(Desc.EPILOGUE, lt.Epilogue[epilogue.upper()], np.uint32)
+        if bias and left.type in el.FP8:
+            self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type], np.int32)
+        if signature.fast_accum:
+            self._set(Desc.FAST_ACCUM, 1, np.int8)
+        if any(scale and scale.rows > 1 for scale in scales):
+            for attribute in (Desc.A_SCALE_MODE, Desc.B_SCALE_MODE):
+                self._set(attribute, lt.MatmulMatrixScale.OUTER_VEC_32F, np.int32)
+        attributes = Desc.BIAS_POINTER, Desc.A_SCALE_POINTER, Desc.B_SCALE_POINTER
+        self._vectors = [(slot, each) for slot, each in enumerate(attributes, 4) if signature.operands[slot]]
+        for slot, attribute in self._vectors:
+            # The heuristic looks only at a pointer's alignment.
+            self._set(attribute, (1 << 20) + getattr(signature.operands[slot], "alignment", 0), np.uint64)
+
+        matrices = left, right, c or d, d
+        self._layouts = [self._layout(matrix) for matrix in matrices]
+        self.candidates = self._heuristic(matrices)
+        self.scalars = np.array([1, 0], signature.sums.dtype)  # alpha and beta
+        self._alpha, self._beta = self.scalars.ctypes.data, self.scalars[1:].ctypes.data
+
+    def _set(self, attribute: int, value: int, dtype: Any) -> None:
+        _set(lt.matmul_desc_set_attribute, self._operation, attribute, value, dtype)
+
+    def _layout(self, matrix: Operand) -> int:
+        layout: int = lt.matrix_layout_create(_DATA_TYPES[matrix.type], matrix.rows, matrix.columns, matrix.ld)
+        owned(self, lt.matrix_layout_destroy, layout)
+        if self.signature.batch > 1:
+            setter, names = lt.matrix_layout_set_attribute, lt.MatrixLayoutAttribute
+            _set(setter, layout, names.BATCH_COUNT, self.signature.batch, np.int32)
+            _set(setter, layout, names.STRIDED_BATCH_OFFSET, matrix.batch_stride, np.int64)
+        return layout
+
+    def _heuristic(self, matrices: Sequence[Operand]) -> list[Candidate]:
+        signature, setter = self.signature, lt.matmul_preference_set_attribute
+        results, count = np.zeros(_MOST_CANDIDATES, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
+        preference = lt.matmul_preference_create()
+        try:
+            _set(setter, preference, Preference.MAX_WORKSPACE_BYTES, signature.workspace, np.uint64)
+            for letter, matrix in zip("ABCD", matrices):
+                _set(setter, preference, Preference[f"MIN_ALIGNMENT_{letter}_BYTES"], matrix.alignment, np.uint32)
+            if matrices[-1].type is not signature.sums:
+                # The other schemes would round the parts of a split k to the output's type.
+                _set(setter, preference, Preference.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
+            answers = _MOST_CANDIDATES, results.ctypes.data, count.ctypes.data
+            lt.matmul_algo_get_heuristic(self._handle.pointer, self._operation, *self._layouts, preference, *answers)
+        except lt.cuBLASLtError:
+            return []
+        finally:
+            lt.matmul_preference_destroy(preference)
+        candidates = [_candidate(result) for result in results[: count[0]] if not result["state"]]
+        if self._handle.avoids_suspect:
+            return [each for each in candidates if each.configuration[0] != _SUSPECT_ALGORITHM or each.configuration[2] == 1]
+        return candidates
+
+    def run(self, algo: int, workspace: int, workspace_bytes: int, pointers: Sequence[int], stream: int) -> None:
+        """`pointers` go with the signature's operands. Without C, its pointer is D's."""
+        for slot, attribute in self._vectors:
+            self._set(attribute, pointers[slot], np.uint64)
+        left, right, c, d = self._layouts
+        lt.matmul(
+            self._handle.pointer,
+            self._operation,
+            self._alpha,
+            pointers[0],
+            left,
+            pointers[1],
+            right,
+            self._beta,
+            pointers[2],
+            c,
+            pointers[3],
+            d,
+            algo,
+            workspace,
+            workspace_bytes,
+            stream,
+        )
+
+
+def _candidate(result: Any) -> Candidate:
+    algo = np.array(result["algo"]["data_"])
+    configuration = tuple(
+        _get(lt.matmul_algo_config_get_attribute, algo, name, lt.get_matmul_algo_config_attribute_dtype(name))
+        for name in lt.MatmulAlgoConfigAttribute
+    )
+    flags = _get(lt.matmul_algo_cap_get_attribute, algo, lt.MatmulAlgoCapAttribute.NUMERICAL_IMPL_FLAGS, np.uint64)
+    return Candidate(algo, int(result["workspace_size"]), configuration, bool(flags & _TENSOR_OP_FLAGS))

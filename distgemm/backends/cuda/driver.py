@@ -1,0 +1,114 @@
+"""Thin owners of CUDA resources, which work with raw addresses and stream handles."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, runtime
+
+from distgemm.backends.cuda.sources import NVRTC_OPTIONS
+from distgemm.backends.host import Array, memory_at
+from distgemm.errors import MemoryLimitError
+from distgemm.model.quantities import format_bytes
+
+_NOT_READY, _OUT_OF_MEMORY = 600, 2
+
+
+def owned(owner: object, destroy: Callable[[int], None], handle: int) -> Any:
+    """Destroys `handle` with its owner, or when the result is called. At exit the driver cleans up itself."""
+
+    def quietly() -> None:
+        with suppress(Exception):  # after a fatal CUDA error every call fails, and that has been reported
+            destroy(handle)
+
+    finalizer = weakref.finalize(owner, quietly)
+    finalizer.atexit = False
+    return finalizer
+
+
+class Event:
+    def __init__(self, flags: int = runtime.eventDisableTiming) -> None:
+        self.handle: int = runtime.eventCreateWithFlags(flags)
+        owned(self, runtime.eventDestroy, self.handle)
+
+    def record(self, stream: int) -> "Event":
+        runtime.eventRecord(self.handle, stream)
+        return self
+
+    def delay(self, stream: int) -> None:
+        """Makes later work on `stream` follow the latest `record`."""
+        runtime.streamWaitEvent(stream, self.handle)
+
+    def is_done(self) -> bool:
+        status = runtime.eventQuery(self.handle)
+        if status and status != _NOT_READY:
+            self.synchronize()  # raises the error
+        return not status
+
+    def synchronize(self) -> None:
+        runtime.eventSynchronize(self.handle)
+
+
+class DeviceMemory:
+    """Taken from the driver, not from a pool, so that freeing it really gives it back."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.address: int = _try_malloc(nbytes)
+        if not self.address:
+            cupy.get_default_memory_pool().free_all_blocks()
+            self.address = _try_malloc(nbytes)
+        if not self.address:
+            raise MemoryLimitError(
+                f"the GPU has {format_bytes(runtime.memGetInfo()[0])} free, but the plan needs "
+                f"{format_bytes(nbytes)} of workspace; free some, or plan again with a lower memory_limit"
+            )
+        self.free = owned(self, runtime.free, self.address)
+
+
+def _try_malloc(nbytes: int) -> int:
+    try:
+        return int(runtime.malloc(max(nbytes, 1)))
+    except runtime.CUDARuntimeError as error:
+        if error.status != _OUT_OF_MEMORY:
+            raise
+        return 0
+
+
+class PinnedMemory:
+    """Host memory that the device can address too."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.address: int = runtime.hostAlloc(max(nbytes, 1), runtime.hostAllocPortable | runtime.hostAllocMapped)
+        owned(self, runtime.freeHost, self.address)
+
+    def array(self) -> Array:
+        """Valid while this object lives."""
+        return np.frombuffer(memory_at(self.address, self.nbytes), np.uint8)
+
+
+def copy_bytes(target: int, source: int, nbytes: int, stream: int) -> None:
+    runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream)
+
+
+@cache
+def compiled(source: str, name: str, device: int) -> Any:
+    """A kernel, loaded on the current device. CuPy keeps what NVRTC made in its cache on disk."""
+    return cupy.RawKernel(source, name, options=NVRTC_OPTIONS).kernel
+
+
+class KernelCall:
+    """A kernel with one parameter, a struct of 64-bit words that the caller updates between launches."""
+
+    def __init__(self, function: Any, words: Array, blocks: int, threads: int, shared_bytes: int = 0) -> None:
+        self.words = words
+        self._pointers = np.array([words.ctypes.data], np.uint64)
+        self._head = function.ptr, blocks, 1, 1, threads, 1, 1, shared_bytes
+        self._parameters = self._pointers.ctypes.data
+
+    def launch(self, stream: int) -> None:
+        driver.launchKernel(*self._head, stream, self._parameters, 0)

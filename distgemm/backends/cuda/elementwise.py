@@ -1,0 +1,152 @@
+"""Copies and epilogues on the device, as launches of elementwise.cu."""
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from distgemm.backends.cuda.card import Card
+from distgemm.backends.cuda.driver import KernelCall, PinnedMemory, compiled
+from distgemm.backends.cuda.sources import OPERAND_TYPES, Elementwise, Walk, elementwise_source
+from distgemm.model.elements import opaque_type
+from distgemm.model.indices import Region, lengths, whole
+from distgemm.model.operations import EPILOGUE_OPERANDS, PLAIN, Copy, Finish, Queue, Ref
+from distgemm.model.picks import strided_pieces
+from distgemm.model.precision import Precision, finish_arithmetic
+from distgemm.model.view import View, merge_axes
+from distgemm.runtime.protocols import Frame, Launch
+
+_AXES, _THREADS, _OPERANDS = 6, 256, len(OPERAND_TYPES)
+_SMALLEST_TILED_EXTENT = 16
+_ARGUMENTS = np.dtype(
+    [
+        ("address", np.int64, _OPERANDS),
+        ("stride", np.int64, (_OPERANDS, _AXES)),
+        ("extent", np.int64, _AXES),
+        *((name, np.int64) for name in ("axes", "conjugated", "per_row", "items")),
+        ("scalar", np.complex128, 3),
+    ]
+)
+Refs = Sequence[Ref | None]  # as in OPERAND_TYPES
+
+
+def in_turn(launches: Sequence[Launch]) -> Launch:
+    def launch(frame: Frame) -> None:
+        for each in launches:
+            each(frame)
+
+    return launches[0] if len(launches) == 1 else launch
+
+
+def bind_copy(copy: Copy, queue: Queue, card: Card) -> Launch:
+    source, target = copy.source, copy.target
+    if source.type is target.type and (source.conjugated == target.conjugated or not source.type.is_complex):
+        # One kernel serves all types of a size.
+        bits = opaque_type(np.dtype(f"u{source.type.size}" if source.type.size < 16 else "c16"))
+        source, target = source._replace(type=bits), target._replace(type=bits)
+    kernel = Elementwise(Walk.ROWS, (target.type, source.type, *[None] * (_OPERANDS - 2)))
+    pieces = strided_pieces(source.view, copy.source_picks, target.view, copy.target_picks)
+    if pieces is None:
+        picks = copy.target_picks or whole(target.view.shape), copy.source_picks or whole(source.view.shape)
+        return _bind_tables(kernel._replace(walk=Walk.TABLES), (target, source), picks, queue, card)
+    return in_turn([_bind(kernel, (target.seen_as(t), source.seen_as(s)), queue, card) for s, t in pieces])
+
+
+def bind_finish(finish: Finish, precision: Precision | None, queue: Queue, card: Card) -> Launch:
+    sums, epilogue = finish.sums, finish.epilogue
+    wraps = bool(sums and precision and precision.sums.is_integer and not sums.type.is_integer)
+    is_plain = epilogue == PLAIN and not finish.accumulate and not wraps
+    if is_plain and sums:
+        return bind_copy(Copy(sums, finish.target), queue, card)
+    refs = [finish.target, sums, *(getattr(epilogue, name) for name in EPILOGUE_OPERANDS)]
+    math = None if is_plain or precision is None else finish_arithmetic(finish, precision)
+    flags = wraps, finish.accumulate, epilogue.scaled, epilogue.gained, epilogue.activation
+    return _bind(Elementwise(Walk.ROWS, tuple(ref and ref.type for ref in refs), math, *flags), refs, queue, card)
+
+
+@cache
+def _function(kernel: Elementwise, device: int) -> Any:
+    return compiled(elementwise_source(kernel), "elementwise", device)
+
+
+def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card) -> Launch:
+    used = {slot: ref for slot, ref in enumerate(refs) if ref}
+    views = merge_axes([ref.view for ref in used.values()])
+    axes = list(reversed(range(len(views[0].shape))))
+    if kernel.math is None and len(views) == 2:
+        source_fastest = min(axes, key=lambda axis: abs(views[1].strides[axis]) or 2**63)
+        if source_fastest != axes[0] and min(views[0].shape[i] for i in (axes[0], source_fastest)) >= _SMALLEST_TILED_EXTENT:
+            axes.insert(1, axes.pop(axes.index(source_fastest)))
+            kernel = kernel._replace(walk=Walk.TILES)
+
+    arguments = np.zeros((), _ARGUMENTS)
+    shape = views[0].permute(axes[:_AXES]).shape
+    for slot, view in zip(used, views):
+        arguments["stride"][slot, : len(shape)] = view.permute(axes[:_AXES]).strides
+    if kernel.walk is Walk.TILES:
+        tile = 32 if used[0].type.size > 4 else 64
+        per_row = -(-shape[0] // tile)
+        blocks = items = per_row * -(-shape[1] // tile) * prod(shape[2:])
+    else:
+        lanes = 16 // max(type_.size for type_ in kernel.types[:2] if type_)
+        per_row = (shape[0] + 2 * lanes - 2) // lanes  # a misaligned row starts with a partial vector
+        items = per_row * prod(shape[1:])
+        blocks = -(-items // _THREADS)
+    arguments["per_row"] = per_row
+    starts = list(zip(*(view.permute(axes[_AXES:]).offsets() for view in views)))
+    return _launcher(kernel, arguments, shape, items, blocks, used, starts, queue, card)
+
+
+def _bind_tables(kernel: Elementwise, refs: tuple[Ref, Ref], picks: tuple[Region, Region], queue: Queue, card: Card) -> Launch:
+    """The tables lie in pinned host memory, so that they take nothing from the device's memory limit."""
+    extents = lengths(picks[0])
+    axes = sorted(reversed(refs[0].view.order), key=lambda axis: extents[axis] == 1)
+    tables = PinnedMemory(2 * 8 * sum(extents))
+    words, arguments, filled = tables.array().view(np.int64), np.zeros((), _ARGUMENTS), 0
+    starts = []
+    for slot, (ref, region) in enumerate(zip(refs, picks)):
+        offsets = [region[axis].members() * ref.view.strides[axis] for axis in axes]
+        for number, table in enumerate(offsets[:_AXES]):
+            arguments["stride"][slot, number] = tables.address + 8 * filled
+            words[filled : filled + len(table)] = table
+            filled += len(table)
+        starts.append(sum(np.ix_(*offsets[_AXES:]), np.array(ref.view.offset)).ravel().tolist())
+    shape = View(0, extents, extents).permute(axes[:_AXES]).shape
+    items = prod(shape)
+    run = _launcher(kernel, arguments, shape, items, -(-items // _THREADS), dict(enumerate(refs)), list(zip(*starts)), queue, card)
+    return lambda frame, keep=tables: run(frame)  # type: ignore[misc]
+
+
+def _launcher(
+    kernel: Elementwise,
+    arguments: Any,
+    shape: tuple[int, ...],
+    items: int,
+    blocks: int,
+    used: dict[int, Ref],
+    starts: list[tuple[int, ...]],
+    queue: Queue,
+    card: Card,
+) -> Launch:
+    """`starts` has the operands' offsets for each index of the axes beyond those that the kernel walks."""
+    arguments["extent"][: len(shape)] = shape
+    arguments["axes"], arguments["items"] = len(shape), items
+    arguments["conjugated"] = sum(ref.conjugated << slot for slot, ref in used.items())
+    call = KernelCall(_function(kernel, card.device), arguments, min(blocks, 2**30), _THREADS)
+    addresses, scalars, has_math = arguments["address"], arguments["scalar"], kernel.math is not None
+    places = [
+        [(slot, ref.buffer, offset * ref.type.size) for (slot, ref), offset in zip(used.items(), offsets)]
+        for offsets in starts
+    ]
+
+    def launch(frame: Frame) -> None:
+        if has_math:
+            scalars[:] = frame.alpha, frame.beta, frame.gain
+        for place in places:
+            for slot, buffer, offset in place:
+                addresses[slot] = frame.addresses[buffer] + offset
+            call.launch(frame.streams[queue])
+
+    return launch

@@ -1,0 +1,231 @@
+"""The CUDA engine: the device, its workspace, and the order of work on streams."""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any
+
+import cupy
+from cupy.cuda import nvtx, runtime
+
+from distgemm.backends.cuda import cublaslt
+from distgemm.backends.cuda.card import current_card
+from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes
+from distgemm.backends.cuda.elementwise import bind_copy
+from distgemm.backends.cuda.kernels import CudaKernels
+from distgemm.backends.cuda.staging import HostLink
+from distgemm.backends.host import read_values
+from distgemm.errors import ArgumentError
+from distgemm.model.operations import Copy, Queue, Ref
+from distgemm.model.options import MatmulOptions
+from distgemm.model.precision import Precision
+from distgemm.model.rules import Alignments
+from distgemm.model.view import View
+from distgemm.runtime.protocols import Frame, Kernels, Launch, Watch
+
+_RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
+_BUSY_POLLING_SECONDS = 0.005
+_PER_THREAD_STREAM = 2
+
+
+class CudaEngine:
+    name = "cuda"
+
+    def __init__(self, device: int, threads: int) -> None:
+        self.device: int | None = device
+        self.watch: Watch | None = None
+        previous = self.enter()
+        try:
+            card = self._card = current_card()
+            self._handle = cublaslt.Handle(card.version == (9, 0))
+            # Transfers go first when a product and a collective both wait for SMs.
+            self._side_streams = {
+                queue: cupy.cuda.Stream(non_blocking=True, priority=-1) for queue in Queue if queue is not Queue.COMPUTE
+            }
+            self._marker = Event()
+        finally:
+            self.leave(previous)
+        self.identity, self.machine, self.capabilities = card.uuid, card.machine, card.capabilities
+        self.description = f"GPU {device}: {card.name}, compute capability {card.version[0]}.{card.version[1]}"
+        self.default_kernel_workspace = (32 if card.version >= (9, 0) else 4) << 20
+        self._link = HostLink(device, threads, self._finish)
+        self._workspace: DeviceMemory | None = None
+        self.workspace_bytes = 0
+        self._pinned: PinnedMemory | None = None
+        self._in_flight: deque[tuple[Event, Any]] = deque()
+        self._spare_events: list[Event] = []
+        self._latest_stream = 0
+
+    def kernels(
+        self, precision: Precision | None, options: MatmulOptions, alignments: Alignments, workspace: int, limit: int
+    ) -> Kernels:
+        return CudaKernels(self._card, self._handle, self._link, precision, options, alignments, workspace, limit)
+
+    def free_bytes(self) -> int:
+        free = int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+        return max(free - _RESERVE_BYTES - free // 20, free // 2)
+
+    def reserve(self, nbytes: int) -> int:
+        if nbytes > self.workspace_bytes:
+            self.release()
+            self._workspace, self.workspace_bytes = DeviceMemory(nbytes), nbytes
+        return self._workspace.address if self._workspace else 0
+
+    def release(self) -> None:
+        if self._workspace:
+            self.synchronize()
+            self._workspace.free()
+        self._workspace, self.workspace_bytes = None, 0
+
+    def enter(self) -> int | None:
+        previous: int = runtime.getDevice()
+        if previous == self.device:
+            return None
+        runtime.setDevice(self.device)
+        return previous
+
+    def leave(self, previous: int | None) -> None:
+        if previous is not None:
+            runtime.setDevice(previous)
+
+    def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
+        if stream is None:
+            return [_current_stream(library) for library in libraries or ("cupy",)]
+        # CuPy imports foreign arrays, and orders them before its own current stream.
+        return [_handle_of(stream), *(_current_stream(library) for library in libraries if library == "dlpack")]
+
+    def begin(self, frame: Frame, streams: Sequence[int]) -> None:
+        stream = streams[0]
+        if not frame.streams:
+            frame.streams.update((queue, side.ptr) for queue, side in self._side_streams.items())
+        frame.streams[Queue.COMPUTE] = stream
+        if self._in_flight and (stream != self._latest_stream or stream == _PER_THREAD_STREAM):
+            self._in_flight[-1][0].delay(stream)  # calls share the workspace and the communicators
+        self._latest_stream = stream
+        if len(streams) > 1:
+            for other in streams[1:]:
+                self._marker.record(other).delay(stream)
+
+    def end(self, frame: Frame, blocking: bool, operands: Any) -> None:
+        stream, in_flight = frame.streams[Queue.COMPUTE], self._in_flight
+        if blocking:
+            self.wait_for_stream(stream)
+            in_flight.clear()
+            return
+        while in_flight and in_flight[0][0].is_done():
+            self._spare_events.append(in_flight.popleft()[0])
+        event = self._spare_events.pop() if self._spare_events else Event()
+        in_flight.append((event.record(stream), operands))
+
+    def abandon(self) -> None:
+        self._link.quiesce()
+
+    def signal(self, number: int, queue: Queue) -> Launch:
+        if queue is Queue.DOWNLOAD:
+            return lambda frame: frame.signals.__setitem__(number, self._link.downloads_so_far())
+        event = Event()
+        return lambda frame: frame.signals.__setitem__(number, event.record(frame.streams[queue]))
+
+    def wait(self, number: int, queue: Queue) -> Launch:
+        def launch(frame: Frame) -> None:
+            signal = frame.signals[number]
+            if isinstance(signal, list):
+                for download in signal:
+                    self._finish(download)
+            elif queue is Queue.DOWNLOAD:
+                # Behind the downloads that the background thread has yet to queue.
+                self._link.download_queue.submit(signal.delay, frame.streams[queue])
+            else:
+                signal.delay(frame.streams[queue])
+
+        return launch
+
+    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
+        name, push, pop = f"distgemm {phase}", nvtx.RangePush, nvtx.RangePop
+
+        def launch(frame: Frame) -> None:
+            push(name)
+            try:
+                for each in launches:
+                    each(frame)
+            finally:
+                pop()
+
+        return [launch] if launches else []
+
+    def _finish(self, work: Event | futures.Future[Any]) -> None:
+        """Waits on the host, and lets the transport end the wait if a transfer has failed or is overdue."""
+        watch, start = self.watch, time.monotonic()
+        if isinstance(work, futures.Future):
+            while watch and not futures.wait([work], 0.05).done:
+                watch(time.monotonic() - start)
+            work.result()
+        elif watch is None:
+            work.synchronize()
+        else:
+            while not work.is_done():
+                if (waited := time.monotonic() - start) < _BUSY_POLLING_SECONDS:
+                    os.sched_yield()
+                else:
+                    watch(waited)
+                    time.sleep(min(waited / 200, 0.005))
+
+    def wait_for_stream(self, stream: int) -> None:
+        if self.watch is None:
+            runtime.streamSynchronize(stream)
+        else:
+            self._finish(self._marker.record(stream))
+
+    def pinned(self, nbytes: int) -> int:
+        """The address of a pinned buffer that is the caller's until this is asked again."""
+        if self._pinned is None or nbytes > self._pinned.nbytes:
+            self._pinned = None
+            self._pinned = PinnedMemory(max(nbytes, 1 << 20))
+        return self._pinned.address
+
+    copy_bytes = staticmethod(copy_bytes)
+
+    def read(self, ref: Ref, frame: Frame) -> bytes:
+        if ref.on_host:
+            return read_values(ref, frame.addresses[ref.buffer])
+        sample = Ref("sample", ref.type, View.dense(ref.view.shape))
+        address = frame.addresses[sample.buffer] = self.pinned(ref.nbytes)
+        bind_copy(Copy(ref, sample), Queue.COMPUTE, self._card)(frame)
+        self.wait_for_stream(frame.streams[Queue.COMPUTE])
+        return read_values(sample, address)
+
+    def synchronize(self) -> None:
+        try:
+            if self._in_flight:
+                self._finish(self._in_flight[-1][0])
+        finally:
+            self._in_flight.clear()
+
+    def close(self) -> None:
+        self._in_flight.clear()
+        self._link.close()
+        self.release()
+        self._handle.close()
+        self._pinned = None
+        self._side_streams.clear()
+        self._spare_events.clear()
+
+
+def _current_stream(library: str) -> int:
+    if library == "torch":
+        return int(sys.modules["torch"].cuda.current_stream().cuda_stream)
+    return cupy.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
+
+
+def _handle_of(stream: Any) -> int:
+    for name in ("ptr", "cuda_stream"):
+        if hasattr(stream, name):
+            return int(getattr(stream, name))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if type(stream) is int and stream >= 0:
+        return stream
+    raise ArgumentError(f"stream is {stream!r}; pass a CuPy, PyTorch or cuda.core stream, or a cudaStream_t as an int")

@@ -1,0 +1,63 @@
+"""The text of the CUDA kernels, specialised. Nothing here needs a GPU."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from functools import cache
+from importlib import resources
+from typing import NamedTuple
+
+from distgemm.model import elements as el
+from distgemm.model.elements import ElementType
+
+NVRTC_OPTIONS = ("--std=c++17",)
+OPERAND_TYPES = ("Target", "Source", "C", "Bias", "AScale", "BScale", "DScale")
+
+
+class Walk(IntEnum):
+    """How an elementwise kernel goes over its arrays."""
+
+    ROWS = 0
+    TILES = 1
+    TABLES = 2
+
+
+class Elementwise(NamedTuple):
+    walk: Walk
+    types: tuple[ElementType | None, ...]  # as in OPERAND_TYPES
+    math: ElementType | None = None
+    wraps: bool = False
+    accumulates: bool = False
+    scaled: bool = False
+    gained: bool = False
+    activation: str | None = None
+
+
+def c_type(type_: ElementType | None) -> str:
+    if type_ is None:
+        return "absent"
+    if type_ not in el.NARROWEST_FIRST:
+        return f"Bytes<{type_.size}>"
+    return "nibble" if type_ is el.INT4 else type_.name
+
+
+@cache
+def _file(name: str) -> str:
+    return resources.files("distgemm.backends.cuda").joinpath(name).read_text(encoding="ascii")
+
+
+def specialised(file: str, types: Mapping[str, ElementType | None], constants: Mapping[str, int]) -> str:
+    typedefs = "".join(f"typedef {c_type(type_)} {name};\n" for name, type_ in types.items())
+    defines = "".join(f"#define {name} {int(value)}\n" for name, value in constants.items())
+    return _file("elements.cuh") + typedefs + defines + _file(file)
+
+
+def elementwise_source(kernel: Elementwise) -> str:
+    constants = {
+        "KERNEL": kernel.walk,
+        "WRAPS": kernel.wraps,
+        "ACCUMULATES": kernel.accumulates,
+        "SCALED": kernel.scaled,
+        "GAINED": kernel.gained,
+        "ACTIVATION": (None, "relu", "gelu").index(kernel.activation),
+    }
+    return specialised("elementwise.cu", {**dict(zip(OPERAND_TYPES, kernel.types)), "Math": kernel.math}, constants)

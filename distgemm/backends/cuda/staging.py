@@ -1,0 +1,172 @@
+"""Copies between callers' host arrays and the device, through small pinned buffers that many threads fill."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import prod
+from typing import Any
+
+import numpy as np
+from cupy.cuda import runtime
+
+from distgemm.backends.cuda.driver import Event, PinnedMemory, copy_bytes
+from distgemm.backends.host import array_maker, copier
+from distgemm.model.indices import Region, Shape
+from distgemm.model.operations import Copy, Queue, Ref
+from distgemm.model.view import View, blocks
+from distgemm.runtime.protocols import Frame, Launch
+
+CHUNK_BYTES = 4 << 20
+_SMALLEST_CHUNK_BYTES = 512 << 10
+MOST_THREADS = 16
+Chunk = tuple[Shape, Shape]  # starts and shape, with axes in the device's order
+
+
+class _Slot:
+    """A pinned buffer, and the end of the last DMA that used it."""
+
+    def __init__(self) -> None:
+        self.memory = PinnedMemory(CHUNK_BYTES)
+        self.event = Event(runtime.eventDisableTiming | runtime.eventBlockingSync)
+
+
+class _Crew:
+    """The threads for one direction. Each has slots of its own, and they share a list of chunks."""
+
+    def __init__(self, device: int, threads: int, slots_each: int) -> None:
+        self.threads, self._slots_each = threads, slots_each
+        self.pool = ThreadPoolExecutor(threads, "distgemm-copy", runtime.setDevice, (device,))
+        self.slots: list[list[_Slot]] = []
+
+    def equip(self, workers: int) -> None:
+        while len(self.slots) < workers:
+            self.slots.append([_Slot() for _ in range(self._slots_each)])
+
+
+class _Passage:
+    """One copy, cut into chunks that are each a run on the device."""
+
+    def __init__(self, host: Ref, picks: Region | None, device: Ref, threads: int) -> None:
+        order = device.view.order
+        self.host, self.device = host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order))
+        self.picks = picks and tuple(picks[axis] for axis in order)
+        self.chunk_bytes = min(CHUNK_BYTES, max(_SMALLEST_CHUNK_BYTES, device.nbytes // (2 * threads)))
+        self.workers = min(threads, -(-device.nbytes // self.chunk_bytes))
+        self.make_array = array_maker(self.host.view, host.type)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Several threads may draw from the result at once."""
+        return iter(list(blocks(self.device.view.shape, self.chunk_bytes // self.device.type.size)))
+
+    def run_on_device(self, address: int, chunk: Chunk) -> tuple[int, int]:
+        size = self.device.type.size
+        return address + self.device.view.window(*chunk).offset * size, prod(chunk[1]) * size
+
+    def host_copier(self, address: int, to_host: bool) -> Callable[[Chunk, _Slot], None]:
+        array = self.make_array(address)
+
+        def strided(chunk: Chunk, slot: _Slot) -> None:
+            part = array[tuple(slice(i, i + n) for i, n in zip(*chunk))]
+            staged = np.ndarray(chunk[1], array.dtype, slot.memory.array())
+            np.copyto(*((part, staged) if to_host else (staged, part)))
+
+        def picked(chunk: Chunk, slot: _Slot) -> None:
+            picks = tuple(indices.take(i, i + n) for indices, i, n in zip(self.picks or (), *chunk))
+            staged = self.device.seen_as(View.dense(chunk[1]))
+            if to_host:
+                copier(staged, None, self.host, picks)(slot.memory.address, address)
+            else:
+                copier(self.host, picks, staged, None)(address, slot.memory.address)
+
+        return picked if self.picks else strided
+
+
+class HostLink:
+    """An upload returns when its last chunk is queued. A download on its own queue runs in the background."""
+
+    def __init__(self, device: int, threads: int, finish: Callable[[Event | Future[Any]], None]) -> None:
+        threads = min(threads, MOST_THREADS)
+        self._finish = finish
+        self._uploaders, self._downloaders = _Crew(device, threads, 2), _Crew(device, threads, 1)
+        self.download_queue = ThreadPoolExecutor(1, "distgemm-download", runtime.setDevice, (device,))
+        self._downloads: list[Future[Any]] = []
+
+    def bind(self, copy: Copy, queue: Queue) -> Launch:
+        source, target = copy.source, copy.target
+        if source.on_host and target.on_host:
+            move = copier(source, copy.source_picks, target, copy.target_picks)
+            return lambda frame: move(frame.addresses[source.buffer], frame.addresses[target.buffer])
+        if source.on_host:
+            crew, work = self._uploaders, self._upload
+            passage = _Passage(source, copy.source_picks, target, crew.threads)
+        else:
+            crew, work = self._downloaders, self._download
+            passage = _Passage(target, copy.target_picks, source, crew.threads)
+        crew.equip(passage.workers)
+
+        def run(host: int, device: int, stream: int) -> None:
+            job = passage, passage.chunks(), passage.host_copier(host, target.on_host), device, stream
+            if passage.workers == 1:
+                return work(*job, crew.slots[0], self._finish)
+            futures = [crew.pool.submit(work, *job, slots, Event.synchronize) for slots in crew.slots[: passage.workers]]
+            for future in futures:
+                self._finish(future)
+
+        def launch(frame: Frame) -> None:
+            places = frame.addresses[passage.host.buffer], frame.addresses[passage.device.buffer], frame.streams[queue]
+            if queue is Queue.DOWNLOAD:
+                self._downloads.append(self.download_queue.submit(run, *places))
+            else:
+                run(*places)
+
+        return launch
+
+    def downloads_so_far(self) -> list[Future[Any]]:
+        """The background downloads since this was last asked."""
+        downloads, self._downloads = self._downloads, []
+        return downloads
+
+    @staticmethod
+    def _upload(
+        passage: _Passage,
+        chunks: Iterator[Chunk],
+        fill: Callable[[Chunk, _Slot], None],
+        device: int,
+        stream: int,
+        slots: list[_Slot],
+        wait: Callable[[Event], None],
+    ) -> None:
+        for chunk in chunks:
+            slots.reverse()
+            slot = slots[0]
+            wait(slot.event)
+            fill(chunk, slot)
+            address, nbytes = passage.run_on_device(device, chunk)
+            copy_bytes(address, slot.memory.address, nbytes, stream)
+            slot.event.record(stream)
+
+    @staticmethod
+    def _download(
+        passage: _Passage,
+        chunks: Iterator[Chunk],
+        drain: Callable[[Chunk, _Slot], None],
+        device: int,
+        stream: int,
+        slots: list[_Slot],
+        wait: Callable[[Event], None],
+    ) -> None:
+        for chunk in chunks:
+            copy_bytes(slots[0].memory.address, *passage.run_on_device(device, chunk), stream)
+            wait(slots[0].event.record(stream))
+            drain(chunk, slots[0])
+
+    def quiesce(self) -> None:
+        """Returns when no thread can touch a caller's array any more, whatever has failed."""
+        for future in self.downloads_so_far():
+            future.exception()
+        self.download_queue.submit(int).result()
+
+    def close(self) -> None:
+        self.download_queue.shutdown()
+        for crew in (self._uploaders, self._downloaders):
+            crew.pool.shutdown()
+            crew.slots.clear()

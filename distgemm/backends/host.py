@@ -1,0 +1,121 @@
+"""Refs in host memory as NumPy arrays, and copies between them."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distgemm.model import elements as el
+from distgemm.model.elements import ElementType
+from distgemm.model.indices import Region, lengths, whole
+from distgemm.model.operations import Ref
+from distgemm.model.picks import strided_pieces
+from distgemm.model.view import View, blocks, merge_axes
+
+Array = NDArray[Any]
+BLOCK_ELEMENTS = 16384  # temporaries of this size stay in cache
+_PyBUF_WRITE = 0x200
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """The caller keeps the memory alive."""
+    memory: memoryview = _memory_at(address, nbytes, _PyBUF_WRITE)
+    return memory
+
+
+def array_maker(view: View, type_: ElementType) -> Callable[[int], Array]:
+    """A function from a buffer's address to the view in it."""
+    size, (low, high) = type_.size, view.span
+    strides = tuple(stride * size for stride in view.strides)
+    start, nbytes, offset = low * size, (high - low) * size, (view.offset - low) * size
+    return lambda address: np.ndarray(view.shape, type_.dtype, memory_at(address + start, nbytes), offset, strides)
+
+
+def store(target: Array, type_: ElementType, values: Array) -> None:
+    """Rounds to nearest as the GPU does: fp8, int8 and int4 saturate, and int32 wraps."""
+    if values.dtype != type_.dtype:
+        if type_ is el.INT32:
+            values = np.rint(values.astype(np.float64, copy=False)).astype(np.int64)
+        elif type_.is_integer:
+            values = np.clip(np.rint(np.nan_to_num(values.astype(np.float64))), -type_.largest - 1, type_.largest)
+            values = values.astype(np.int8)
+        elif type_ in el.FP8:
+            values = np.clip(values.astype(np.float32), -type_.largest, type_.largest)
+        elif type_ is el.BFLOAT16 or (values.dtype.kind == "V" and type_ is not el.FLOAT64) or values.itemsize == 1:
+            values = values.astype(np.float32, copy=False)
+    np.copyto(target, values, casting="unsafe")
+
+
+def copier(
+    source: Ref, source_picks: Region | None, target: Ref, target_picks: Region | None, block: int = BLOCK_ELEMENTS
+) -> Callable[[int, int], None]:
+    """A function of the two buffers' addresses. Its temporaries have at most `block` elements."""
+    conjugates = source.conjugated != target.conjugated and source.type.is_complex
+    is_direct = source.type is target.type or {source.type, target.type} <= {el.FLOAT16, *el.BLAS_TYPES}
+    is_direct = is_direct or (target.type in (el.FLOAT32, el.FLOAT64) and not source.type.is_complex)
+
+    def put(into: Array, values: Array) -> None:
+        if is_direct and conjugates:
+            np.conjugate(values, out=into, casting="unsafe")
+        elif is_direct:
+            np.copyto(into, values, casting="unsafe")
+        else:
+            store(into, target.type, values)
+
+    pieces = strided_pieces(source.view, source_picks, target.view, target_picks)
+    if pieces is None:
+        return _indexed_copier(source, source_picks, target, target_picks, put, block)
+    makers = []
+    for source_view, target_view in pieces:
+        target_view, source_view = merge_axes([target_view, source_view])
+        makers.append((array_maker(source_view, source.type), array_maker(target_view, target.type)))
+
+    def copy(source_address: int, target_address: int) -> None:
+        for make_source, make_target in makers:
+            values, into = make_source(source_address), make_target(target_address)
+            if is_direct:
+                put(into, values)
+                continue
+            for index in block_indices(into.shape, block):
+                put(into[index], values[index])
+
+    return copy
+
+
+def block_indices(shape: tuple[int, ...], most: int) -> Any:
+    return (tuple(slice(i, i + n) for i, n in zip(*box)) for box in blocks(shape, most))
+
+
+def _indexed_copier(
+    source: Ref,
+    source_picks: Region | None,
+    target: Ref,
+    target_picks: Region | None,
+    put: Callable[[Array, Array], None],
+    block: int,
+) -> Callable[[int, int], None]:
+    picks = source_picks or whole(source.view.shape), target_picks or whole(target.view.shape)
+    make_source, make_target = array_maker(source.view, source.type), array_maker(target.view, target.type)
+
+    def copy(source_address: int, target_address: int) -> None:
+        values, into = make_source(source_address), make_target(target_address)
+        for starts, shape in blocks(lengths(picks[0]), block):
+            taken, placed = (
+                np.ix_(*(indices.take(i, i + n).members() for indices, i, n in zip(side, starts, shape)))
+                for side in picks
+            )
+            converted = np.empty(shape, target.type.dtype)
+            put(converted, values[taken])
+            into[placed] = converted
+
+    return copy
+
+
+def read_values(ref: Ref, address: int) -> bytes:
+    values = array_maker(ref.view, ref.type)(address)
+    return (values.conj() if ref.conjugated else values).tobytes()

@@ -1,0 +1,1 @@
+"""Transports, which move flat buffers between ranks."""

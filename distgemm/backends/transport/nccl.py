@@ -1,0 +1,135 @@
+"""Transfers between device buffers over NCCL."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from nccl.bindings import nccl
+
+from distgemm.model import elements as el
+from distgemm.model.operations import Collective, Exchange, Queue, Ref, Transfer
+from distgemm.runtime.protocols import Frame, Launch, Watch
+from distgemm.runtime.team import Team
+
+_SUMMED_AS = {
+    el.FLOAT16: nccl.DataType.Float16,
+    el.BFLOAT16: nccl.DataType.Bfloat16,
+    el.FLOAT32: nccl.DataType.Float32,
+    el.FLOAT64: nccl.DataType.Float64,
+    el.INT32: nccl.DataType.Int32,
+}
+_BYTES, _SUM = nccl.DataType.Uint8, nccl.RedOp.Sum
+_ID_TAG = 1
+
+
+class NcclTransport:
+    """Keeps one communicator for each group of ranks that has had a collective."""
+
+    name = "nccl"
+
+    def __init__(self, team: Team, shares_gpu: bool) -> None:
+        self._team, self._everyone = team, tuple(range(team.size))
+        self._communicators: dict[tuple[int, ...], Any] = {}
+        self.watch: Watch | None = self._watch if team.size > 1 else None
+        if shares_gpu:
+            # NCCL refuses two ranks on one GPU unless it takes them for separate hosts. It reads these once.
+            os.environ["NCCL_HOSTID"] = f"distgemm-{os.getpid()}"
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if team.size > 1:
+            team.share(nccl.get_version, "loading NCCL")
+
+    def connect(self, transfers: Sequence[Transfer]) -> None:
+        groups = {each.members for each in transfers if isinstance(each, Collective)}
+        if any(self._team.share(lambda: any(isinstance(each, Exchange) for each in transfers))):
+            groups.add(self._everyone)
+        # Every rank joins its groups in the same order, so none waits for a rank that is waiting for it.
+        self._team.share(lambda: [self._join(members) for members in sorted(groups - set(self._communicators))])
+
+    def _join(self, members: tuple[int, ...]) -> None:
+        team = self._team
+        identifier = np.zeros(1, nccl.unique_id_dtype).view(np.uint8)
+        if team.rank == members[0]:
+            identifier[:] = np.frombuffer(bytes(nccl.get_unique_id()), np.uint8)
+            requests = [team.comm.Isend(identifier, member, _ID_TAG) for member in members[1:]]
+        else:
+            requests = [team.comm.Irecv(identifier, members[0], _ID_TAG)]
+        team.wait(requests, "the start of NCCL")
+        try:
+            place = members.index(team.rank)
+            self._communicators[members] = nccl.comm_init_rank_scalable(len(members), place, 1, bytearray(identifier), 0)
+        except nccl.NCCLError as error:
+            raise team.fail(f"NCCL did not start ({error}); NCCL_DEBUG=WARN tells why, and transport='mpi' avoids it") from None
+
+    def bind(self, transfer: Transfer, queue: Queue) -> Launch:
+        is_exchange = isinstance(transfer, Exchange)
+        members = transfer.members if isinstance(transfer, Collective) else self._everyone
+        call = _exchange(transfer) if isinstance(transfer, Exchange) else _collective(transfer)
+
+        def launch(frame: Frame) -> None:
+            try:
+                call(frame.addresses, self._communicators[members], frame.streams[queue])
+            except nccl.NCCLError as error:
+                phase = "send_recv" if is_exchange else getattr(transfer, "kind", "")
+                raise self._abort(f"NCCL failed on rank {self._team.rank} in {phase}: {error}") from None
+
+        return launch
+
+    def _watch(self, waited: float) -> None:
+        for communicator in list(self._communicators.values()):
+            if status := nccl.comm_get_async_error(communicator):
+                raise self._abort(f"NCCL failed on rank {self._team.rank}: {nccl.get_error_string(status)}")
+        if waited > self._team.timeout:
+            raise self._abort(self._team.overdue("a transfer over NCCL"))
+
+    def _abort(self, reason: str) -> Exception:
+        error = self._team.fail(reason)
+        self.close()
+        return error
+
+    def close(self) -> None:
+        """All queued work is over or has failed. Aborting, unlike destroying, never waits for another rank."""
+        while self._communicators:
+            nccl.comm_abort(self._communicators.pop(min(self._communicators)))
+
+
+_Call = Callable[[dict[str, int], Any, int], None]
+
+
+def _exchange(exchange: Exchange) -> _Call:
+    messages = [
+        (start, ref.buffer, ref.byte_offset, ref.nbytes, peer)
+        for start, side in ((nccl.send, exchange.sends), (nccl.recv, exchange.receives))
+        for peer, ref in side
+    ]
+
+    def call(addresses: dict[str, int], communicator: Any, stream: int) -> None:
+        nccl.group_start()
+        try:
+            for start, buffer, offset, nbytes, peer in messages:
+                start(addresses[buffer] + offset, nbytes, _BYTES, peer, communicator, stream)
+        finally:
+            nccl.group_end()
+
+    return call
+
+
+def _collective(collective: Collective) -> _Call:
+    # A side that a rank lacks is ignored by NCCL, so the other stands in for it.
+    send, receive = collective.send or collective.receive, collective.receive or collective.send
+    assert send is not None and receive is not None
+    piece: Ref = min(send, receive, key=lambda ref: ref.nbytes)
+    middle: tuple[int, ...] = piece.nbytes, _BYTES
+    if "reduce" in collective.kind:
+        real = piece.type.real  # NCCL has no complex type
+        middle = piece.nbytes // real.size, _SUMMED_AS[real], _SUM
+    if collective.kind in ("broadcast", "reduce"):
+        middle += (collective.root,)
+    function = getattr(nccl, collective.kind)
+    source, source_offset, target, target_offset = send.buffer, send.byte_offset, receive.buffer, receive.byte_offset
+
+    def call(addresses: dict[str, int], communicator: Any, stream: int) -> None:
+        function(addresses[source] + source_offset, addresses[target] + target_offset, *middle, communicator, stream)
+
+    return call

@@ -1,0 +1,1 @@
+"""Array files, read and written by all ranks at once."""

@@ -1,0 +1,1 @@
+"""Immutable values that describe a product. Nothing here communicates or touches a device."""

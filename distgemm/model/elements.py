@@ -1,0 +1,120 @@
+"""Element types, and which of them holds which."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from distgemm.errors import UnsupportedError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ElementType:
+    """One instance exists for each type, so types compare by identity."""
+
+    name: str
+    dtype: np.dtype[Any]
+    size: int
+    digits: int  # bits of significand, or of magnitude for an integer
+    largest: float
+    smallest: float  # the least positive value, subnormals included
+    is_complex: bool = False
+    is_integer: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def roundoff(self) -> float:
+        return 0.0 if self.is_integer else 2.0**-self.digits
+
+    @property
+    def real(self) -> "ElementType":
+        return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(self, self)
+
+    @property
+    def complex(self) -> "ElementType":
+        return COMPLEX64 if COMPLEX64.holds(self) else COMPLEX128
+
+    def holds(self, other: "ElementType") -> bool:
+        """Whether every value of `other` is a value of this type."""
+        return (
+            self.is_complex >= other.is_complex
+            and self.is_integer <= other.is_integer
+            and self.digits >= other.digits
+            and self.largest >= other.largest
+            and self.smallest <= other.smallest
+        )
+
+
+def _floating(scalar: Any) -> ElementType:
+    dtype, info = np.dtype(scalar), ml_dtypes.finfo(scalar)
+    limits = float(info.max), float(info.smallest_subnormal)
+    return ElementType(dtype.name, dtype, dtype.itemsize, int(info.nmant) + 1, *limits, dtype.kind == "c")
+
+
+def _integer(scalar: Any, bits: int) -> ElementType:
+    dtype = np.dtype(scalar)
+    return ElementType(dtype.name, dtype, dtype.itemsize, bits - 1, 2 ** (bits - 1) - 1, 1, is_integer=True)
+
+
+INT4 = _integer(ml_dtypes.int4, 4)
+INT8 = _integer(np.int8, 8)
+INT32 = _integer(np.int32, 32)
+E4M3 = _floating(ml_dtypes.float8_e4m3fn)
+E5M2 = _floating(ml_dtypes.float8_e5m2)
+BFLOAT16 = _floating(ml_dtypes.bfloat16)
+FLOAT16 = _floating(np.float16)
+FLOAT32 = _floating(np.float32)
+FLOAT64 = _floating(np.float64)
+COMPLEX64 = _floating(np.complex64)
+COMPLEX128 = _floating(np.complex128)
+
+FP8 = (E4M3, E5M2)
+BLAS_TYPES = (FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
+NARROWEST_FIRST = (INT4, INT8, E4M3, E5M2, BFLOAT16, FLOAT16, INT32, *BLAS_TYPES)
+
+_SHORT_NAMES = {
+    FLOAT64: "f64 fp64 double d",
+    FLOAT32: "f32 fp32 single s",
+    COMPLEX128: "c128 z",
+    COMPLEX64: "c64 c",
+    FLOAT16: "f16 fp16 half h",
+    BFLOAT16: "bf16",
+    E4M3: "e4m3 fp8 fp8_e4m3",
+    E5M2: "e5m2 fp8_e5m2",
+    INT32: "",
+    INT8: "",
+    INT4: "",
+}
+_BY_NAME = {name: type_ for type_, short in _SHORT_NAMES.items() for name in (type_.name, *short.split())}
+
+
+def element_type(spec: Any, what: str = "the type") -> ElementType:
+    """The type meant by a name, a NumPy or PyTorch dtype, or a scalar class."""
+    if isinstance(spec, ElementType):
+        return spec
+    name = str(spec).lower().removeprefix("torch.")
+    if name not in _BY_NAME and not isinstance(spec, str) and spec is not None:
+        try:
+            name = np.dtype(spec).name
+        except (TypeError, ValueError):
+            name = repr(spec)
+    if name not in _BY_NAME:
+        known = ", ".join(type_.name for type_ in reversed(NARROWEST_FIRST) if type_ is not INT32)
+        raise UnsupportedError(f"{what} is {name}, which distgemm does not multiply; use one of {known}")
+    return _BY_NAME[name]
+
+
+def narrowest_holding(*types: ElementType) -> ElementType:
+    return next(wide for wide in NARROWEST_FIRST if all(wide.holds(type_) for type_ in types))
+
+
+@cache
+def opaque_type(dtype: np.dtype[Any]) -> ElementType:
+    """A type that can be moved but not converted or added."""
+    if dtype.kind not in "biufc" or dtype.itemsize > 16:
+        raise UnsupportedError(f"arrays of {dtype} cannot be moved; use a numeric type of at most 16 bytes")
+    return ElementType(dtype.name, dtype, dtype.itemsize, 0, 0, 0)

@@ -1,0 +1,180 @@
+"""Sets of indices along one axis, and regions made of one set per axis."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, pairwise
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class IndexSet:
+    """Ascending indices, kept as the edges of half-open intervals that do not touch.
+
+    An array that holds a set stores its members in ascending order; a member's place in that order
+    is its position.
+    """
+
+    __slots__ = ("_before", "_hash", "edges", "size")
+
+    def __init__(self, edges: tuple[int, ...]) -> None:
+        self.edges = edges
+        self.size = sum(edges[1::2]) - sum(edges[::2])
+        self._hash = hash(edges)
+        self._before: list[int] | None = None
+
+    @staticmethod
+    def span(start: int, stop: int) -> "IndexSet":
+        return IndexSet((start, stop)) if start < stop else EMPTY
+
+    @staticmethod
+    def of(intervals: Iterable[tuple[int, int]]) -> "IndexSet":
+        """The union of intervals that are sorted by their starts."""
+        edges: list[int] = []
+        for start, stop in intervals:
+            if start >= stop:
+                continue
+            if edges and start <= edges[-1]:
+                edges[-1] = max(edges[-1], stop)
+            else:
+                edges += start, stop
+        return IndexSet(tuple(edges))
+
+    @staticmethod
+    def union(sets: Iterable["IndexSet"]) -> "IndexSet":
+        return IndexSet.of(sorted(chain.from_iterable(each.intervals() for each in sets)))
+
+    @staticmethod
+    def cyclic(extent: int, block: int, owners: int, turn: int) -> "IndexSet":
+        """Every `owners`-th block of an axis, beginning with block `turn`."""
+        if owners == 1:
+            return IndexSet.span(0, extent)
+        starts = range(turn * block, extent, owners * block)
+        return IndexSet.of((start, min(start + block, extent)) for start in starts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, IndexSet) and self.edges == other.edges
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __bool__(self) -> bool:
+        return self.size > 0
+
+    def __repr__(self) -> str:
+        shown = [f"{start}:{stop}" for start, stop in zip(self.edges[:6:2], self.edges[1:6:2])]
+        more = f",... ({self.size} in all)" if len(self.edges) > 6 else ""
+        return ",".join(shown) + more or "none"
+
+    @property
+    def is_interval(self) -> bool:
+        return len(self.edges) <= 2
+
+    @property
+    def first(self) -> int:
+        return self.edges[0] if self.edges else 0
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        return zip(self.edges[::2], self.edges[1::2])
+
+    def members(self) -> NDArray[np.int64]:
+        starts = np.array(self.edges[::2], np.int64)
+        lengths = np.array(self.edges[1::2], np.int64) - starts
+        members: NDArray[np.int64] = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        return members + np.arange(self.size)
+
+    def __and__(self, other: "IndexSet") -> "IndexSet":
+        few, many = (self, other) if len(self.edges) <= len(other.edges) else (other, self)
+        if not few or few == many:
+            return few
+        if few.is_interval and few.edges[0] <= many.edges[0] and many.edges[-1] <= few.edges[1]:
+            return many
+        edges: list[int] = []
+        for start, stop in few.intervals():
+            edges += many._clip(start, stop)
+        return IndexSet(tuple(edges))
+
+    def _clip(self, start: int, stop: int) -> tuple[int, ...]:
+        # An odd number of edges below a point means that the point is inside an interval.
+        low, high = bisect_right(self.edges, start), bisect_left(self.edges, stop)
+        return (start,) * (low % 2) + self.edges[low:high] + (stop,) * (high % 2)
+
+    def _members_before(self) -> list[int]:
+        if self._before is None:
+            self._before = [0, *accumulate(stop - start for start, stop in self.intervals())]
+        return self._before
+
+    def position(self, member: int) -> int:
+        interval = (bisect_right(self.edges, member) - 1) // 2
+        return self._members_before()[interval] + member - self.edges[2 * interval]
+
+    def member(self, position: int) -> int:
+        before = self._members_before()
+        interval = bisect_right(before, position) - 1
+        return self.edges[2 * interval] + position - before[interval]
+
+    def positions(self, subset: "IndexSet") -> "IndexSet":
+        """Where the members of `subset` lie in an array that holds this set."""
+        if not subset:
+            return EMPTY
+        if self.holds_in_one_run(subset):
+            first = self.position(subset.first)
+            return IndexSet.span(first, first + subset.size)
+        places = ((self.position(start), stop - start) for start, stop in subset.intervals())
+        return IndexSet.of((place, place + length) for place, length in places)
+
+    def holds_in_one_run(self, subset: "IndexSet") -> bool:
+        """Whether the members of `subset` have consecutive positions."""
+        if subset.is_interval:
+            return True
+        return self.position(subset.edges[-1] - 1) - self.position(subset.first) == subset.size - 1
+
+    def take(self, start: int, stop: int) -> "IndexSet":
+        """The members at positions `start` to `stop`."""
+        stop = min(stop, self.size)
+        if start >= stop:
+            return EMPTY
+        if self.is_interval:
+            return IndexSet((self.first + start, self.first + stop))
+        return IndexSet(self._clip(self.member(start), self.member(stop - 1) + 1))
+
+    def piece(self, index: int, count: int, granule: int = 1) -> "IndexSet":
+        """One of `count` near-equal pieces. Cuts fall on multiples of `granule` if balance allows it."""
+        length = self.size // count
+        # Sixteen elements keep every type aligned, and are worth more imbalance than a whole tile is.
+        while granule > 1 and length < granule * (16 if granule > 16 else 8):
+            granule //= 2
+        units, extra = divmod(-(-self.size // granule), count)
+        start, stop = (granule * (units * i + min(i, extra)) for i in (index, index + 1))
+        return self.take(start, stop)
+
+
+EMPTY = IndexSet(())
+Region = tuple[IndexSet, ...]
+Shape = tuple[int, ...]
+
+
+def consecutive(sizes: Iterable[int]) -> list[IndexSet]:
+    return [IndexSet.span(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def even_sizes(extent: int, count: int) -> tuple[int, ...]:
+    """The piece lengths of `numpy.array_split`."""
+    return tuple(extent // count + (index < extent % count) for index in range(count))
+
+
+def whole(shape: Shape) -> Region:
+    return tuple(IndexSet.span(0, extent) for extent in shape)
+
+
+def lengths(region: Region) -> Shape:
+    return tuple(indices.size for indices in region)
+
+
+def volume(region: Region) -> int:
+    return prod(indices.size for indices in region)
+
+
+def intersect(left: Region, right: Region) -> Region:
+    return tuple(a & b for a, b in zip(left, right, strict=True))

@@ -1,0 +1,45 @@
+"""Sizes, scalars and times, as people write and read them."""
+
+import re
+from typing import Any
+
+from distgemm.errors import ArgumentError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE)
+
+
+def parse_bytes(value: Any, what: str) -> int:
+    """Bytes from a number or a text. GB is 10⁹; GiB and a bare G, as in SLURM, are 2³⁰."""
+    match = _SIZE.fullmatch(str(value))
+    if not match or len(match[1]) > 30:
+        raise ArgumentError(f"{what} is {value!r}; give a number of bytes or a size such as '20GiB'")
+    number, prefix, binary, unit = match.groups()
+    base = 1024 if binary or not unit else 1000
+    return int(float(number) * base ** (" kmgtp".index((prefix or " ").lower())))
+
+
+def parse_scalar(text: str) -> float | complex:
+    """A real or complex number, written as 2, 1+2i, 1+2j or (1,2)."""
+    plain = text.replace(" ", "").lower()
+    try:
+        if "," in plain and plain.startswith("(") and plain.endswith(")"):
+            real, imaginary = plain[1:-1].split(",")
+            value = complex(float(real), float(imaginary))
+        else:
+            value = complex(re.sub(r"i(\)?)$", r"j\1", plain))
+    except ValueError:
+        raise ArgumentError(f"{text!r} is not a number; write it as 2, -0.5, 1+2i or (1,2)") from None
+    return value if value.imag else value.real
+
+
+def format_bytes(count: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.4g} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"

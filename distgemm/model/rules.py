@@ -1,0 +1,172 @@
+"""Which products NumPy and cuBLASLt take as they lie, and how to pack the others.
+
+The rules are pure, so a dry run applies them too. An engine may refuse more, but never less.
+"""
+
+from collections.abc import Mapping
+from math import gcd, prod
+from typing import NamedTuple, Protocol
+
+from distgemm.errors import UnsupportedError
+from distgemm.model import elements as el
+from distgemm.model.blas import BlasCall, Matrix, as_matrix, blas_calls
+from distgemm.model.capabilities import TensorCoreCapabilities
+from distgemm.model.elements import ElementType, narrowest_holding
+from distgemm.model.operations import BUFFER_ALIGNMENT, PLAIN, Multiply, Ref
+from distgemm.model.options import ComputeType
+from distgemm.model.precision import FAST_MODES, Precision
+
+Alignments = Mapping[str, int]  # of the callers' buffers, in bytes
+VECTOR_BYTES = 16  # tensor-core kernels load this much at once
+
+
+class Packing(NamedTuple):
+    """A form in which a device takes any plain product."""
+
+    a: ElementType
+    b: ElementType
+    sums: ElementType
+    k_fastest: bool = False
+    line: int = 1  # elements to whose multiple packed rows are padded
+    pads_extents: bool = False  # whether the padding must be multiplied too, as zeros
+    rounding: ComputeType | None = None
+
+
+class Rules(Protocol):
+    staging_cap: int  # bytes beyond which larger packed tiles gain nothing
+
+    def packing(self, a: ElementType, b: ElementType) -> Packing: ...
+
+    def accepts(self, product: Multiply) -> bool: ...
+
+
+def alignment(ref: Ref, alignments: Alignments, *strides: int) -> int:
+    """The power of two that divides the ref's address, and that address plus any of `strides`."""
+    steps = (stride * ref.type.size for stride in strides)
+    return gcd(alignments.get(ref.buffer, BUFFER_ALIGNMENT), ref.byte_offset, *steps)
+
+
+def batch_strides(ref: Ref) -> list[int]:
+    return [stride for extent, stride in zip(ref.view.shape[:-2], ref.view.strides) if extent > 1]
+
+
+def _widest_needed(precision: Precision, a: ElementType, b: ElementType) -> ElementType:
+    """The BLAS type that holds the operands and their sums. float64 holds integer sums exactly."""
+    return el.FLOAT64 if precision.sums.is_integer else narrowest_holding(a, b, precision.sums, el.FLOAT32)
+
+
+class NumpyRules:
+    staging_cap = 192 << 20
+
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
+        self._rounding = precision.compute if precision.compute in FAST_MODES else None
+
+    def packing(self, a: ElementType, b: ElementType) -> Packing:
+        type_ = _widest_needed(self._precision, a, b)
+        return Packing(type_, type_, type_, rounding=self._rounding)
+
+    def accepts(self, product: Multiply) -> bool:
+        a, b, target = product.a, product.b, product.target
+        if self._rounding and not all(ref.buffer.startswith("packed") for ref in (a, b)):
+            return False
+        return (
+            product.epilogue == PLAIN
+            and not (product.accumulate or a.conjugated or b.conjugated)
+            and a.type is b.type is target.type is self.packing(a.type, b.type).sums
+            and any(blas_calls(product))
+        )
+
+
+class CublasRules:
+    staging_cap = 4 << 30
+
+    def __init__(self, precision: Precision, card: TensorCoreCapabilities, alignments: Alignments) -> None:
+        if precision.compute is ComputeType.COMPUTE_32F_FAST_TF32 and not card.tf32_supported:
+            raise UnsupportedError("TF32 needs compute capability 8.0 or higher; use compute_type '32f'")
+        self.precision, self.card, self.alignments = precision, card, alignments
+
+    def packing(self, a: ElementType, b: ElementType) -> Packing:
+        precision, card, joint = self.precision, self.card, narrowest_holding(a, b)
+        if precision.sums.is_integer and el.INT8.holds(joint) and card.int8_supported:
+            return Packing(el.INT8, el.INT8, el.INT32, True, VECTOR_BYTES, True)
+        if precision.sums in (el.FLOAT16, el.FLOAT32):
+            # cuBLASLt has no kernel for e5m2 by e5m2.
+            if {a, b} <= set(el.FP8) and el.E4M3 in (a, b) and card.fp8_supported:
+                return Packing(a, b, el.FLOAT32, True, VECTOR_BYTES, True)
+            halves = [el.FLOAT16, el.BFLOAT16] if card.bf16_supported else [el.FLOAT16]
+            for half in sorted(halves, key=lambda half: half is not precision.d):
+                if half.holds(a) and half.holds(b):
+                    return Packing(half, half, precision.sums, False, 8, True)
+        type_ = _widest_needed(precision, a, b)
+        line = max(1, VECTOR_BYTES // type_.size)
+        return Packing(type_, type_, type_, False, line, precision.compute in FAST_MODES)
+
+    def accepts(self, product: Multiply) -> bool:
+        return self.call(product) is not None
+
+    def call(self, product: Multiply) -> BlasCall | None:
+        packing = self.packing(product.a.type, product.b.type)
+        narrow_results = (el.FLOAT16, el.BFLOAT16) if packing.a in el.FP8 else (packing.a,)
+        if (
+            (product.a.type, product.b.type) != (packing.a, packing.b)
+            or product.target.type not in (packing.sums, *(t for t in narrow_results if t.size == 2))
+            or any(stride < 0 for ref in (product.a, product.b, *product.results) for stride in ref.view.strides)
+        ):
+            return None
+        strict = packing.k_fastest or (packing.pads_extents and _repays_realignment(product))
+        for call in blas_calls(product):
+            if packing.k_fastest and (call.left.op, call.right.op) != ("T", "N"):
+                continue
+            if strict and not all(map(self._is_aligned, (call.left, call.right, call.d))):
+                continue
+            if self._fuses(product, call, packing):
+                return call
+        return None
+
+    def _is_aligned(self, matrix: Matrix) -> bool:
+        strides = matrix.ld, matrix.rows, *batch_strides(matrix.ref)
+        return alignment(matrix.ref, self.alignments, *strides) >= VECTOR_BYTES
+
+    def _fuses(self, product: Multiply, call: BlasCall, packing: Packing) -> bool:
+        epilogue, target = product.epilogue, product.target
+        if epilogue == PLAIN:
+            return True
+        if packing.sums.is_integer or epilogue.gained or epilogue.d_scale:
+            return False
+        if packing.sums is not self.precision.sums or not packing.sums.holds(self.precision.scale):
+            return False
+        if (c := epilogue.c) and (c.type is not target.type or not (matrix := as_matrix(c, call.swapped, "N"))):
+            return False
+        if c and (packing.k_fastest or _repays_realignment(product)) and packing.pads_extents:
+            assert matrix is not None
+            if not self._is_aligned(matrix):
+                return False
+        if (epilogue.bias or epilogue.activation) and target.type.is_complex:
+            return False
+        # cuBLASLt's GELU is computed to about the accuracy of a half type.
+        if epilogue.activation == "gelu" and target.type.size > 2:
+            return False
+        if (bias := epilogue.bias) and not (call.swapped and bias.type is target.type and self._is_vector(bias)):
+            return False
+        scales = [ref for ref in (epilogue.a_scale, epilogue.b_scale) if ref]
+        if scales and (packing.a not in el.FP8 or any(ref.type is not el.FLOAT32 for ref in scales)):
+            return False
+        lengths = [ref.view.distinct().size for ref in scales]
+        if max(lengths, default=1) == 1:
+            return all(alignment(ref, self.alignments) >= VECTOR_BYTES for ref in scales)
+        is_single = prod(product.extents[:-3]) == 1
+        return is_single and lengths == list(product.extents[-3:-1]) and all(map(self._is_vector, scales))
+
+    def _is_vector(self, ref: Ref) -> bool:
+        """Whether the ref repeats one aligned, contiguous run."""
+        low, high = ref.view.span
+        is_dense = high - low == ref.view.distinct().size
+        return is_dense and not ref.conjugated and alignment(ref, self.alignments) >= VECTOR_BYTES
+
+
+def _repays_realignment(product: Multiply) -> bool:
+    """Whether padded copies cost less than the slow kernels that misaligned narrow operands get."""
+    m, n, k = product.extents[-3:]
+    operations_per_element = m * n * k / (m * k + k * n + m * n)
+    return operations_per_element >= 128 and prod(product.extents) >= 2**32

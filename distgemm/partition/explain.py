@@ -1,0 +1,77 @@
+"""A plan in figures and in words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distgemm.model.indices import Region, intersect, lengths, volume
+from distgemm.model.operands import Operand
+from distgemm.model.problem import Problem
+from distgemm.model.quantities import format_bytes, format_seconds
+from distgemm.partition.bills import Site
+from distgemm.partition.cost import Cost
+from distgemm.partition.program import Held
+from distgemm.partition.schedule import Schedule, by_axis_name
+
+_RANKS_SHOWN = 64
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Byte figures are the largest over the ranks."""
+
+    split: dict[str, int]
+    collectives: list[str]
+    bytes_received: int
+    peak_workspace_bytes: int
+    kernel: str
+
+
+def format_grid(counts: dict[str, int]) -> str:
+    return " x ".join(f"{name} {count}" for name, count in counts.items() if count > 1) or "none"
+
+
+def explain(
+    problem: Problem, schedule: Schedule, cost: Cost, site: Site, stats: Stats, where: str, notes: Sequence[str]
+) -> str:
+    precision, extents = problem.precision, by_axis_name(problem.extents)
+    steps = f"{schedule.step_count}"
+    if schedule.step_count > 1:
+        manner = "transfers overlap products" if schedule.overlap else "one after another"
+        steps += f" ({format_grid(by_axis_name(schedule.steps))}), {manner}"
+    facts = {
+        "product": ", ".join(f"{name} = {extent}" for name, extent in extents.items()),
+        "types": f"{precision.a} x {precision.b} -> {precision.d}, compute type {precision.compute}",
+        "ranks": f"{problem.ranks}, {where}",
+        "grid": " x ".join(f"{name} {count}" for name, count in stats.split.items()),
+        "steps": steps,
+        "collectives": ", ".join(stats.collectives) or "none",
+        "received": f"at most {format_bytes(stats.bytes_received)} a rank",
+        "kernel": stats.kernel,
+        "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace, of {format_bytes(site.memory_limit)}",
+        "modelled": f"{format_seconds(cost.seconds)} on {site.machine.name}",
+    }
+    lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
+    lines.append("\nShares, in elements of each rank's own array, with axes (batch, rows, columns) of op(A), op(B), D:")
+    operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
+    wanted = [operand.wanted_by(schedule.tiles) for operand in operands]
+    for rank in range(min(problem.ranks, _RANKS_SHOWN)):
+        tile = schedule.tiles.region(rank)
+        if not volume(tile):
+            lines.append(f"rank {rank}: no product")
+            continue
+        names = ["batch"] * (len(tile) - 3) + ["m", "n", "k"]
+        lines.append(f"rank {rank}: " + "  ".join(f"{name} {indices}" for name, indices in zip(names, tile)))
+        for operand, parts in zip(operands, wanted):
+            letter = "D" if operand is problem.d else operand.name.upper()
+            lines.append(f"  {letter}  {_share(operand, parts.region(rank), rank)}")
+    if problem.ranks > _RANKS_SHOWN:
+        lines.append(f"... and {problem.ranks - _RANKS_SHOWN} more ranks")
+    return "\n".join(lines)
+
+
+def _share(operand: Operand, region: Region, rank: int) -> str:
+    ref, own = operand.refs[rank], operand.distribution.region(rank)
+    if ref and (share := Held(ref, own).view(region)):
+        return f"offset {share.view.offset}  shape {share.view.shape}  strides {share.view.strides}"
+    local = volume(intersect(own, region))
+    return f"shape {lengths(region)} in workspace; {local} of its {volume(region)} elements lie on this rank"

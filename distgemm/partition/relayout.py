@@ -1,0 +1,63 @@
+"""`redistribute` as one rank's program: a lone move, in as many chunks as the memory limit asks for."""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from distgemm.errors import MemoryLimitError
+from distgemm.model.distribution import Holding
+from distgemm.model.indices import IndexSet
+from distgemm.model.operations import Finish, Queue
+from distgemm.model.relayout import Relayout
+from distgemm.model.view import blocks
+from distgemm.partition.bills import Bill, Site
+from distgemm.partition.moves import Move
+from distgemm.partition.program import Builder, Program
+from distgemm.partition.schedule import move_operand
+from distgemm.partition.search import MOST_STEPS, over_limit
+from distgemm.partition.transfers import fetch, own_piece, result_store, write_back
+
+
+def _moves(relayout: Relayout, chunk_elements: int) -> Iterator[Move]:
+    operand, source, target = relayout.source, relayout.source.distribution, relayout.result.operand.distribution
+    if target.holding is Holding.ADDENDS:
+        # What a rank holds is its addend already. Of replicas, one counts.
+        first = np.arange(source.ranks) == 0
+        target = source.only(first) if source.holding is Holding.REPLICAS else source
+        source = source.holding_as(Holding.REPLICAS)
+    slowest_first = tuple(source.shape[axis] for axis in operand.order)
+    for starts, shape in blocks(slowest_first, chunk_elements):
+        spans = {axis: IndexSet.span(i, i + n) for axis, i, n in zip(operand.order, starts, shape)}
+        yield move_operand(operand, source, target.within(tuple(spans[axis] for axis in sorted(spans))))
+
+
+def choose_chunk(relayout: Relayout, site: Site) -> int:
+    """The most elements of the global array that one step may move."""
+    result, total = relayout.result.operand, prod(relayout.source.distribution.shape)
+    chunk = max(total, 1)
+    while True:
+        bill, need = Bill(site), 0
+        for move in _moves(relayout, chunk):
+            bill.fetch(relayout.source, move, slots=1, has_target=True)
+            bill.download(result, move.delivery.wanted, 1, move.delivery.spread)
+            if (need := int(bill.workspace.max())) > site.memory_limit:
+                break
+        else:
+            return chunk
+        if chunk == 1 or total // chunk > MOST_STEPS:
+            raise MemoryLimitError(over_limit(need, site.memory_limit))
+        chunk = max(1, min(chunk // 2, chunk * site.memory_limit // need * 2))
+
+
+def lower_relayout(relayout: Relayout, chunk_elements: int, rank: int) -> Program:
+    builder, result = Builder(rank, overlap=False), relayout.result.operand
+    builder.phase = "redistribute"
+    own = own_piece(builder, relayout.source)
+    if result.distribution.holding is Holding.ADDENDS and (whole := result.refs[rank]):
+        builder.emit(Finish(None, whole), Queue.COMPUTE)
+    for zone, move in enumerate(_moves(relayout, chunk_elements)):
+        store = result_store(builder, result, move.delivery.wanted.region(rank), zone, 0)
+        fetch(builder, relayout.source, own, move, 0, into=store)
+        write_back(builder, result, store, zone)
+    return builder.program

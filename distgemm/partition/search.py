@@ -1,0 +1,211 @@
+"""The search for the fastest schedule that fits in memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from distgemm.errors import MemoryLimitError
+from distgemm.model.distribution import Holding
+from distgemm.model.indices import Shape
+from distgemm.model.problem import Problem
+from distgemm.model.quantities import format_bytes
+from distgemm.partition import grids
+from distgemm.partition.bills import Site
+from distgemm.partition.cost import Cost, price, product_seconds
+from distgemm.partition.schedule import Schedule
+
+MOST_STEPS = 1 << 15  # beyond this, planning and launching would outlast the product
+_TENSOR_TILE = 256
+_WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
+# Stripes that the caller cut unevenly are respected up to this imbalance, rather than sent around.
+_FORGIVEN_IMBALANCE = 4
+
+
+class Choice(NamedTuple):
+    schedule: Schedule
+    cost: Cost
+
+    @property
+    def memory(self) -> int:
+        return int(self.cost.workspace.max())
+
+
+def over_limit(need: int, limit: int) -> str:
+    return (
+        f"the smallest workable step needs {need} bytes ({format_bytes(need)}) of workspace on a rank, but the "
+        f"limit is {limit} bytes ({format_bytes(limit)}); raise memory_limit, free some memory, or use more ranks"
+    )
+
+
+def engine_reserve(limit: int, kernel_workspace: int) -> int:
+    """The part of the limit that is kept for the engine: its kernels' workspace and packed tiles."""
+    return min(limit // 4, kernel_workspace + (96 << 20))
+
+
+def choose(problem: Problem, site: Site, reserve: int) -> Choice:
+    """The best schedule whose buffers leave `reserve` bytes of the limit free, priced exactly."""
+    search = _Search(problem, site, site.memory_limit - reserve)
+    starts = search.starts()
+    while True:
+        schedule, cost = best = search.best(starts)
+        if best.memory > search.budget:
+            raise MemoryLimitError(over_limit(-(-best.memory * 4 // 3), site.memory_limit))
+        exact = Choice(schedule, price(problem, schedule, site, exact=True) if schedule.step_count > 1 else cost)
+        if exact.memory <= site.memory_limit - reserve:
+            return exact
+        # A later step is larger than the first, by which the search went.
+        search.budget = min(search.budget, best.memory * (site.memory_limit - reserve) // exact.memory)
+
+
+class _Search:
+    def __init__(self, problem: Problem, site: Site, budget: int) -> None:
+        self.problem, self.site, self.budget = problem, site, budget
+        self.granule = _TENSOR_TILE if site.machine.has_device else 1
+        self.is_large = problem.ranks > 64
+
+    def _priced(self, schedule: Schedule) -> Choice:
+        return Choice(schedule, price(self.problem, schedule, self.site))
+
+    def starts(self) -> list[Choice]:
+        """One-step schedules, the most promising first."""
+        problem = self.problem
+        anchored = list(grids.anchored(problem, self.granule)) if problem.ranks > 1 else []
+        if problem.grid:
+            anchored = [each for each in anchored if tuple(each.split.values()) == problem.grid]
+            shapes = [grids.spread_batch(problem.grid, problem.extents)]
+        else:
+            shapes = self._promising_grids()
+        choices = [self._priced(schedule) for schedule in anchored]
+        for choice in choices:
+            if prod(choice.schedule.grid[:-3]) > 1 and not choice.cost.received.any():
+                return [choice]
+        for grid in shapes:
+            for filling in grids.fillings(grid, few=self.is_large):
+                choices.append(self._priced(grids.on_grid(problem, grid, filling, self.granule)))
+        return sorted(choices, key=self._score)
+
+    def _promising_grids(self) -> list[Shape]:
+        problem = self.problem
+        candidates = {
+            grids.spread_batch(grid, problem.extents)
+            for working in grids.rank_counts(problem.ranks)
+            for grid in grids.factorisations(working, 4)
+            if all(count <= max(extent, 1) for count, extent in zip(grid, _by_name(problem.extents)))
+        }
+        ranked = sorted(candidates, key=lambda grid: (self._rough_seconds(grid), grid[::-1]))
+        lines = [grid for grid in ranked if max(grid) == problem.ranks or prod(grid) == 1]
+        return list(dict.fromkeys(ranked[: 3 if self.is_large else 6] + lines[: 1 if self.is_large else None]))
+
+    def _rough_seconds(self, grid: Shape) -> float:
+        """The time on a grid if no operand happens to lie well, from one tile's extents alone."""
+        problem, machine = self.problem, self.site.machine
+        tile = [-(-extent // count) for extent, count in zip(problem.extents, grid)]
+        nbytes = prod(tile[:-1]) * (problem.precision.d.size + (grid[-1] > 1) * problem.precision.wire.size)
+        for operand in (problem.a, problem.b):
+            if operand.distribution.holding is not Holding.REPLICAS:
+                nbytes += prod(tile[axis] for axis in operand.axes if axis is not None) * operand.type.size
+        is_far = self.site.nodes[0] != self.site.nodes[-1]
+        moving = nbytes / (machine.network_bandwidth if is_far else machine.link_bandwidth)
+        latency = machine.link_latency * sum(count > 1 for count in grid)
+        return product_seconds(problem, machine, np.array(tile)[:, None]) + moving + latency
+
+    def _score(self, choice: Choice) -> float:
+        """The predicted time, less what is forgiven to a schedule that moves neither A nor B."""
+        tiles, cost = choice.schedule.tiles, choice.cost
+        if prod(choice.schedule.grid) > 1 and tiles.sizes.any():
+            for operand in (self.problem.a, self.problem.b):
+                held = operand.distribution
+                if held.holding is not Holding.PIECES or not held.offers_view(operand.wanted_by(tiles)).all():
+                    return cost.seconds
+            imbalance = min(tiles.sizes.max() / tiles.sizes.mean(dtype=float), _FORGIVEN_IMBALANCE)
+            return cost.seconds - cost.product_seconds * (1 - 1 / float(imbalance))
+        return cost.seconds
+
+    def best(self, starts: list[Choice]) -> Choice:
+        """The fastest refinement that fits, or else the one that needs least."""
+        fitting: Choice | None = None
+        leanest = min(starts, key=lambda choice: choice.memory)
+        for number, start in enumerate(starts):
+            if fitting and number >= (2 if self.is_large else 5):
+                break
+            # Overlap can at best hide the shorter of the products and the transfers.
+            hidden = min(start.cost.product_seconds, start.cost.transfer_seconds) * self.site.machine.has_device
+            if fitting and self._score(start) - hidden > _WORTHWHILE * self._score(fitting):
+                continue
+            for choice in self._refinements(start):
+                if choice.memory > self.budget:
+                    leanest = min(leanest, choice, key=lambda each: each.memory)
+                elif not fitting or self._score(choice) < _WORTHWHILE * self._score(fitting):
+                    fitting = choice
+            if not fitting and number >= 7:
+                break
+        return fitting or leanest
+
+    def _refinements(self, start: Choice) -> Iterator[Choice]:
+        plain = self._fit(start)
+        yield plain if plain is start else self._tune(plain)
+        hidden = min(plain.cost.product_seconds, plain.cost.transfer_seconds)
+        if self.site.machine.has_device and hidden > 8 * self.site.machine.operation_latency:
+            overlapped = self._tune(self._fit(self._priced(replace(start.schedule, overlap=True))))
+            if overlapped.schedule.step_count > 1:
+                yield overlapped
+
+    def _with_more_steps(self, schedule: Schedule, growth: float) -> Iterator[Schedule]:
+        for axis, (count, longest) in enumerate(zip(schedule.steps, schedule.tiles.lengths.max(axis=1))):
+            more = min(max(count + 1, int(count * growth)), int(longest))
+            if more > count and schedule.step_count // count * more <= MOST_STEPS:
+                yield schedule.with_steps(axis, more)
+
+    def _fit(self, choice: Choice) -> Choice:
+        """Adds steps where they free the most memory for the least time, until the buffers fit."""
+        while choice.memory > self.budget:
+            growth = 2 if choice.memory > 1.5 * self.budget else 1.25
+            options = [self._priced(each) for each in self._with_more_steps(choice.schedule, growth)]
+            if not any(option.memory < choice.memory for option in options):
+                # A second buffer, or one for the sums, can eat what the first doubling frees.
+                options = [self._priced(each) for each in self._with_more_steps(choice.schedule, 5)]
+            options = [option for option in options if option.memory < choice.memory]
+            if not options:
+                break
+            now = choice
+
+            def merit(option: Choice, now: Choice = now) -> float:
+                freed = (now.memory - max(option.memory, self.budget)) / now.memory
+                return freed / (max(option.cost.seconds / now.cost.seconds - 1, 0) + 0.05)
+
+            choice = max(options, key=merit)
+        return choice
+
+    def _tune(self, choice: Choice) -> Choice:
+        """Changes one axis's steps at a time for as long as that saves time."""
+        while choice.memory <= self.budget:
+            schedule = choice.schedule
+            options = [self._priced(each) for each in self._with_more_steps(schedule, 2)] if schedule.overlap else []
+            for axis, count in enumerate(schedule.steps):
+                if count > 1 and not self.is_large:
+                    fewer = self._priced(schedule.with_steps(axis, count - max(1, count // 4)))
+                    options.append(self._fit_along_k(fewer) if axis < len(schedule.steps) - 1 else fewer)
+            options = [option for option in options if option.memory <= self.budget]
+            fastest = min(options, key=lambda option: option.cost.seconds, default=choice)
+            if fastest.cost.seconds >= _WORTHWHILE * choice.cost.seconds:
+                break
+            choice = fastest
+        return choice
+
+    def _fit_along_k(self, choice: Choice) -> Choice:
+        """Steps along k add no traffic, so they can pay for a larger tile of D."""
+        k_axis = len(choice.schedule.steps) - 1
+        while choice.memory > self.budget:
+            finer = [s for s in self._with_more_steps(choice.schedule, 2) if s.steps[k_axis] != choice.schedule.steps[k_axis]]
+            option = self._priced(finer[0]) if finer else choice
+            if option.memory > 0.97 * choice.memory:
+                break
+            choice = option
+        return choice
+
+
+def _by_name(extents: Shape) -> Shape:
+    return (prod(extents[:-3]), *extents[-3:])

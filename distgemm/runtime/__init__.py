@@ -1,0 +1,1 @@
+"""Contexts, agreement between ranks, and the executor."""

@@ -1,0 +1,226 @@
+"""`Context`, and the contexts that calls get when they name none."""
+
+import atexit
+import os
+import weakref
+from functools import cache
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from distgemm.errors import ArgumentError
+from distgemm.model.layouts import whole_number
+from distgemm.model.machine import Machine, load_machine
+from distgemm.model.operands import unanimous
+from distgemm.model.quantities import parse_bytes
+from distgemm.runtime import launcher, selection
+from distgemm.runtime.arrays import device_of
+from distgemm.runtime.dispatcher import Dispatcher
+from distgemm.runtime.planner import Planner
+from distgemm.runtime.protocols import Engine
+from distgemm.runtime.team import Team
+
+DEFAULT_TIMEOUT = 1800.0
+_open_contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
+
+
+class _Wishes(NamedTuple):
+    backend: str
+    transport: str
+    check_replicas: str
+    memory_limit: int | None
+    machine: Machine | None
+    node: str
+    cores: frozenset[int]
+
+
+def _choice(value: Any, name: str, choices: tuple[str, ...]) -> str:
+    variable = f"DISTGEMM_{name.upper()}"
+    if isinstance(value, str) and value.lower() == "auto" and os.environ.get(variable):
+        value, name = os.environ[variable], variable
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise ArgumentError(f"{name} is {value!r}; use one of {', '.join(choices)}")
+    return value.lower()
+
+
+def _seconds(timeout: Any) -> float:
+    name = "timeout"
+    if timeout is None:
+        name = "DISTGEMM_TIMEOUT"
+        timeout = os.environ.get(name) or DEFAULT_TIMEOUT
+    try:
+        if float(timeout) > 0:
+            return float(timeout)
+    except (TypeError, ValueError):
+        pass
+    raise ArgumentError(f"{name} is {timeout!r}; give a positive number of seconds")
+
+
+def _limit(memory_limit: Any) -> int | None:
+    if memory_limit is not None:
+        return parse_bytes(memory_limit, "memory_limit")
+    variable = "DISTGEMM_MEMORY_LIMIT"
+    return parse_bytes(os.environ[variable], variable) if os.environ.get(variable) else None
+
+
+class Context:
+    """Owns a rank's device, streams, communicators and workspace. All ranks of `comm` open it together.
+
+    `backend` and `transport` tell what "auto" chose, and `device` is the GPU's number or None.
+    `timeout` is 1800 seconds unless it or DISTGEMM_TIMEOUT says otherwise.
+    """
+
+    def __init__(
+        self,
+        comm: Any = None,
+        *,
+        backend: str = "auto",
+        transport: str = "auto",
+        device: int | None = None,
+        memory_limit: int | str | None = None,
+        timeout: float | None = None,
+        machine: str | os.PathLike[str] | None = None,
+        check_replicas: str = "first",
+    ) -> None:
+        comm = launcher.communicator(comm)
+        try:
+            team = Team(comm, _seconds(timeout))
+        except ArgumentError:
+            team = Team(comm, DEFAULT_TIMEOUT)  # to tell the other ranks, below
+
+        def wish() -> _Wishes:
+            _seconds(timeout)
+            if device is not None:
+                whole_number(device, "device")
+            return _Wishes(
+                _choice(backend, "backend", ("auto", "cuda", "cpu")),
+                _choice(transport, "transport", ("auto", "nccl", "mpi")),
+                _choice(check_replicas, "check_replicas", ("first", "always", "never")),
+                _limit(memory_limit),
+                None if machine is None else load_machine(machine),
+                launcher.node_name(),
+                frozenset(os.sched_getaffinity(0)),
+            )
+
+        engines: list[Engine] = []
+        try:
+            wishes = team.share(wish, "the start of a context")
+            self._dispatcher = _assemble(team, wishes, device, engines)
+        except BaseException:
+            for engine in engines:
+                engine.close()
+            team.close()
+            raise
+        self.backend: str = engines[0].name
+        self.transport: str = self._dispatcher.planner.transport.name
+        self.device: int | None = engines[0].device
+        self.rank: int = team.rank
+        self.size: int = team.size
+        _open_contexts.add(self)
+        _close_all_at_exit()
+
+    def close(self) -> None:
+        """Waits for queued work and frees everything. Closing twice is harmless."""
+        dispatcher = self._dispatcher
+        if dispatcher.closed:
+            return
+        dispatcher.closed = True
+        dispatcher.one_shots.compiled.clear()
+        previous = dispatcher.engine.enter()
+        try:
+            if not dispatcher.team.failure:
+                dispatcher.engine.synchronize()
+        finally:
+            dispatcher.planner.transport.close()
+            dispatcher.engine.close()
+            dispatcher.engine.leave(previous)
+            dispatcher.team.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"Context(rank {self.rank} of {self.size}, backend={self.backend!r}, transport={self.transport!r}, "
+            f"device={self.device})"
+        )
+
+
+def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: list[Engine]) -> Dispatcher:
+    """The engine goes into `engines` as soon as it exists, so that the caller can close it after a failure."""
+    for name in ("backend", "transport", "check_replicas"):
+        unanimous([getattr(each, name) for each in wishes], name)
+    mine, nodes = wishes[team.rank], [each.node for each in wishes]
+    mpi = launcher.load_mpi()
+    place, neighbours = launcher.place_on_node(nodes, team.rank, not mpi or team.size == mpi.COMM_WORLD.size)
+    # Ranks outside the communicator are taken to be bound like those in it.
+    rivals = sum(each.node == mine.node and bool(each.cores & mine.cores) for each in wishes)
+    is_unbound = len(mine.cores) == os.cpu_count()
+    threads = max(1, len(mine.cores) // (max(rivals, neighbours) if is_unbound else rivals))
+
+    def start_engine() -> tuple[str, str]:
+        engines.append(selection.make_engine(mine.backend, device, place, threads))
+        return engines[0].name, engines[0].identity
+
+    names, identities = zip(*team.share(start_engine, "the start of a context"))
+    unanimous(names, "the back end that 'auto' finds")
+    engine, machine = engines[0], wishes[0].machine or engines[0].machine
+    if machine.backend != engine.name:
+        raise ArgumentError(f"the machine file is for the {machine.backend} back end, but this one is {engine.name}")
+    memories = list(zip(nodes, identities))
+    transport = selection.make_transport(mine.transport, team, engine, memories)
+    engine.watch = transport.watch
+
+    sharers = memories.count(memories[team.rank]) if engine.name == "cuda" else neighbours
+    limits = [each.memory_limit for each in wishes if each.memory_limit is not None]
+    node_numbers = np.unique(nodes, return_inverse=True)[1].astype(np.int64)
+    if wishes[0].machine is None:
+        machine = selection.with_transport(machine, transport.name)
+    planner = Planner(team, engine, transport, machine, node_numbers, sharers, min(limits, default=None))
+    return Dispatcher(planner, mine.check_replicas)
+
+
+@cache
+def _close_all_at_exit() -> None:
+    def close_all() -> None:
+        for context in list(_open_contexts):
+            context.close()
+
+    atexit.register(close_all)
+
+
+@cache
+def _attribute_key() -> int:
+    """A communicator carries its own default context, and closes it when it is freed."""
+    key: int = launcher.load_mpi().Comm.Create_keyval(delete_fn=lambda comm, key, context: context.close())
+    return key
+
+
+_world_context: list[Context] = []
+
+
+def context_for(comm: Any, operand: Any = None) -> Context:
+    """A new default context takes the GPU that holds `operand`, if one does."""
+    if isinstance(comm, Context):
+        return comm
+    if comm is None and _world_context:
+        return _world_context[0]
+    resolved = launcher.communicator(comm)
+    context: Context | None = resolved.Get_attr(_attribute_key()) if resolved else None
+    if context is None:
+        context = Context(resolved, device=device_of(operand))
+        if resolved:
+            resolved.Set_attr(_attribute_key(), context)
+    if comm is None:
+        _world_context.append(context)
+    return context
+
+
+def local_context(operand: Any) -> Context:
+    """The default context of this rank alone."""
+    mpi = launcher.load_mpi()
+    return context_for(mpi and mpi.COMM_SELF, operand)

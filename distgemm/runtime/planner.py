@@ -1,0 +1,164 @@
+"""The collective step from every rank's call to this rank's executor."""
+
+import cmath
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distgemm.errors import ArgumentError
+from distgemm.model.call import ArrayForm, Call
+from distgemm.model.distribution import Counts, Holding
+from distgemm.model.elements import ElementType
+from distgemm.model.machine import Machine
+from distgemm.model.operands import Operand
+from distgemm.model.precision import Precision
+from distgemm.model.problem import Problem, build_problem
+from distgemm.model.relayout import Relayout, build_relayout
+from distgemm.model.result import Result
+from distgemm.partition.bills import Site
+from distgemm.partition.explain import Stats, explain
+from distgemm.partition.legalise import legalise
+from distgemm.partition.lowering import lower
+from distgemm.partition.program import Program
+from distgemm.partition.relayout import choose_chunk, lower_relayout
+from distgemm.partition.search import Choice, choose, engine_reserve
+from distgemm.runtime.executor import Executor
+from distgemm.runtime.protocols import Engine, Kernels, Transport
+from distgemm.runtime.requests import Request
+from distgemm.runtime.team import Team
+
+Scalars = tuple[complex, complex, complex]
+
+
+@dataclass
+class Compiled:
+    """What one set of calls comes to. It holds no operand and no workspace."""
+
+    executor: Executor
+    kernels: Kernels  # own what the executor's launches point to
+    result: Result
+    new_array: ArrayForm | None  # the result that this rank allocates
+    anyone_allocates: bool
+    replicas: list[Operand]
+    stats: Stats
+    precision: Precision | None = None
+    explain: Callable[[], str] = str
+    has_run: bool = False
+    epoch: int = -1  # of the workspace, when it was last known to fit on every rank
+    scalars: Scalars | None = None  # as last given
+
+    def set_scalars(self, scalars: Scalars) -> None:
+        if self.precision:
+            frame, scale, finish = self.executor.frame, self.precision.scale, self.precision.finish
+            names = "alpha", "beta", "d_scale"
+            frame.alpha, frame.beta, frame.gain = map(_rounded, scalars, names, (scale, scale, finish))
+        self.scalars = scalars
+
+
+def _rounded(value: complex, name: str, type_: ElementType) -> complex:
+    if value.imag and not type_.is_complex:
+        raise ArgumentError(
+            f"{name} is {value}, but the result or scale_type is real; pass complex operands or a complex type_d"
+        )
+    if type_.is_integer:
+        if not abs(value) <= type_.largest or value != int(value.real):
+            raise ArgumentError(f"{name} is {value}, but scale_type is int32; set scale_type='float64'")
+        return int(value.real)
+    with np.errstate(all="ignore"):
+        rounded: complex = type_.dtype.type(value).item()
+    if (cmath.isfinite(value) and not cmath.isfinite(rounded)) or (value and not rounded):
+        raise ArgumentError(f"{name} is {value}, beyond the range of {type_}; set a wider scale_type")
+    return rounded
+
+
+@dataclass(frozen=True)
+class Planner:
+    team: Team
+    engine: Engine
+    transport: Transport
+    machine: Machine
+    nodes: Counts
+    sharers: int  # ranks that draw on this rank's memory
+    memory_limit: int | None
+
+    def compile(self, request: Request, is_relayout: bool) -> Compiled:
+        team, engine = self.team, self.engine
+
+        def introduce() -> tuple[Call, int]:
+            return request.call, engine.free_bytes() // self.sharers + engine.workspace_bytes
+
+        calls, available = zip(*team.share(introduce))
+        job = (build_relayout if is_relayout else build_problem)(calls, self.machine.has_device)
+        site = Site(self.machine, self.nodes, self._limit(job.result, available))
+        if isinstance(job, Relayout):
+            chunk = team.share(lambda: choose_chunk(job, site) if team.rank == 0 else 0)[0]
+            kernels = engine.kernels(None, request.call.settings.options, request.alignments, 0, 0)
+            return self._finish(job, kernels, lambda: lower_relayout(job, chunk, team.rank))
+        return self._compile_product(job, site, request)
+
+    def _limit(self, result: Result, available: tuple[int, ...]) -> int:
+        def taken(form: ArrayForm | None) -> int:
+            is_here = form is not None and (form.device is not None) == self.machine.has_device
+            return form.view.size * form.itemsize if form and is_here else 0
+
+        # A result that does not fit is reported when it is allocated, in its own terms.
+        free = min(max(room - taken(form), room // 16) for room, form in zip(available, result.new_arrays))
+        return free if self.memory_limit is None else min(free, self.memory_limit)
+
+    def _compile_product(self, problem: Problem, site: Site, request: Request) -> Compiled:
+        team, limit, workspace = self.team, site.memory_limit, problem.options.max_workspace_bytes
+        if workspace is None:
+            workspace = self.engine.default_kernel_workspace
+        reserve = engine_reserve(limit, workspace)
+        workspace = min(workspace, reserve // 2)
+        made: list[Kernels] = []
+
+        def search() -> Choice | None:
+            made.append(self.engine.kernels(problem.precision, problem.options, request.alignments, workspace, limit))
+            # One rank searches, so that rounding on unlike processors cannot split the vote.
+            return choose(problem, site, reserve) if team.rank == 0 else None
+
+        choice = team.share(search)[0]
+        assert choice is not None
+        (schedule, cost), kernels = choice, made[0]
+
+        def make_program() -> Program:
+            program = lower(problem, schedule, team.rank)
+            legalise(program, kernels.rules, limit - workspace)
+            return program
+
+        compiled = self._finish(problem, kernels, make_program)
+        stats = replace(compiled.stats, split=schedule.split)
+        where = f"{self.engine.name} back end, {self.transport.name} transport"
+        return replace(
+            compiled,
+            stats=stats,
+            precision=problem.precision,
+            explain=lambda: explain(problem, schedule, cost, site, stats, where, kernels.notes),
+        )
+
+    def _finish(self, job: Problem | Relayout, kernels: Kernels, make_program: Callable[[], Program]) -> Compiled:
+        made: list[tuple[Program, Executor]] = []
+
+        def bind() -> Stats:
+            program = make_program()
+            executor = Executor(program, self.engine, kernels, self.transport)
+            made.append((program, executor))
+            peak = executor.workspace_bytes + kernels.transient_bytes
+            return Stats({}, program.collectives, program.bytes_received, peak, next(iter(kernels.names), ""))
+
+        everyone = self.team.share(bind)
+        program, executor = made[0]
+        self.transport.connect(program.transfers)
+        stats = Stats(
+            {},
+            list(dict.fromkeys(name for each in everyone for name in each.collectives)),
+            max(each.bytes_received for each in everyone),
+            max(each.peak_workspace_bytes for each in everyone),
+            next((each.kernel for each in (everyone[self.team.rank], *everyone) if each.kernel), "none"),
+        )
+        replicas = [each for each in job.inputs if each.distribution.holding is Holding.REPLICAS]
+        new_arrays = job.result.new_arrays
+        allocates = any(new_arrays) or any(each.snapshots for each in job.inputs)
+        return Compiled(executor, kernels, job.result, new_arrays[self.team.rank], allocates, replicas, stats)

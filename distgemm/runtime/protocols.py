@@ -1,0 +1,114 @@
+"""What the executor needs from an engine and from a transport."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from distgemm.model.capabilities import TensorCoreCapabilities
+from distgemm.model.machine import Machine
+from distgemm.model.operations import Copy, Finish, Multiply, Queue, Ref, Transfer
+from distgemm.model.options import MatmulOptions
+from distgemm.model.precision import Precision
+from distgemm.model.rules import Alignments, Rules
+
+KERNEL_BUFFER = "kernel"  # the workspace that an engine's kernels share on the compute queue
+
+
+class Frame:
+    """What changes from one run of a program to the next."""
+
+    __slots__ = ("addresses", "alpha", "beta", "gain", "signals", "streams")
+
+    def __init__(self) -> None:
+        self.addresses: dict[str, int] = {}
+        self.alpha: complex = 1
+        self.beta: complex = 0
+        self.gain: complex = 1
+        self.streams: dict[Queue, int] = {}
+        self.signals: dict[int, Any] = {}
+
+
+Launch = Callable[[Frame], None]
+Watch = Callable[[float], None]  # is told how long a wait has lasted, and raises to end it
+
+
+class Kernels(Protocol):
+    """Resolves one plan's local operations, so that a call only has to launch them."""
+
+    rules: Rules
+    names: list[str]  # of the kernels that multiply
+    notes: list[str]
+    buffer_bytes: int  # the size of KERNEL_BUFFER
+    transient_bytes: int  # allocated and freed while a kernel runs
+
+    def bind(self, operation: Copy | Finish | Multiply, queue: Queue) -> Launch: ...
+
+
+class Engine(Protocol):
+    """Allocates, copies and multiplies on one device."""
+
+    name: str
+    device: int | None
+    identity: str  # equal on ranks that share the memory
+    description: str
+    machine: Machine
+    capabilities: TensorCoreCapabilities
+    default_kernel_workspace: int
+    watch: Watch | None
+    workspace_bytes: int
+
+    def kernels(
+        self, precision: Precision | None, options: MatmulOptions, alignments: Alignments, workspace: int, limit: int
+    ) -> Kernels:
+        """`workspace` caps the kernels' own memory, and `limit` anything that planning allocates."""
+
+    def free_bytes(self) -> int:
+        """The memory that could be had, less a reserve and apart from the workspace."""
+
+    def reserve(self, nbytes: int) -> int:
+        """The address of a workspace of at least this size."""
+
+    def release(self) -> None: ...
+
+    def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
+        """The stream for a call's work, then any others that it must follow."""
+
+    def enter(self) -> Any:
+        """Makes the device current. The result goes to `leave`."""
+
+    def leave(self, previous: Any) -> None: ...
+
+    def begin(self, frame: Frame, streams: Sequence[int]) -> None: ...
+
+    def end(self, frame: Frame, blocking: bool, operands: Any) -> None:
+        """`operands` stay alive until the work is done."""
+
+    def abandon(self) -> None:
+        """Ends a run that has failed half way, so that nothing touches the operands afterwards."""
+
+    def signal(self, number: int, queue: Queue) -> Launch | None: ...
+
+    def wait(self, number: int, queue: Queue) -> Launch | None: ...
+
+    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
+        """The launches, inside a named range for a profiler."""
+
+    def read(self, ref: Ref, frame: Frame) -> bytes:
+        """The values of a small ref, in row-major order."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Moves flat buffers between ranks."""
+
+    name: str
+    watch: Watch | None  # to be called while the engine waits for queued transfers
+
+    def connect(self, transfers: Sequence[Transfer]) -> None:
+        """Collective: prepares whatever this rank's transfers need."""
+
+    def bind(self, transfer: Transfer, queue: Queue) -> Launch: ...
+
+    def close(self) -> None: ...
