@@ -1,7 +1,6 @@
 """`GemmDesc`, and the strided views that it describes in flat buffers."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from math import prod
 
 from distgemm.errors import ArgumentError
 from distgemm.model.call import ROLES, ArrayForm, Settings
@@ -11,7 +10,7 @@ from distgemm.model.operands import about
 from distgemm.model.problem import axis_names
 from distgemm.model.view import View, merge_axes
 
-_MATRIX_AXES = {"a": "mk", "b": "kn", "c": "mn", "out": "mn"}
+MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class GemmDesc:
 
 
 def stored_shape(desc: GemmDesc, role: str) -> Shape:
-    rows, columns = (getattr(desc, name) for name in _MATRIX_AXES[role])
+    rows, columns = (getattr(desc, name) for name in MATRIX_AXES[role])
     transposed = getattr(desc, f"trans_{role}", "N") != "N"
     return (desc.batch_count, columns, rows) if transposed else (desc.batch_count, rows, columns)
 
@@ -83,7 +82,7 @@ def describe(
         form = forms[ROLES.index(role)]
         with about("d" if role == "out" else role):
             shape = layout._local_shape(stored_shape(desc, role), rank, ranks)
-            if form is None and role == "out" and prod(shape):
+            if form is None and role == "out" and all(shape):
                 raise ArgumentError(f"neither c nor d was passed, but this rank's part is {shape}")
             if form is not None:
                 is_placeholder = isinstance(layout, Root) and layout.rank != rank and not form.view.size
@@ -95,7 +94,7 @@ def describe(
 def _sized_layouts(desc: GemmDesc, settings: Settings, ranks: int) -> dict[str, Layout]:
     """A flat buffer does not show its shape, so a shard without sizes follows one that has them."""
     layouts, sharded_on, sizes = {}, {}, {}
-    for role, (rows, columns) in _MATRIX_AXES.items():
+    for role, (rows, columns) in MATRIX_AXES.items():
         names = axis_names(rows, columns, 3, getattr(desc, f"trans_{role}", "N") != "N", True)
         with about("d" if role == "out" else role):
             layout = layouts[role] = settings.layout(role)._numbered(3, names)

@@ -116,9 +116,7 @@ class Distribution:
     @property
     def is_grid(self) -> bool:
         """Whether two ranks' sets along an axis are always equal or disjoint."""
-        return all(
-            IndexSet.union(axis.parts).size == sum(part.size for part in axis.parts) for axis in self.axes
-        )
+        return all(IndexSet.union(axis.parts).size == sum(part.size for part in axis.parts) for axis in self.axes)
 
     def holding_as(self, holding: Holding) -> "Distribution":
         return Distribution(self.shape, self.axes, holding)

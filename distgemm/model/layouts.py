@@ -180,8 +180,7 @@ class BlockCyclic(Layout):
         if rows * columns > ranks:
             raise ArgumentError(f"the grid {rows} x {columns} needs {rows * columns} ranks, not {ranks}")
         places = [
-            divmod(rank, columns) if self.order == "row" else divmod(rank, rows)[::-1]
-            for rank in range(rows * columns)
+            divmod(rank, columns) if self.order == "row" else divmod(rank, rows)[::-1] for rank in range(rows * columns)
         ]
         return [[*line, *[-1] * (ranks - rows * columns)] for line in zip(*places)]
 

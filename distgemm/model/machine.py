@@ -83,6 +83,10 @@ CPU_CORES = Machine(
 )
 
 
+def nominal_machine(backend: str) -> Machine:
+    return CPU_CORES if backend == "cpu" else H100_NODES
+
+
 def load_machine(path: str | PathLike[str]) -> Machine:
     remedy = "write one with `distgemm info --save FILE`"
     try:

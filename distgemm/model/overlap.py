@@ -1,10 +1,12 @@
 """Whether strided views share memory."""
 
+from typing import Any
+
 import numpy as np
 
 from distgemm.model.view import View
 
-_EFFORT = 1_000_000  # candidate solutions that NumPy's exact search may try
+_EFFORT: Any = 1_000_000  # candidate solutions that NumPy's exact search may try
 
 
 class _Addresses:
@@ -23,9 +25,10 @@ class _Addresses:
 def share_memory(left: View, left_itemsize: int, right: View, right_itemsize: int, distance: int) -> bool:
     """Whether two views meet, if the right one's buffer starts `distance` bytes later. True when in doubt."""
     base = 1 << 60
-    arrays = _Addresses(left, left_itemsize, base), _Addresses(right, right_itemsize, base + distance)
+    first: Any = _Addresses(left, left_itemsize, base)
+    second: Any = _Addresses(right, right_itemsize, base + distance)
     try:
-        return bool(np.shares_memory(*map(np.asarray, arrays), max_work=_EFFORT))  # type: ignore[arg-type,call-arg]
+        return bool(np.shares_memory(np.asarray(first), np.asarray(second), max_work=_EFFORT))
     except np.exceptions.TooHardError:
         return True
 

@@ -8,11 +8,7 @@ from distgemm.model.elements import ElementType, element_type, narrowest_holding
 from distgemm.model.operations import PLAIN, Finish
 from distgemm.model.options import ComputeType, MatmulOptions
 
-FAST_MODES = (
-    ComputeType.COMPUTE_32F_FAST_TF32,
-    ComputeType.COMPUTE_32F_FAST_16F,
-    ComputeType.COMPUTE_32F_FAST_16BF,
-)
+FAST_MODES = (ComputeType.COMPUTE_32F_FAST_TF32, ComputeType.COMPUTE_32F_FAST_16F, ComputeType.COMPUTE_32F_FAST_16BF)
 _HALF_OF_MODE = {ComputeType.COMPUTE_32F_FAST_16F: el.FLOAT16, ComputeType.COMPUTE_32F_FAST_16BF: el.BFLOAT16}
 _REAL_SUMS = {
     ComputeType.COMPUTE_16F: el.FLOAT16,
@@ -45,6 +41,14 @@ class Precision:
         if self.a in el.FP8 and self.b in el.FP8:
             return "fp8"
         return "float16" if joint.size <= 2 else joint.name
+
+    @property
+    def operand_roundoff(self) -> float:
+        """The relative error with which a fast mode may read each operand."""
+        if self.compute not in FAST_MODES:
+            return 0.0
+        # Tensor cores may cut float32 to TF32 rather than round it.
+        return 2.0**-7 if self.compute is ComputeType.COMPUTE_32F_FAST_16BF else 2.0**-10
 
 
 def natural_result(a: ElementType, b: ElementType) -> ElementType:
@@ -138,9 +142,7 @@ def _compute_type(a: ElementType, b: ElementType, options: MatmulOptions) -> Com
     return compute
 
 
-def _scale_type(
-    sums: ElementType, d: ElementType, options: MatmulOptions, needs_fractions: bool
-) -> ElementType:
+def _scale_type(sums: ElementType, d: ElementType, options: MatmulOptions, needs_fractions: bool) -> ElementType:
     default = sums
     if sums.is_integer and (d is not el.INT32 or needs_fractions):
         default = el.FLOAT64 if d.real is el.FLOAT64 or d is el.INT32 else el.FLOAT32

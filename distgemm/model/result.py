@@ -8,7 +8,15 @@ from distgemm.model.call import ArrayForm, Call
 from distgemm.model.elements import ElementType
 from distgemm.model.indices import Shape
 from distgemm.model.layouts import Layout, Root
-from distgemm.model.operands import Operand, axis_count, check_pieces, completed, local_refs, name_ranks, simplest_holding
+from distgemm.model.operands import (
+    Operand,
+    axis_count,
+    check_pieces,
+    completed,
+    local_refs,
+    name_ranks,
+    simplest_holding,
+)
 from distgemm.model.overlap import overlaps_itself
 from distgemm.model.view import View
 

@@ -32,7 +32,9 @@ class Bill:
 
     def __init__(self, site: Site) -> None:
         self.site, self.machine = site, site.machine
-        self.transfer_seconds = self.upload_seconds = self.download_seconds = 0.0
+        # By kind of work: seconds that do not depend on the volume, and seconds that do.
+        self.latency = dict.fromkeys(("transfer", "upload", "download"), 0.0)
+        self.flow = dict(self.latency)
         self.operations = 0
         self.received: Counts = np.zeros(len(site.nodes), np.int64)
         self.collectives: dict[str, None] = {}
@@ -43,9 +45,9 @@ class Bill:
         return sum(self.buffers.values(), np.zeros_like(self.received))
 
     def include(self, other: "Bill", times: int = 1) -> None:
-        self.transfer_seconds += times * other.transfer_seconds
-        self.upload_seconds += times * other.upload_seconds
-        self.download_seconds += times * other.download_seconds
+        for kind in self.latency:
+            self.latency[kind] += times * other.latency[kind]
+            self.flow[kind] += times * other.flow[kind]
         self.operations += times * other.operations
         self.received = self.received + times * other.received
         self.collectives |= other.collectives
@@ -59,14 +61,15 @@ class Bill:
     def copy(self, nbytes: Counts, count: int = 1) -> None:
         if most := int(nbytes.max()):
             self.operations += count
-            self.transfer_seconds += 2 * most / self.machine.memory_bandwidth
+            self.flow["transfer"] += 2 * most / self.machine.memory_bandwidth
 
     def _transfer(self, kind: str, takers: Mask, load: Counts, hops: Counts | int, far: Mask | bool) -> None:
         if takers.any():
             machine = self.machine
             latency = np.where(far, machine.network_latency, machine.link_latency)
             bandwidth = np.where(far, machine.network_bandwidth, machine.link_bandwidth)
-            self.transfer_seconds += float(((latency * hops + load / bandwidth) * takers).max())
+            self.latency["transfer"] += float((latency * hops * takers).max())
+            self.flow["transfer"] += float((load / bandwidth * takers).max())
             self.collectives[kind] = None
             self.operations += 1
 
@@ -123,18 +126,18 @@ class Bill:
             self.hold("spread", spread.padded * itemsize)
             self._packing(spread, operand, itemsize)
 
-    def _host_seconds(self, nbytes: Counts) -> float:
-        if not (most := int(nbytes.max())):
-            return 0.0
-        self.operations += 1
-        return _HOST_COPY_LATENCY + most / self.machine.host_bandwidth
+    def _host_copy(self, kind: str, nbytes: Counts) -> None:
+        if most := int(nbytes.max()):
+            self.operations += 1
+            self.latency[kind] += _HOST_COPY_LATENCY
+            self.flow[kind] += most / self.machine.host_bandwidth
 
     def fetch(self, operand: Operand, move: Move, slots: int, has_target: bool = False) -> None:
         delivery, source, itemsize = move.delivery, operand.distribution, operand.type.size
         offers = source.offers_view(delivery.wanted)
         if operand.on_host.any():
             uploaded = move.read.sizes * operand.stored.size * operand.on_host
-            self.upload_seconds += self._host_seconds(uploaded)
+            self._host_copy("upload", uploaded)
             self.hold(f"{operand.name}.upload", uploaded, slots)
             offers = np.where(operand.on_host, move.read.offers_view(delivery.wanted), offers)
         if move.fold:
@@ -150,7 +153,7 @@ class Bill:
 
     def download(self, result: Operand, wanted: Distribution, slots: int, spread: Sharing | None = None) -> None:
         if result.on_host.any():
-            self.download_seconds += self._host_seconds(wanted.sizes * result.type.size * result.on_host)
+            self._host_copy("download", wanted.sizes * result.type.size * result.on_host)
             self.hold("out.download", landing(wanted, spread) * result.type.size * result.on_host, slots)
 
 

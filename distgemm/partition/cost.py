@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from itertools import product
 from math import prod, sqrt
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distgemm.model.distribution import Counts, Distribution
 from distgemm.model.indices import Shape
@@ -16,7 +18,7 @@ from distgemm.partition.schedule import Conclusion, Schedule, Step, Stepper
 
 # A collective's kernels take SMs from the product that runs beside them.
 _OVERLAP_SLOWDOWN = 0.15
-# Below about this many rows, columns or terms a kernel's tiles run half empty.
+# At about this many rows, columns or terms a kernel runs at half its rate.
 _HALF_RATE_EXTENT = {"cuda": 48, "cpu": 12}
 
 
@@ -30,8 +32,28 @@ class Cost:
     collectives: tuple[str, ...]
 
 
-def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> float:
-    """The time of the slowest of some local products. `lengths` is indexed by axis, then product."""
+class Effort(NamedTuple):
+    """What one move of one chunk takes, and how often it is made. Fields are numbers, or arrays of candidates."""
+
+    times: Any
+    transfer_seconds: Any
+    upload_seconds: Any
+    download_seconds: Any
+    operations: Any
+
+    @property
+    def seconds(self) -> Any:
+        return self.transfer_seconds + self.upload_seconds + self.download_seconds
+
+
+def effort_of(bill: Bill, times: Any, fraction: Any = 1) -> Effort:
+    """`fraction` scales the bill's volumes, but not its latencies."""
+    seconds = (bill.latency[kind] + fraction * bill.flow[kind] for kind in ("transfer", "upload", "download"))
+    return Effort(times, *seconds, bill.operations)  # type: ignore[call-arg]
+
+
+def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
+    """The times of some local products. `lengths` is indexed by axis, then product."""
     extents = lengths.astype(float)
     batch, (m, n, k) = extents[:-3].prod(axis=0), extents[-3:]
     slack = _HALF_RATE_EXTENT[machine.backend]
@@ -40,74 +62,100 @@ def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> floa
     for operand in (problem.a, problem.b):
         nbytes += extents[[axis for axis in operand.axes if axis is not None]].prod(axis=0) * operand.type.size
     seconds = np.maximum(work / machine.gemm_rates[problem.precision.rate_key], nbytes / machine.memory_bandwidth)
-    return float((seconds * (extents.prod(axis=0) > 0)).max())
+    return np.where(extents.prod(axis=0) > 0, seconds, 0)
+
+
+def pipeline_seconds(
+    problem: Problem,
+    machine: Machine,
+    steps: Any,
+    one_product: Any,
+    tile_elements: Any,
+    efforts: list[Effort],
+    overlap: bool,
+) -> tuple[Any, Any, Any]:
+    """The time of all steps, of their products alone, and of their moves alone. The last effort is D's."""
+    # Every later k step reads and writes the sums once more.
+    passes = (steps - efforts[-1].times) * (1 if machine.has_device else 3)
+    multiplying = steps * (one_product + machine.operation_latency)
+    multiplying = multiplying + passes * tile_elements * problem.precision.sums.size / machine.memory_bandwidth
+    transfers, uploads, downloads, operations = (
+        sum(each.times * each[field] for each in efforts) for field in range(1, 5)
+    )
+    moving, launching = transfers + uploads + downloads, operations * machine.operation_latency
+    if not overlap:
+        return multiplying + moving + launching, multiplying, moving
+
+    beside = multiplying + _OVERLAP_SLOWDOWN * np.minimum(multiplying, transfers)
+    ends = sum(each.seconds for each in efforts)
+    # Uploads and downloads use the two directions of the link, but the same cores and memory.
+    host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / 2
+    # Each operation on a side queue also costs the host an event and a wait.
+    busiest = np.maximum(np.maximum(transfers + launching / 2, host), 3 * launching) + multiplying / steps
+    return np.maximum(beside + ends, busiest) + launching / steps, multiplying, moving
 
 
 def price(problem: Problem, schedule: Schedule, site: Site, exact: bool = False) -> Cost:
     """The first step stands for all of them, unless `exact`."""
-    machine, stepper = site.machine, Stepper(problem, schedule)
-    total, lead_in, lead_out = Bill(site), Bill(site), Bill(site)
+    stepper, efforts = Stepper(problem, schedule), []
+    total = fixed_bill(stepper, site)
     if not prod(problem.extents[:-1]):
         return Cost(0.0, 0.0, 0.0, total.received, total.workspace, ())
+    for operand in moved_operands(problem):
+        uses = prod(schedule.steps[:-1]) if operand is problem.d else schedule.fetches(operand)
+        counts = (count if exact and axis in operand.axes else 1 for axis, count in enumerate(schedule.steps))
+        chunks, bill = list(product(*map(range, counts))), Bill(site)
+        for step in chunks:
+            bill.include(chunk_bill(stepper, operand, step, site, schedule.slots(uses)))
+        total.include(bill, uses // len(chunks))
+        efforts.append(Effort(uses, *(value / len(chunks) for value in effort_of(bill, 1)[1:])))
 
-    def chunks(axes: tuple[int | None, ...]) -> list[Step]:
-        return list(product(*(range(n if exact and i in axes else 1) for i, n in enumerate(schedule.steps))))
-
-    for operand in problem.inputs:
-        total.hold(f"{operand.name}.snapshot", _snapshot_bytes(stepper, operand))
-    for operand in (problem.a, problem.b) if problem.extents[-1] else ():
-        fetches, steps = schedule.fetches(operand), chunks(operand.axes)
-        for step in steps:
-            bill = Bill(site)
-            bill.fetch(operand, stepper.move(operand, step), schedule.slots(fetches))
-            total.include(bill, fetches // len(steps))
-            lead_in.include(bill, not any(step))
-    outputs, steps = prod(schedule.steps[:-1]), chunks(problem.d.axes)
-    for step in steps:
-        lead_out = _conclusion_bill(stepper, stepper.conclusion(step), site, schedule.slots(outputs))
-        total.include(lead_out, outputs // len(steps))
-
-    first_tiles = stepper.tiles((0,) * len(schedule.steps))
-    multiplying = product_seconds(problem, machine, first_tiles.lengths) + machine.operation_latency
-    multiplying *= schedule.step_count
-    # Every later k step reads and writes the sums once more.
-    sums_bytes = int(first_tiles.lengths[:-1].prod(axis=0).max()) * problem.precision.sums.size
-    passes = 1 if machine.has_device else 3
-    multiplying += (schedule.step_count - outputs) * passes * sums_bytes / machine.memory_bandwidth
-
-    def moving(bill: Bill) -> float:
-        return bill.transfer_seconds + bill.upload_seconds + bill.download_seconds
-
-    launching = total.operations * machine.operation_latency
-    if schedule.overlap:
-        beside = multiplying + _OVERLAP_SLOWDOWN * min(multiplying, total.transfer_seconds)
-        ends = moving(lead_in) + moving(lead_out)
-        # Uploads and downloads use the two directions of the link, but the same copy threads.
-        host = max(total.upload_seconds, total.download_seconds)
-        host += min(total.upload_seconds, total.download_seconds) / 2
-        one_product = multiplying / schedule.step_count
-        # Each operation on a side queue also costs an event and a wait.
-        busiest = max(total.transfer_seconds + launching / 2, host, 2 * launching) + one_product
-        seconds = max(beside + ends, busiest) + launching / schedule.step_count
-    else:
-        seconds = multiplying + moving(total) + launching
-    return Cost(seconds, multiplying, moving(total), total.received, total.workspace, tuple(total.collectives))
+    lengths = stepper.tiles((0,) * len(schedule.steps)).lengths
+    one_product, tile_elements = (
+        product_seconds(problem, site.machine, lengths).max(),
+        lengths[:-1].prod(axis=0).max(),
+    )
+    seconds, multiplying, moving = map(
+        float,
+        pipeline_seconds(
+            problem, site.machine, schedule.step_count, one_product, tile_elements, efforts, schedule.overlap
+        ),
+    )
+    return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
 
 
-def _snapshot_bytes(stepper: Stepper, operand: Operand) -> Counts:
-    ranks = set(operand.snapshots)
-    if operand.name == "c" and stepper.is_partial and not stepper.c_stays:
-        ranks |= stepper.problem.c_is_out
-    copies = np.zeros(operand.distribution.ranks, bool)
-    copies[list(ranks)] = True
-    return operand.distribution.sizes * operand.stored.size * (copies & ~operand.on_host)
+def moved_operands(problem: Problem) -> list[Operand]:
+    return [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
+
+
+def chunk_bill(stepper: Stepper, operand: Operand, step: Step, site: Site, slots: int) -> Bill:
+    if operand is stepper.problem.d:
+        return _conclusion_bill(stepper, stepper.conclusion(step), site, slots)
+    bill = Bill(site)
+    bill.fetch(operand, stepper.move(operand, step), slots)
+    return bill
+
+
+def fixed_bill(stepper: Stepper, site: Site) -> Bill:
+    """The copies of inputs that the output would overwrite. No number of steps makes them smaller."""
+    bill = Bill(site)
+    for operand in stepper.problem.inputs:
+        if ranks := stepper.snapshots(operand):
+            copies = np.isin(np.arange(operand.distribution.ranks), list(ranks)) & ~operand.on_host
+            bill.hold(f"{operand.name}.snapshot", operand.distribution.sizes * operand.stored.size * copies)
+    return bill
+
+
+def needs_sums_buffer(problem: Problem) -> bool:
+    """Whether sums over several k steps cannot build up in the result's own place."""
+    return problem.precision.sums is not problem.d.type or bool(problem.c_is_out)
 
 
 def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int) -> Bill:
     problem, bill = stepper.problem, Bill(site)
     d, precision, wanted = problem.d, problem.precision, plan.delivery.wanted
     travels = bool(problem.extents[-1] and (plan.fold or plan.carry))
-    if travels or (stepper.schedule.steps[-1] > 1 and (precision.sums is not d.type or problem.c_is_out)):
+    if travels or (stepper.schedule.steps[-1] > 1 and needs_sums_buffer(problem)):
         elements = landing(plan.sums, plan.fold.sharing if plan.fold else None)
         bill.hold("out.sums", elements * precision.sums.size, slots)
         if precision.sums is not d.type or problem.extras or problem.epilogue.scaled:
@@ -132,7 +180,7 @@ def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int)
 def lower_bound_elements(extents: Shape, ranks: int) -> float:
     """The fewest elements that some rank must receive, if each operand is stored once.
 
-    This is the bound of Al Daas and others (arXiv 2205.13407). Ranks go to the batch first, which is free.
+    This is the bound of arXiv 2205.13407. Ranks go to the batch first, which is free.
     """
     batch, (z, y, x) = prod(extents[:-3]), sorted(extents[-3:])
     if not batch or not z or ranks <= batch:

@@ -12,8 +12,6 @@ from distgemm.partition.cost import Cost
 from distgemm.partition.program import Held
 from distgemm.partition.schedule import Schedule, by_axis_name
 
-_RANKS_SHOWN = 64
-
 
 @dataclass(frozen=True)
 class Stats:
@@ -31,7 +29,14 @@ def format_grid(counts: dict[str, int]) -> str:
 
 
 def explain(
-    problem: Problem, schedule: Schedule, cost: Cost, site: Site, stats: Stats, where: str, notes: Sequence[str]
+    problem: Problem,
+    schedule: Schedule,
+    cost: Cost,
+    site: Site,
+    stats: Stats,
+    where: str,
+    notes: Sequence[str],
+    ranks_shown: int = 64,
 ) -> str:
     precision, extents = problem.precision, by_axis_name(problem.extents)
     steps = f"{schedule.step_count}"
@@ -54,7 +59,7 @@ def explain(
     lines.append("\nShares, in elements of each rank's own array, with axes (batch, rows, columns) of op(A), op(B), D:")
     operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
     wanted = [operand.wanted_by(schedule.tiles) for operand in operands]
-    for rank in range(min(problem.ranks, _RANKS_SHOWN)):
+    for rank in range(min(problem.ranks, ranks_shown)):
         tile = schedule.tiles.region(rank)
         if not volume(tile):
             lines.append(f"rank {rank}: no product")
@@ -64,8 +69,8 @@ def explain(
         for operand, parts in zip(operands, wanted):
             letter = "D" if operand is problem.d else operand.name.upper()
             lines.append(f"  {letter}  {_share(operand, parts.region(rank), rank)}")
-    if problem.ranks > _RANKS_SHOWN:
-        lines.append(f"... and {problem.ranks - _RANKS_SHOWN} more ranks")
+    if problem.ranks > ranks_shown:
+        lines.append(f"... and {problem.ranks - ranks_shown} more ranks")
     return "\n".join(lines)
 
 

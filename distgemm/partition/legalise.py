@@ -15,7 +15,8 @@ from distgemm.model.rules import Packing, Rules
 from distgemm.model.view import Order, View
 from distgemm.partition.folding import simplify
 from distgemm.partition.program import Program, add_waits
-from distgemm.partition.search import MOST_STEPS, over_limit
+from distgemm.partition.search import over_limit
+from distgemm.partition.stepping import MOST_STEPS
 
 _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
@@ -78,7 +79,9 @@ class _Legaliser:
         if _folding_order(product) is None and self.rules.accepts(product):
             return [product]
 
-        recipes = [(recipe, found) for recipe in _recipes(product) if (found := _apply(recipe, product, packing, start))]
+        recipes = [
+            (recipe, found) for recipe in _recipes(product) if (found := _apply(recipe, product, packing, start))
+        ]
         recipes.sort(key=lambda each: (each[0].order is None, each[1].end, each[0].landing.value))
         for recipe, rewrite in recipes:
             if not self.rules.accepts(rewrite.core):
@@ -116,7 +119,11 @@ class _Legaliser:
 
     def _halves(self, product: Multiply, axis: int, packing: Packing, start: int) -> list[Operation]:
         ndim, target = len(product.extents), product.target
-        if axis == ndim - 1 and not product.accumulate and (product.epilogue != PLAIN or target.type is not packing.sums):
+        if (
+            axis == ndim - 1
+            and not product.accumulate
+            and (product.epilogue != PLAIN or target.type is not packing.sums)
+        ):
             # The halves of k must add up unrounded, and the epilogue follows once.
             sums, end = _scratch(packing.sums, target.view.shape, target.view.order, start)
             if 3 * (end - start) > self.room - start and target.view.size > 1:

@@ -1,6 +1,6 @@
 """A schedule as one rank's program: move A and B, multiply, and after the k loop move the sums to D."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from distgemm.model.indices import Region, Shape, lengths, volume
@@ -68,10 +68,7 @@ class _Lowering:
         builder.phase = "prepare"
         clears = self.stepper.is_partial and not self.stepper.covers_result
         for operand in problem.inputs:
-            if operand.name == "c" and self.stepper.is_partial and not self.stepper.c_stays:
-                # This rank's addend of D is written without regard to its addend of C.
-                operand = replace(operand, snapshots=operand.snapshots | problem.c_is_out)
-            self.own[operand.name] = own_piece(builder, operand)
+            self.own[operand.name] = own_piece(builder, operand, self.rank in self.stepper.snapshots(operand))
         if clears and (whole := problem.d.refs[self.rank]):
             builder.emit(Finish(None, whole), Queue.COMPUTE)
         builder.fork()
@@ -107,7 +104,7 @@ class _Lowering:
         chunk = self.stepper.chunk_of(operand, step)
         if operand.name not in self.resident or self.resident[operand.name][0] != chunk:
             ref = self._fetch(operand, self.stepper.move(operand, step))
-            self.resident[operand.name] = chunk, ref and ref._replace(conjugated=ref.conjugated != operand.conjugate)
+            self.resident[operand.name] = (chunk, ref and ref._replace(conjugated=ref.conjugated != operand.conjugate))
         return self.resident[operand.name][1]
 
     def _gather(self, step: Step, output: _Output | None) -> _Work:

@@ -15,12 +15,13 @@ from distgemm.partition.bills import Bill, Site
 from distgemm.partition.moves import Move
 from distgemm.partition.program import Builder, Program
 from distgemm.partition.schedule import move_operand
-from distgemm.partition.search import MOST_STEPS, over_limit
+from distgemm.partition.search import over_limit
+from distgemm.partition.stepping import MOST_STEPS
 from distgemm.partition.transfers import fetch, own_piece, result_store, write_back
 
 
 def _moves(relayout: Relayout, chunk_elements: int) -> Iterator[Move]:
-    operand, source, target = relayout.source, relayout.source.distribution, relayout.result.operand.distribution
+    operand, source, target = (relayout.source, relayout.source.distribution, relayout.result.operand.distribution)
     if target.holding is Holding.ADDENDS:
         # What a rank holds is its addend already. Of replicas, one counts.
         first = np.arange(source.ranks) == 0

@@ -84,9 +84,13 @@ class Stepper:
         # With a pure k split every rank's addend of D covers its addend of C, so C need not move.
         c = problem.extras.get("c")
         self.covers_result = bool((outputs.sizes == prod(outputs.shape)).all())
-        self.c_stays = bool(
-            c and self.is_partial and self.covers_result and c.distribution.holding is Holding.ADDENDS
-        )
+        self.c_stays = bool(c and self.is_partial and self.covers_result and c.distribution.holding is Holding.ADDENDS)
+
+    def snapshots(self, operand: Operand) -> frozenset[int]:
+        """The ranks that must copy their piece before the output overwrites it."""
+        # An addend of D is written without regard to the rank's addend of C, unless that stays in place.
+        is_clobbered = operand.name == "c" and self.is_partial and not self.c_stays
+        return operand.snapshots | self.problem.c_is_out if is_clobbered else operand.snapshots
 
     def _chunk(self, axis: int, index: int) -> Axis:
         count, tiles = self.schedule.steps[axis], self.schedule.tiles.axes[axis]

@@ -1,7 +1,6 @@
 """The search for the fastest schedule that fits in memory."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -16,8 +15,9 @@ from distgemm.partition import grids
 from distgemm.partition.bills import Site
 from distgemm.partition.cost import Cost, price, product_seconds
 from distgemm.partition.schedule import Schedule
+from distgemm.partition.stepping import MOST_STEPS, StepEstimates
 
-MOST_STEPS = 1 << 15  # beyond this, planning and launching would outlast the product
+_GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
 _TENSOR_TILE = 256
 _WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
 # Stripes that the caller cut unevenly are respected up to this imbalance, rather than sent around.
@@ -45,19 +45,27 @@ def engine_reserve(limit: int, kernel_workspace: int) -> int:
     return min(limit // 4, kernel_workspace + (96 << 20))
 
 
+def kernel_allowance(problem: Problem, limit: int, default: int) -> int:
+    """The workspace that kernels are offered."""
+    asked = problem.options.max_workspace_bytes
+    return min(default if asked is None else asked, limit // 8)
+
+
 def choose(problem: Problem, site: Site, reserve: int) -> Choice:
     """The best schedule whose buffers leave `reserve` bytes of the limit free, priced exactly."""
     search = _Search(problem, site, site.memory_limit - reserve)
     starts = search.starts()
     while True:
         schedule, cost = best = search.best(starts)
-        if best.memory > search.budget:
+        if best.memory > site.memory_limit - reserve:
             raise MemoryLimitError(over_limit(-(-best.memory * 4 // 3), site.memory_limit))
         exact = Choice(schedule, price(problem, schedule, site, exact=True) if schedule.step_count > 1 else cost)
         if exact.memory <= site.memory_limit - reserve:
             return exact
+        if best.memory > search.budget:
+            raise MemoryLimitError(over_limit(-(-exact.memory * 4 // 3), site.memory_limit))
         # A later step is larger than the first, by which the search went.
-        search.budget = min(search.budget, best.memory * (site.memory_limit - reserve) // exact.memory)
+        search.budget = best.memory * (site.memory_limit - reserve) // exact.memory
 
 
 class _Search:
@@ -110,7 +118,7 @@ class _Search:
         is_far = self.site.nodes[0] != self.site.nodes[-1]
         moving = nbytes / (machine.network_bandwidth if is_far else machine.link_bandwidth)
         latency = machine.link_latency * sum(count > 1 for count in grid)
-        return product_seconds(problem, machine, np.array(tile)[:, None]) + moving + latency
+        return float(product_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
 
     def _score(self, choice: Choice) -> float:
         """The predicted time, less what is forgiven to a schedule that moves neither A nor B."""
@@ -145,66 +153,27 @@ class _Search:
         return fitting or leanest
 
     def _refinements(self, start: Choice) -> Iterator[Choice]:
-        plain = self._fit(start)
-        yield plain if plain is start else self._tune(plain)
-        hidden = min(plain.cost.product_seconds, plain.cost.transfer_seconds)
-        if self.site.machine.has_device and hidden > 8 * self.site.machine.operation_latency:
-            overlapped = self._tune(self._fit(self._priced(replace(start.schedule, overlap=True))))
-            if overlapped.schedule.step_count > 1:
-                yield overlapped
-
-    def _with_more_steps(self, schedule: Schedule, growth: float) -> Iterator[Schedule]:
-        for axis, (count, longest) in enumerate(zip(schedule.steps, schedule.tiles.lengths.max(axis=1))):
-            more = min(max(count + 1, int(count * growth)), int(longest))
-            if more > count and schedule.step_count // count * more <= MOST_STEPS:
-                yield schedule.with_steps(axis, more)
-
-    def _fit(self, choice: Choice) -> Choice:
-        """Adds steps where they free the most memory for the least time, until the buffers fit."""
-        while choice.memory > self.budget:
-            growth = 2 if choice.memory > 1.5 * self.budget else 1.25
-            options = [self._priced(each) for each in self._with_more_steps(choice.schedule, growth)]
-            if not any(option.memory < choice.memory for option in options):
-                # A second buffer, or one for the sums, can eat what the first doubling frees.
-                options = [self._priced(each) for each in self._with_more_steps(choice.schedule, 5)]
-            options = [option for option in options if option.memory < choice.memory]
-            if not options:
-                break
-            now = choice
-
-            def merit(option: Choice, now: Choice = now) -> float:
-                freed = (now.memory - max(option.memory, self.budget)) / now.memory
-                return freed / (max(option.cost.seconds / now.cost.seconds - 1, 0) + 0.05)
-
-            choice = max(options, key=merit)
-        return choice
-
-    def _tune(self, choice: Choice) -> Choice:
-        """Changes one axis's steps at a time for as long as that saves time."""
-        while choice.memory <= self.budget:
-            schedule = choice.schedule
-            options = [self._priced(each) for each in self._with_more_steps(schedule, 2)] if schedule.overlap else []
-            for axis, count in enumerate(schedule.steps):
-                if count > 1 and not self.is_large:
-                    fewer = self._priced(schedule.with_steps(axis, count - max(1, count // 4)))
-                    options.append(self._fit_along_k(fewer) if axis < len(schedule.steps) - 1 else fewer)
-            options = [option for option in options if option.memory <= self.budget]
-            fastest = min(options, key=lambda option: option.cost.seconds, default=choice)
-            if fastest.cost.seconds >= _WORTHWHILE * choice.cost.seconds:
-                break
-            choice = fastest
-        return choice
-
-    def _fit_along_k(self, choice: Choice) -> Choice:
-        """Steps along k add no traffic, so they can pay for a larger tile of D."""
-        k_axis = len(choice.schedule.steps) - 1
-        while choice.memory > self.budget:
-            finer = [s for s in self._with_more_steps(choice.schedule, 2) if s.steps[k_axis] != choice.schedule.steps[k_axis]]
-            option = self._priced(finer[0]) if finer else choice
-            if option.memory > 0.97 * choice.memory:
-                break
-            choice = option
-        return choice
+        """The one-step schedule, and priced guesses at those with more steps that fit or overlap."""
+        yield start
+        machine, cost = self.site.machine, start.cost
+        may_overlap = (
+            machine.has_device and min(cost.product_seconds, cost.transfer_seconds) > 8 * machine.operation_latency
+        )
+        if start.memory <= self.budget and not may_overlap:
+            return
+        shortage = max(1.0, start.memory / max(self.budget, 1))
+        estimates = StepEstimates(self.problem, start.schedule, self.site, min(MOST_STEPS, int(256 * shortage**2)))
+        budget, priced = float(self.budget), dict[int, Choice]()
+        for _ in range(_GUESSES):
+            guesses = estimates.fastest(budget, 1 if self.is_large else 3)
+            for index in set(guesses) - set(priced):
+                priced[index] = self._priced(estimates.schedule(index))
+                yield priced[index]
+            first, estimate = priced[guesses[0]], estimates.memory[guesses[0]]
+            if first.memory <= self.budget or estimate > budget:
+                return
+            budget = 0.99 * estimate * self.budget / first.memory
+        yield self._priced(estimates.schedule(estimates.fastest(0, 1)[0]))
 
 
 def _by_name(extents: Shape) -> Shape:

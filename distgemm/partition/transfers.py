@@ -153,13 +153,12 @@ def _stored_like(held: Held, other: Ref) -> Held:
     return Held(held.ref._replace(conjugated=other.conjugated), held.region)
 
 
-def own_piece(builder: Builder, operand: Operand) -> Held | None:
-    """This rank's piece, copied first if the output would overwrite it."""
+def own_piece(builder: Builder, operand: Operand, copied: bool = False) -> Held | None:
     ref = operand.refs[builder.rank]
     if ref is None:
         return None
     held = Held(ref, operand.distribution.region(builder.rank))
-    if builder.rank not in operand.snapshots:
+    if not copied:
         return held
     snapshot = builder.scratch(f"{operand.name}.snapshot", ref.type, held.region, operand.order, 0, ref.on_host)
     snapshot = _stored_like(snapshot, ref)

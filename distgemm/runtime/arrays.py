@@ -142,14 +142,14 @@ def allocate(form: ArrayForm, stream: int) -> tuple[Any, int]:
         if form.library == "torch":
             return _allocate_torch(form, stream)
         if form.device is None:
-            array = np.empty(shape, form.dtype)
+            array: Any = np.empty(shape, form.dtype)
             return array, array.ctypes.data
         import cupy
 
         is_current = cupy.cuda.get_current_stream().ptr == stream
         with nullcontext() if is_current else _cupy_stream(stream):
             array = cupy.empty(shape, _cupy_dtype(form.dtype))
-        return array, array.data.ptr  # type: ignore[attr-defined]
+        return array, array.data.ptr
     except MemoryError as error:
         raise MemoryLimitError(
             f"no memory for a result of shape {shape} and type {form.dtype} ({error}); pass `out`, which may be "

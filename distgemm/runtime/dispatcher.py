@@ -110,7 +110,7 @@ class Dispatcher:
         key: object = arguments.request.digest, task.is_relayout
         if team.size > 1:
             intent = "redistribute" if task.is_relayout else f"plan {shelf.serial}" if shelf.serial else "a product"
-            key = self._agree(arguments.request.digest, (intent, *map(complex, arguments.scalars)), None), intent
+            key = (self._agree(arguments.request.digest, (intent, *map(complex, arguments.scalars)), None), intent)
 
         compiled = shelf.compiled.pop(key, None) or self.planner.compile(arguments.request, task.is_relayout)
         shelf.latest = shelf.compiled[key] = compiled

@@ -11,11 +11,17 @@ from distgemm.errors import ArgumentError, CommunicationError
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # mpirun's own come first, because under mpirun inside sbatch SLURM_LOCALID is 0 on every rank.
 _LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _LOCAL_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
 
 
 def _first_number(names: tuple[str, ...], environment: Mapping[str, str]) -> tuple[str, int] | None:
     return next(((name, int(environment[name])) for name in names if environment.get(name, "").isdecimal()), None)
+
+
+def is_first_rank() -> bool:
+    """Without starting MPI."""
+    return not (_first_number(_RANK_VARIABLES, os.environ) or ("", 0))[1]
 
 
 def check_world(size: int, environment: Mapping[str, str] = os.environ) -> None:

@@ -12,19 +12,19 @@ from distgemm.model.distribution import Counts, Holding
 from distgemm.model.elements import ElementType
 from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
-from distgemm.model.precision import Precision
 from distgemm.model.problem import Problem, build_problem
 from distgemm.model.relayout import Relayout, build_relayout
 from distgemm.model.result import Result
+from distgemm.model.rules import Alignments
 from distgemm.partition.bills import Site
 from distgemm.partition.explain import Stats, explain
 from distgemm.partition.legalise import legalise
 from distgemm.partition.lowering import lower
 from distgemm.partition.program import Program
 from distgemm.partition.relayout import choose_chunk, lower_relayout
-from distgemm.partition.search import Choice, choose, engine_reserve
+from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
 from distgemm.runtime.executor import Executor
-from distgemm.runtime.protocols import Engine, Kernels, Transport
+from distgemm.runtime.protocols import Brief, Engine, Kernels, Transport
 from distgemm.runtime.requests import Request
 from distgemm.runtime.team import Team
 
@@ -42,15 +42,15 @@ class Compiled:
     anyone_allocates: bool
     replicas: list[Operand]
     stats: Stats
-    precision: Precision | None = None
+    problem: Problem | None = None
     explain: Callable[[], str] = str
     has_run: bool = False
     epoch: int = -1  # of the workspace, when it was last known to fit on every rank
     scalars: Scalars | None = None  # as last given
 
     def set_scalars(self, scalars: Scalars) -> None:
-        if self.precision:
-            frame, scale, finish = self.executor.frame, self.precision.scale, self.precision.finish
+        if self.problem:
+            frame, scale, finish = (self.executor.frame, self.problem.precision.scale, self.problem.precision.finish)
             names = "alpha", "beta", "d_scale"
             frame.alpha, frame.beta, frame.gain = map(_rounded, scalars, names, (scale, scale, finish))
         self.scalars = scalars
@@ -93,8 +93,8 @@ class Planner:
         site = Site(self.machine, self.nodes, self._limit(job.result, available))
         if isinstance(job, Relayout):
             chunk = team.share(lambda: choose_chunk(job, site) if team.rank == 0 else 0)[0]
-            kernels = engine.kernels(None, request.call.settings.options, request.alignments, 0, 0)
-            return self._finish(job, kernels, lambda: lower_relayout(job, chunk, team.rank))
+            kernels = engine.kernels(Brief(None, request.call.settings.options, request.alignments))
+            return self._bind(job, lambda: (lower_relayout(job, chunk, team.rank), kernels))
         return self._compile_product(job, site, request)
 
     def _limit(self, result: Result, available: tuple[int, ...]) -> int:
@@ -107,49 +107,32 @@ class Planner:
         return free if self.memory_limit is None else min(free, self.memory_limit)
 
     def _compile_product(self, problem: Problem, site: Site, request: Request) -> Compiled:
-        team, limit, workspace = self.team, site.memory_limit, problem.options.max_workspace_bytes
-        if workspace is None:
-            workspace = self.engine.default_kernel_workspace
-        reserve = engine_reserve(limit, workspace)
-        workspace = min(workspace, reserve // 2)
-        made: list[Kernels] = []
-
-        def search() -> Choice | None:
-            made.append(self.engine.kernels(problem.precision, problem.options, request.alignments, workspace, limit))
-            # One rank searches, so that rounding on unlike processors cannot split the vote.
-            return choose(problem, site, reserve) if team.rank == 0 else None
-
-        choice = team.share(search)[0]
+        team = self.team
+        # One rank searches, so that rounding on unlike processors cannot split the vote.
+        choice = team.share(lambda: search(problem, site, self.engine) if team.rank == 0 else None)[0]
         assert choice is not None
-        (schedule, cost), kernels = choice, made[0]
-
-        def make_program() -> Program:
-            program = lower(problem, schedule, team.rank)
-            legalise(program, kernels.rules, limit - workspace)
-            return program
-
-        compiled = self._finish(problem, kernels, make_program)
-        stats = replace(compiled.stats, split=schedule.split)
+        compiled = self._bind(
+            problem, lambda: rank_program(problem, choice, site, team.rank, self.engine, request.alignments)
+        )
+        stats = replace(compiled.stats, split=choice.schedule.split)
         where = f"{self.engine.name} back end, {self.transport.name} transport"
+        notes = compiled.kernels.notes
         return replace(
-            compiled,
-            stats=stats,
-            precision=problem.precision,
-            explain=lambda: explain(problem, schedule, cost, site, stats, where, kernels.notes),
+            compiled, stats=stats, problem=problem, explain=lambda: explain(problem, *choice, site, stats, where, notes)
         )
 
-    def _finish(self, job: Problem | Relayout, kernels: Kernels, make_program: Callable[[], Program]) -> Compiled:
-        made: list[tuple[Program, Executor]] = []
+    def _bind(self, job: Problem | Relayout, make_program: Callable[[], tuple[Program, Kernels]]) -> Compiled:
+        made: list[tuple[Program, Kernels, Executor]] = []
 
         def bind() -> Stats:
-            program = make_program()
+            program, kernels = make_program()
             executor = Executor(program, self.engine, kernels, self.transport)
-            made.append((program, executor))
+            made.append((program, kernels, executor))
             peak = executor.workspace_bytes + kernels.transient_bytes
             return Stats({}, program.collectives, program.bytes_received, peak, next(iter(kernels.names), ""))
 
         everyone = self.team.share(bind)
-        program, executor = made[0]
+        program, kernels, executor = made[0]
         self.transport.connect(program.transfers)
         stats = Stats(
             {},
@@ -162,3 +145,19 @@ class Planner:
         new_arrays = job.result.new_arrays
         allocates = any(new_arrays) or any(each.snapshots for each in job.inputs)
         return Compiled(executor, kernels, job.result, new_arrays[self.team.rank], allocates, replicas, stats)
+
+
+def search(problem: Problem, site: Site, engine: Engine) -> Choice:
+    workspace = kernel_allowance(problem, site.memory_limit, engine.default_kernel_workspace)
+    return choose(problem, site, engine_reserve(site.memory_limit, workspace))
+
+
+def rank_program(
+    problem: Problem, choice: Choice, site: Site, rank: int, engine: Engine, alignments: Alignments
+) -> tuple[Program, Kernels]:
+    limit, program = site.memory_limit, lower(problem, choice.schedule, rank)
+    workspace = kernel_allowance(problem, limit, engine.default_kernel_workspace)
+    beside_transfers = choice.schedule.overlap and bool(program.transfers)
+    kernels = engine.kernels(Brief(problem.precision, problem.options, alignments, workspace, limit, beside_transfers))
+    legalise(program, kernels.rules, limit - workspace)
+    return program, kernels

@@ -1,7 +1,7 @@
 """What the executor needs from an engine and from a transport."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distgemm.model.capabilities import TensorCoreCapabilities
 from distgemm.model.machine import Machine
@@ -31,6 +31,17 @@ Launch = Callable[[Frame], None]
 Watch = Callable[[float], None]  # is told how long a wait has lasted, and raises to end it
 
 
+class Brief(NamedTuple):
+    """What an engine has to know about a plan to choose its kernels."""
+
+    precision: Precision | None  # None if nothing is multiplied
+    options: MatmulOptions
+    alignments: Alignments
+    workspace: int = 0  # the most that kernels may use for themselves
+    limit: int = 0  # the most that planning may allocate
+    beside_transfers: bool = False  # whether products run while collectives do
+
+
 class Kernels(Protocol):
     """Resolves one plan's local operations, so that a call only has to launch them."""
 
@@ -56,10 +67,7 @@ class Engine(Protocol):
     watch: Watch | None
     workspace_bytes: int
 
-    def kernels(
-        self, precision: Precision | None, options: MatmulOptions, alignments: Alignments, workspace: int, limit: int
-    ) -> Kernels:
-        """`workspace` caps the kernels' own memory, and `limit` anything that planning allocates."""
+    def kernels(self, brief: Brief) -> Kernels: ...
 
     def free_bytes(self) -> int:
         """The memory that could be had, less a reserve and apart from the workspace."""

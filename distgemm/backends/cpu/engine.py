@@ -15,10 +15,7 @@ from distgemm.errors import ArgumentError, MemoryLimitError
 from distgemm.model.capabilities import TensorCoreCapabilities
 from distgemm.model.machine import CPU_CORES
 from distgemm.model.operations import BUFFER_ALIGNMENT, Queue, Ref
-from distgemm.model.options import MatmulOptions
-from distgemm.model.precision import Precision
-from distgemm.model.rules import Alignments
-from distgemm.runtime.protocols import Frame, Kernels, Launch, Watch
+from distgemm.runtime.protocols import Brief, Frame, Kernels, Launch, Watch
 
 _TEMPORARIES = 2 << 20
 
@@ -27,6 +24,7 @@ class CpuEngine:
     name = "cpu"
     identity = "host"
     device: int | None = None
+    workspace_bytes = 0
     default_kernel_workspace = _TEMPORARIES
 
     def __init__(self, threads: int) -> None:
@@ -38,10 +36,8 @@ class CpuEngine:
         self.watch: Watch | None = None
         self.release()
 
-    def kernels(
-        self, precision: Precision | None, options: MatmulOptions, alignments: Alignments, workspace: int, limit: int
-    ) -> Kernels:
-        return CpuKernels(precision, options, workspace, self._matmul)
+    def kernels(self, brief: Brief) -> Kernels:
+        return CpuKernels(brief, self._matmul)
 
     def _matmul(self, a: Array, b: Array, out: Array) -> None:
         """Keeps to this rank's share of the cores, and leaves the caller's setting as it was."""
@@ -63,7 +59,9 @@ class CpuEngine:
             try:
                 self._workspace = np.empty(nbytes + BUFFER_ALIGNMENT, np.uint8)
             except MemoryError:
-                raise MemoryLimitError(f"the host has no {nbytes} bytes for workspace; set a lower memory_limit") from None
+                raise MemoryLimitError(
+                    f"the host has no {nbytes} bytes for workspace; set a lower memory_limit"
+                ) from None
             self._address = -(-self._workspace.ctypes.data // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
             self.workspace_bytes = nbytes
         return self._address
@@ -116,7 +114,7 @@ def available_host_bytes() -> int:
     available = int(lines["MemAvailable"].split()[0]) * 1024
     with suppress(OSError, StopIteration):
         own = next(line[4:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::/"))
-        for group in (Path("/sys/fs/cgroup", each) for each in (own, *Path(own).parents)):
+        for group in (Path("/sys/fs/cgroup", each) for each in (Path(own), *Path(own).parents)):
             with suppress(OSError, ValueError):
                 usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
                 available = min(available, int((group / "memory.max").read_text()) - int(usage["anon"]))

@@ -10,21 +10,21 @@ from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_ind
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
 from distgemm.model.operations import PLAIN, Copy, Finish, Multiply, Queue, Ref
-from distgemm.model.options import ComputeType, GemmAlgo, MatmulOptions
-from distgemm.model.precision import Precision, finish_arithmetic
+from distgemm.model.options import ComputeType, GemmAlgo
+from distgemm.model.precision import finish_arithmetic
 from distgemm.model.rules import NumpyRules, Rules
 from distgemm.model.view import merge_axes
-from distgemm.runtime.protocols import Frame, Launch
+from distgemm.runtime.protocols import Brief, Frame, Launch
 
 _BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilogue has up to six temporaries alive
 
 
 class CpuKernels:
-    def __init__(
-        self, precision: Precision | None, options: MatmulOptions, workspace: int, blas: Callable[..., None]
-    ) -> None:
+    def __init__(self, brief: Brief, blas: Callable[..., None]) -> None:
+        precision, options, workspace = brief.precision, brief.options, brief.workspace
         self._precision, self._blas = precision, blas
-        self._block = min(BLOCK_ELEMENTS, max(1, workspace // _BYTES_PER_BLOCK_ELEMENT)) if precision else 1024
+        self._block = min(BLOCK_ELEMENTS, max(64, workspace // _BYTES_PER_BLOCK_ELEMENT)) if precision else 1024
+        self._workspace = workspace
         self.names: list[str] = []
         self.notes: list[str] = []
         self.buffer_bytes = self.transient_bytes = 0
@@ -51,7 +51,7 @@ class CpuKernels:
     def _uses_temporaries(self, target: Ref) -> None:
         if self._precision:
             used = min(self._block, target.view.size) * _BYTES_PER_BLOCK_ELEMENT
-            self.transient_bytes = max(self.transient_bytes, used)
+            self.transient_bytes = max(self.transient_bytes, min(used, self._workspace))
 
     def _multiply(self, product: Multiply) -> Launch:
         self.names = ["numpy"]

@@ -13,6 +13,7 @@ from distgemm.model.elements import ElementType
 from distgemm.model.operations import Multiply, Ref
 from distgemm.model.options import ComputeType
 from distgemm.model.rules import CublasRules, alignment, batch_strides
+from distgemm.runtime.protocols import Brief
 
 _DATA_TYPES = {
     el.FLOAT32: 0,
@@ -61,6 +62,7 @@ class Signature(NamedTuple):
     activation: str | None
     fast_accum: bool
     workspace: int
+    sm_target: int  # 0 for all
 
 
 class Candidate(NamedTuple):
@@ -85,7 +87,7 @@ def operand_refs(product: Multiply, call: BlasCall) -> list[Ref | None]:
 
 
 def signature(
-    product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, fast_accum: bool, workspace: int
+    product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, brief: Brief, sm_target: int
 ) -> Signature:
     """`axis` is the batch axis that cuBLASLt walks, `batch` matrices at a time."""
     refs = operand_refs(product, call)
@@ -103,9 +105,11 @@ def signature(
     compute = _COMPUTE_TYPES[sums.real]
     if product.a.type.real is el.FLOAT32:
         compute = _FAST_COMPUTE_TYPES.get(rules.precision.compute, compute)
-    fast_accum = fast_accum and product.a.type in el.FP8
+    fast_accum = brief.options.fast_accum and product.a.type in el.FP8
     ops = call.left.op + call.right.op
-    return Signature(tuple(operands), ops, batch, sums, compute, product.epilogue.activation, fast_accum, workspace)
+    return Signature(
+        tuple(operands), ops, batch, sums, compute, product.epilogue.activation, fast_accum, brief.workspace, sm_target
+    )
 
 
 def _set(setter: Any, target: int, attribute: int, value: int, dtype: Any) -> None:
@@ -135,6 +139,8 @@ class Descriptors:
             self._set(Desc.EPILOGUE, lt.Epilogue[epilogue.upper()], np.uint32)
         if bias and left.type in el.FP8:
             self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type], np.int32)
+        if signature.sm_target:
+            self._set(Desc.SM_COUNT_TARGET, signature.sm_target, np.int32)
         if signature.fast_accum:
             self._set(Desc.FAST_ACCUM, 1, np.int8)
         if any(scale and scale.rows > 1 for scale in scales):
@@ -183,7 +189,9 @@ class Descriptors:
             lt.matmul_preference_destroy(preference)
         candidates = [_candidate(result) for result in results[: count[0]] if not result["state"]]
         if self._handle.avoids_suspect:
-            return [each for each in candidates if each.configuration[0] != _SUSPECT_ALGORITHM or each.configuration[2] == 1]
+            return [
+                each for each in candidates if each.configuration[0] != _SUSPECT_ALGORITHM or each.configuration[2] == 1
+            ]
         return candidates
 
     def run(self, algo: int, workspace: int, workspace_bytes: int, pointers: Sequence[int], stream: int) -> None:

@@ -77,7 +77,10 @@ def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card) -> Launch:
     axes = list(reversed(range(len(views[0].shape))))
     if kernel.math is None and len(views) == 2:
         source_fastest = min(axes, key=lambda axis: abs(views[1].strides[axis]) or 2**63)
-        if source_fastest != axes[0] and min(views[0].shape[i] for i in (axes[0], source_fastest)) >= _SMALLEST_TILED_EXTENT:
+        if (
+            source_fastest != axes[0]
+            and min(views[0].shape[i] for i in (axes[0], source_fastest)) >= _SMALLEST_TILED_EXTENT
+        ):
             axes.insert(1, axes.pop(axes.index(source_fastest)))
             kernel = kernel._replace(walk=Walk.TILES)
 
@@ -99,10 +102,12 @@ def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card) -> Launch:
     return _launcher(kernel, arguments, shape, items, blocks, used, starts, queue, card)
 
 
-def _bind_tables(kernel: Elementwise, refs: tuple[Ref, Ref], picks: tuple[Region, Region], queue: Queue, card: Card) -> Launch:
+def _bind_tables(
+    kernel: Elementwise, refs: tuple[Ref, Ref], picks: tuple[Region, Region], queue: Queue, card: Card
+) -> Launch:
     """The tables lie in pinned host memory, so that they take nothing from the device's memory limit."""
     extents = lengths(picks[0])
-    axes = sorted(reversed(refs[0].view.order), key=lambda axis: extents[axis] == 1)
+    axes = sorted(refs[0].view.order[::-1], key=lambda axis: extents[axis] == 1)
     tables = PinnedMemory(2 * 8 * sum(extents))
     words, arguments, filled = tables.array().view(np.int64), np.zeros((), _ARGUMENTS), 0
     starts = []
@@ -115,7 +120,9 @@ def _bind_tables(kernel: Elementwise, refs: tuple[Ref, Ref], picks: tuple[Region
         starts.append(sum(np.ix_(*offsets[_AXES:]), np.array(ref.view.offset)).ravel().tolist())
     shape = View(0, extents, extents).permute(axes[:_AXES]).shape
     items = prod(shape)
-    run = _launcher(kernel, arguments, shape, items, -(-items // _THREADS), dict(enumerate(refs)), list(zip(*starts)), queue, card)
+    run = _launcher(
+        kernel, arguments, shape, items, -(-items // _THREADS), dict(enumerate(refs)), list(zip(*starts)), queue, card
+    )
     return lambda frame, keep=tables: run(frame)  # type: ignore[misc]
 
 

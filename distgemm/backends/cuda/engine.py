@@ -20,11 +20,8 @@ from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import read_values
 from distgemm.errors import ArgumentError
 from distgemm.model.operations import Copy, Queue, Ref
-from distgemm.model.options import MatmulOptions
-from distgemm.model.precision import Precision
-from distgemm.model.rules import Alignments
 from distgemm.model.view import View
-from distgemm.runtime.protocols import Frame, Kernels, Launch, Watch
+from distgemm.runtime.protocols import Brief, Frame, Kernels, Launch, Watch
 
 _RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
@@ -59,10 +56,8 @@ class CudaEngine:
         self._spare_events: list[Event] = []
         self._latest_stream = 0
 
-    def kernels(
-        self, precision: Precision | None, options: MatmulOptions, alignments: Alignments, workspace: int, limit: int
-    ) -> Kernels:
-        return CudaKernels(self._card, self._handle, self._link, precision, options, alignments, workspace, limit)
+    def kernels(self, brief: Brief) -> Kernels:
+        return CudaKernels(self._card, self._handle, self._link, brief)
 
     def free_bytes(self) -> int:
         free = int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

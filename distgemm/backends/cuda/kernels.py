@@ -13,29 +13,20 @@ from distgemm.backends.host import array_maker
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
 from distgemm.model.operations import Copy, Finish, Multiply, Queue, Ref
-from distgemm.model.options import GemmAlgo, MatmulOptions
-from distgemm.model.precision import Precision
-from distgemm.model.rules import Alignments, CublasRules, Packing, Rules
-from distgemm.runtime.protocols import KERNEL_BUFFER, Frame, Launch
+from distgemm.model.options import GemmAlgo
+from distgemm.model.rules import CublasRules, Packing, Rules
+from distgemm.runtime.protocols import KERNEL_BUFFER, Brief, Frame, Launch
 
 # Some of cuBLAS's kernels map the batch to a grid dimension of 16 bits.
 _LARGEST_BATCH = 65280
+# A persistent kernel that counts on every SM would wait for those that a collective holds.
+SMS_FOR_TRANSFERS = 8
 
 
 class CudaKernels:
-    def __init__(
-        self,
-        card: Card,
-        handle: cublaslt.Handle,
-        link: HostLink,
-        precision: Precision | None,
-        options: MatmulOptions,
-        alignments: Alignments,
-        workspace: int,
-        limit: int,
-    ) -> None:
-        self._card, self._handle, self._link = card, handle, link
-        self._precision, self._options, self._workspace, self._limit = precision, options, workspace, limit
+    def __init__(self, card: Card, handle: cublaslt.Handle, link: HostLink, brief: Brief) -> None:
+        self._card, self._handle, self._link, self._brief = card, handle, link, brief
+        self._sm_target = max(card.sm_count - SMS_FOR_TRANSFERS, card.sm_count // 2) * brief.beside_transfers
         self._descriptors: dict[Signature, Descriptors | None] = {}
         self._chosen: dict[Signature, Candidate] = {}
         self.names: list[str] = []
@@ -43,8 +34,8 @@ class CudaKernels:
         self.buffer_bytes = self.transient_bytes = 0
         self.rules: Rules = self
         self.staging_cap = CublasRules.staging_cap
-        if precision:
-            self._cublas = CublasRules(precision, card.capabilities, alignments)
+        if brief.precision:
+            self._cublas = CublasRules(brief.precision, card.capabilities, brief.alignments)
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         packing = self._cublas.packing(a, b)
@@ -67,7 +58,7 @@ class CudaKernels:
             return bind_copy(operation, queue, self._card)
         if operation.target.on_host:
             return _clear_on_host(operation.target)
-        return bind_finish(operation, self._precision, queue, self._card)
+        return bind_finish(operation, self._brief.precision, queue, self._card)
 
     def _batches(self, product: Multiply) -> Iterator[tuple[Descriptors | None, list[list[tuple[str, int]]]]]:
         """Descriptors, each with the buffers and byte offsets of the calls that use it.
@@ -88,9 +79,11 @@ class CudaKernels:
                     (ref.buffer, (offset + first * ref.view.strides[axis]) * ref.type.size)
                     for ref, offset in zip(present, offsets)
                 ]
-                calls.setdefault(min(_LARGEST_BATCH, batch[axis] - first), []).append(places if any(refs[4:]) else places[:4])
+                calls.setdefault(min(_LARGEST_BATCH, batch[axis] - first), []).append(
+                    places if any(refs[4:]) else places[:4]
+                )
         for count, all_places in calls.items():
-            key = cublaslt.signature(product, call, self._cublas, axis, count, self._options.fast_accum, self._workspace)
+            key = cublaslt.signature(product, call, self._cublas, axis, count, self._brief, self._sm_target)
             if key not in self._descriptors:
                 try:
                     self._descriptors[key] = Descriptors(self._handle, key)
@@ -99,10 +92,10 @@ class CudaKernels:
             yield self._descriptors[key], all_places
 
     def _choose(self, descriptors: Descriptors) -> Candidate:
-        algo, key = GemmAlgo(self._options.algo), descriptors.signature
+        algo, key = GemmAlgo(self._brief.options.algo), descriptors.signature
         if key not in self._chosen and algo is GemmAlgo.AUTOTUNE:
             scope = f"{self._card.name}, {self._card.sm_count} SMs, cuBLASLt {self._handle.version}:"
-            self._chosen[key] = tuning.tuned_candidate(descriptors, scope, self._limit, self.notes)
+            self._chosen[key] = tuning.tuned_candidate(descriptors, scope, self._brief.limit, self.notes)
         elif key not in self._chosen:
             self._chosen[key] = tuning.numbered_candidate(descriptors.candidates, algo)
         return self._chosen[key]
@@ -113,8 +106,13 @@ class CudaKernels:
         assert descriptors is not None
         candidate = self._choose(descriptors)
         self.buffer_bytes = max(self.buffer_bytes, candidate.workspace)
-        run, scalars, algo, workspace = descriptors.run, descriptors.scalars, candidate.algo.ctypes.data, candidate.workspace
-        is_scaled, has_c, accumulates = product.epilogue.scaled, product.epilogue.c is not None, product.accumulate
+        run, scalars, algo, workspace = (
+            descriptors.run,
+            descriptors.scalars,
+            candidate.algo.ctypes.data,
+            candidate.workspace,
+        )
+        is_scaled, has_c, accumulates = (product.epilogue.scaled, product.epilogue.c is not None, product.accumulate)
 
         def launch(frame: Frame) -> None:
             addresses, stream = frame.addresses, frame.streams[Queue.COMPUTE]

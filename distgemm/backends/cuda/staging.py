@@ -47,7 +47,7 @@ class _Passage:
 
     def __init__(self, host: Ref, picks: Region | None, device: Ref, threads: int) -> None:
         order = device.view.order
-        self.host, self.device = host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order))
+        self.host, self.device = (host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order)))
         self.picks = picks and tuple(picks[axis] for axis in order)
         self.chunk_bytes = min(CHUNK_BYTES, max(_SMALLEST_CHUNK_BYTES, device.nbytes // (2 * threads)))
         self.workers = min(threads, -(-device.nbytes // self.chunk_bytes))
@@ -107,12 +107,18 @@ class HostLink:
             job = passage, passage.chunks(), passage.host_copier(host, target.on_host), device, stream
             if passage.workers == 1:
                 return work(*job, crew.slots[0], self._finish)
-            futures = [crew.pool.submit(work, *job, slots, Event.synchronize) for slots in crew.slots[: passage.workers]]
+            futures = [
+                crew.pool.submit(work, *job, slots, Event.synchronize) for slots in crew.slots[: passage.workers]
+            ]
             for future in futures:
                 self._finish(future)
 
         def launch(frame: Frame) -> None:
-            places = frame.addresses[passage.host.buffer], frame.addresses[passage.device.buffer], frame.streams[queue]
+            places = (
+                frame.addresses[passage.host.buffer],
+                frame.addresses[passage.device.buffer],
+                frame.streams[queue],
+            )
             if queue is Queue.DOWNLOAD:
                 self._downloads.append(self.download_queue.submit(run, *places))
             else:
@@ -129,7 +135,7 @@ class HostLink:
     def _upload(
         passage: _Passage,
         chunks: Iterator[Chunk],
-        fill: Callable[[Chunk, _Slot], None],
+        on_host: Callable[[Chunk, _Slot], None],
         device: int,
         stream: int,
         slots: list[_Slot],
@@ -139,7 +145,7 @@ class HostLink:
             slots.reverse()
             slot = slots[0]
             wait(slot.event)
-            fill(chunk, slot)
+            on_host(chunk, slot)
             address, nbytes = passage.run_on_device(device, chunk)
             copy_bytes(address, slot.memory.address, nbytes, stream)
             slot.event.record(stream)
@@ -148,7 +154,7 @@ class HostLink:
     def _download(
         passage: _Passage,
         chunks: Iterator[Chunk],
-        drain: Callable[[Chunk, _Slot], None],
+        on_host: Callable[[Chunk, _Slot], None],
         device: int,
         stream: int,
         slots: list[_Slot],
@@ -157,7 +163,7 @@ class HostLink:
         for chunk in chunks:
             copy_bytes(slots[0].memory.address, *passage.run_on_device(device, chunk), stream)
             wait(slots[0].event.record(stream))
-            drain(chunk, slots[0])
+            on_host(chunk, slots[0])
 
     def quiesce(self) -> None:
         """Returns when no thread can touch a caller's array any more, whatever has failed."""

@@ -14,7 +14,6 @@ from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.model.operations import BUFFER_ALIGNMENT, aligned
 from distgemm.model.options import GemmAlgo
 
-
 _PATTERN_ELEMENTS = 65521  # prime, so that no two rows of a matrix repeat each other
 _CLEAR_WIN = 0.98
 _CHECKED_ELEMENTS = 1 << 22  # results are compared in pieces of this many
@@ -60,7 +59,10 @@ class _Trial:
             each.batch_stride * (signature.batch - 1) + each.ld * (each.columns - 1) + each.rows if each else 0
             for each in signature.operands
         ]
-        sizes = [aligned(n * each.type.size) + BUFFER_ALIGNMENT if each else 0 for n, each in zip(self.counts, signature.operands)]
+        sizes = [
+            aligned(n * each.type.size) + BUFFER_ALIGNMENT if each else 0
+            for n, each in zip(self.counts, signature.operands)
+        ]
         if (need := sum(sizes) + self.workspace_bytes) > room:
             raise MemoryLimitError(
                 f"autotune needs {need} bytes for scratch operands, but the limit is {room}; raise memory_limit, "
@@ -102,7 +104,7 @@ class _Trial:
             heats = self._race(rivals, 1, repeats)
             finalists = [default, *(rivals[i] for i in np.argsort(heats)[:3])]
             times = self._race(finalists, 7, repeats)
-            for index in np.argsort(times):
+            for index in sorted(range(len(times)), key=times.__getitem__):
                 if times[index] < _CLEAR_WIN * times[0] and self._agree(finalists[index], default):
                     return finalists[index]
             return default
@@ -126,7 +128,9 @@ class _Trial:
         tolerance = 4 * d.type.roundoff if d else 0
         for start in range(0, len(mine), _CHECKED_ELEMENTS):
             x, y = (each[start : start + _CHECKED_ELEMENTS] for each in (mine, theirs))
-            if x.tobytes() != y.tobytes() and not np.allclose(x.astype(complex), y.astype(complex), tolerance, tolerance):
+            if x.tobytes() != y.tobytes() and not np.allclose(
+                x.astype(complex), y.astype(complex), tolerance, tolerance
+            ):
                 return False
         return True
 

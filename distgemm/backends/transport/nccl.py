@@ -44,8 +44,13 @@ class NcclTransport:
         groups = {each.members for each in transfers if isinstance(each, Collective)}
         if any(self._team.share(lambda: any(isinstance(each, Exchange) for each in transfers))):
             groups.add(self._everyone)
-        # Every rank joins its groups in the same order, so none waits for a rank that is waiting for it.
-        self._team.share(lambda: [self._join(members) for members in sorted(groups - set(self._communicators))])
+
+        def join_all() -> None:
+            # Every rank joins its groups in the same order, so none waits for a rank that is waiting for it.
+            for members in sorted(groups - set(self._communicators)):
+                self._join(members)
+
+        self._team.share(join_all, "the start of NCCL")
 
     def _join(self, members: tuple[int, ...]) -> None:
         team = self._team
@@ -58,9 +63,13 @@ class NcclTransport:
         team.wait(requests, "the start of NCCL")
         try:
             place = members.index(team.rank)
-            self._communicators[members] = nccl.comm_init_rank_scalable(len(members), place, 1, bytearray(identifier), 0)
+            self._communicators[members] = nccl.comm_init_rank_scalable(
+                len(members), place, 1, bytearray(identifier), 0
+            )
         except nccl.NCCLError as error:
-            raise team.fail(f"NCCL did not start ({error}); NCCL_DEBUG=WARN tells why, and transport='mpi' avoids it") from None
+            raise team.fail(
+                f"NCCL did not start ({error}); NCCL_DEBUG=WARN tells why, and transport='mpi' avoids it"
+            ) from None
 
     def bind(self, transfer: Transfer, queue: Queue) -> Launch:
         is_exchange = isinstance(transfer, Exchange)
@@ -89,9 +98,10 @@ class NcclTransport:
         return error
 
     def close(self) -> None:
-        """All queued work is over or has failed. Aborting, unlike destroying, never waits for another rank."""
+        """Destroying lets data that is on its way arrive. Aborting never waits for another rank."""
+        end = nccl.comm_abort if self._team.failure else nccl.comm_destroy
         while self._communicators:
-            nccl.comm_abort(self._communicators.pop(min(self._communicators)))
+            end(self._communicators.pop(min(self._communicators)))
 
 
 _Call = Callable[[dict[str, int], Any, int], None]
@@ -127,7 +137,7 @@ def _collective(collective: Collective) -> _Call:
     if collective.kind in ("broadcast", "reduce"):
         middle += (collective.root,)
     function = getattr(nccl, collective.kind)
-    source, source_offset, target, target_offset = send.buffer, send.byte_offset, receive.buffer, receive.byte_offset
+    source, source_offset, target, target_offset = (send.buffer, send.byte_offset, receive.buffer, receive.byte_offset)
 
     def call(addresses: dict[str, int], communicator: Any, stream: int) -> None:
         function(addresses[source] + source_offset, addresses[target] + target_offset, *middle, communicator, stream)

@@ -39,7 +39,9 @@ class StagedTransport:
             nbytes += aligned(ref.nbytes)
         on_host: Transfer
         if isinstance(transfer, Exchange):
-            sends, receives = (tuple((peer, mirrors[ref]) for peer, ref in side) for side in (transfer.sends, transfer.receives))
+            sends, receives = (
+                tuple((peer, mirrors[ref]) for peer, ref in side) for side in (transfer.sends, transfer.receives)
+            )
             on_host = Exchange(sends, receives)
         else:
             send, receive = (ref and mirrors[ref] for ref in (transfer.send, transfer.receive))
@@ -50,11 +52,15 @@ class StagedTransport:
             addresses, stream = frame.addresses, frame.streams[queue]
             mirror = addresses["mirror"] = device.pinned(nbytes)
             for ref in reads:
-                device.copy_bytes(mirror + mirrors[ref].byte_offset, addresses[ref.buffer] + ref.byte_offset, ref.nbytes, stream)
+                device.copy_bytes(
+                    mirror + mirrors[ref].byte_offset, addresses[ref.buffer] + ref.byte_offset, ref.nbytes, stream
+                )
             device.wait_for_stream(stream)
             run(frame)
             for ref in writes:
-                device.copy_bytes(addresses[ref.buffer] + ref.byte_offset, mirror + mirrors[ref].byte_offset, ref.nbytes, stream)
+                device.copy_bytes(
+                    addresses[ref.buffer] + ref.byte_offset, mirror + mirrors[ref].byte_offset, ref.nbytes, stream
+                )
             device.wait_for_stream(stream)
 
         return launch

@@ -1,0 +1,1 @@
+"""distgemm beside its peers. Run `python -m benchmarks --help` from a checkout."""

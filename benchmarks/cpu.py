@@ -1,0 +1,119 @@
+"""Products on 2 CPU ranks of one thread each, beside hand-written mpi4py and ScaLAPACK."""
+
+import ctypes
+import ctypes.util
+
+import numpy as np
+from mpi4py import MPI
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import distgemm as dg
+from benchmarks.harness import Row, race, wall_seconds
+
+COMM = MPI.COMM_WORLD
+
+
+def race_on_ranks(contenders, rounds):
+    def slowest(call):
+        COMM.Barrier()
+        return COMM.allreduce(wall_seconds(call), MPI.MAX)
+
+    with threadpool_limits(1):
+        race(contenders, slowest, 1)
+        return race(contenders, slowest, rounds)
+
+
+def random(shape, seed):
+    return np.random.default_rng([seed, COMM.rank]).standard_normal(shape)
+
+
+def agree(ours, theirs):
+    assert np.linalg.norm(ours - theirs) <= 1e-13 * np.linalg.norm(theirs)
+
+
+def _stripes(context, m, n, k):
+    a, b = random((m, k // COMM.size), 1), random((k // COMM.size, n), 2)
+    d, by_hand, partial = np.full((m // COMM.size, n), np.nan), np.empty((m // COMM.size, n)), np.empty((m, n))
+    layouts = {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k"), "out_layout": dg.Sharded("m")}
+    with dg.plan(a, b, out=d, comm=context, **layouts) as plan:
+        contenders = {
+            "distgemm": lambda: plan(a, b, out=d),
+            "peer": lambda: COMM.Reduce_scatter_block(np.matmul(a, b, out=partial), by_hand),
+        }
+        times = race_on_ranks(contenders, 9)
+    agree(d, by_hand)
+    return Row("cpu", f"float64 {m} × {n} × {k}", times["distgemm"], "hand-written mpi4py", times["peer"], 0.95, 2.0 * m * n * k)
+
+
+def cpu():
+    with dg.Context(backend="cpu") as context:
+        yield _stripes(context, 3072, 3072, 3072)
+        yield _stripes(context, 512, 512, 131072)
+
+
+class ScaLapack:
+    """The system's library, which must be built for the MPI that mpi4py has loaded."""
+
+    def __init__(self):
+        flavour = "openmpi" if MPI.get_vendor()[0] == "Open MPI" else "mpich"
+        path = ctypes.util.find_library(f"scalapack-{flavour}") or ctypes.util.find_library("scalapack")
+        if not path:
+            raise SystemExit(f"the pdgemm row needs ScaLAPACK for {flavour}, such as Debian's libscalapack-{flavour}-dev")
+        self.library = ctypes.CDLL(path)
+
+    def pdgemm(self, grid, block, n, a, b, c):
+        context = ctypes.c_int()
+        self.library.Cblacs_get(-1, 0, ctypes.byref(context))
+        self.library.Cblacs_gridinit(ctypes.byref(context), b"Row", *grid)
+        descriptor = (ctypes.c_int * 9)(1, context.value, n, n, block, block, 0, 0, a.shape[0])
+        size, first, one, zero = map(ctypes.byref, (ctypes.c_int(n), ctypes.c_int(1), ctypes.c_double(1), ctypes.c_double(0)))
+        x, y, z = ((ctypes.c_void_p(each.ctypes.data), first, first, descriptor) for each in (a, b, c))
+        return lambda: self.library.pdgemm_(b"N", b"N", size, size, size, one, *x, *y, zero, *z)
+
+
+def _cyclic(context, scalapack, grid, block, n=3072):
+    shape, layout = (n // grid[0], n // grid[1]), dg.BlockCyclic(grid, (block, block))
+    a, b, d, theirs = (np.asfortranarray(random(shape, seed)) for seed in range(4))
+    with dg.plan(a, b, out=d, a_layout=layout, b_layout=layout, out_layout=layout, comm=context) as plan:
+        times = race_on_ranks({"distgemm": lambda: plan(a, b, out=d), "peer": scalapack.pdgemm(grid, block, n, a, b, theirs)}, 7)
+    agree(d, theirs)
+    problem = f"float64 3072³, grid {grid[0]} × {grid[1]}, blocks of {block}"
+    kernels = [f"{each['internal_api']} {each['version']} {each.get('architecture')}" for each in threadpool_info()]
+    return Row("pdgemm", problem, times["distgemm"], "pdgemm", times["peer"], 1, 2.0 * n**3, facts={"blas": kernels})
+
+
+def pdgemm():
+    with dg.Context(backend="cpu") as context:
+        for grid in ((1, COMM.size), (COMM.size, 1)):
+            yield from (_cyclic(context, ScaLapack(), grid, block) for block in (32, 64, 256))
+
+
+SHAPES = {
+    "square": ((), 1536, 1536, 1536),
+    "tall": ((), 65536, 128, 128),
+    "wide": ((), 128, 65536, 128),
+    "deep": ((), 128, 128, 65536),
+    "batched": ((512,), 64, 64, 64),
+    "tiny": ((), 8, 8, 8),
+}
+
+
+def _auto(context, label, batch, m, n, k):
+    rows = dg.Sharded(0)
+    a, b = (np.array_split(random(shape, 1), COMM.size)[COMM.rank].copy() for shape in ((*batch, m, k), (*batch, k, n)))
+    splits = ["auto", "m", "n", "k", *["batch"] * len(batch)]
+    plans = {split: dg.plan(a, b, a_layout=rows, b_layout=rows, out_layout=rows, split=split, comm=context) for split in splits}
+    results = {split: plan(a, b) for split, plan in plans.items()}
+    times = race_on_ranks({s: lambda s=s: plans[s](a, b, out=results[s]) for s in splits}, 201 if label == "tiny" else 15)
+    best = min(splits[1:], key=times.get)
+    agree(results["auto"], results["k"])
+    facts = {"split": plans["auto"].stats.split, "all": times}
+    return Row("auto-cpu", f"{label}, 2 ranks", times["auto"], f"split={best}", times[best], 1 / 1.15, facts=facts)
+
+
+def auto_cpu():
+    with dg.Context(backend="cpu") as context:
+        yield from (_auto(context, label, *shape) for label, shape in SHAPES.items())
+
+
+ROWS = {"cpu": cpu, "pdgemm": pdgemm, "auto-cpu": auto_cpu}

@@ -1,0 +1,46 @@
+"""Rows of results, and fair timing."""
+
+import time
+from dataclasses import dataclass, field
+from statistics import median
+
+
+@dataclass
+class Row:
+    """Times are medians in seconds. `target` is the least acceptable `peer_seconds / seconds`."""
+
+    name: str
+    problem: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    target: float
+    flops: float = 0
+    nbytes: float = 0
+    facts: dict = field(default_factory=dict)
+
+    @property
+    def ratio(self):
+        return self.peer_seconds / self.seconds
+
+
+def race(contenders, measure, rounds):
+    """Each contender's median. They take turns, in alternating order, since hardware slows as it heats up."""
+    times = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            times[name].append(measure(contenders[name]))
+    return {name: median(each) for name, each in times.items()}
+
+
+def wall_seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def against_best_peer(name, problem, times, target, **more):
+    """`times` has "distgemm" and the peers."""
+    peers = {peer: seconds for peer, seconds in times.items() if peer != "distgemm"}
+    best = min(peers, key=peers.get)
+    return Row(name, problem, times["distgemm"], best, peers[best], target, **more)

@@ -1,0 +1,5 @@
+import sys
+
+from distgemm.cli import main
+
+sys.exit(main())

@@ -1,0 +1,73 @@
+"""Times and verifies a generated product."""
+
+import argparse
+import zlib
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from distgemm.backends.cpu.engine import available_host_bytes
+from distgemm.backends.host import store
+from distgemm.cli import flags
+from distgemm.cli.job import headline, precision_of, run_product
+from distgemm.cli.report import Report, table
+from distgemm.cli.verify import Piece
+from distgemm.errors import MemoryLimitError
+from distgemm.model.call import Settings
+from distgemm.model.distribution import Holding
+from distgemm.model.elements import ElementType
+from distgemm.model.indices import Shape, lengths
+from distgemm.model.quantities import format_bytes, parse_scalar
+from distgemm.partition.dry_run import distribution_of
+from distgemm.runtime.context import Context
+
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_size_flags(parser)
+    parser.add_argument("--repeats", type=flags.count(1), default=5, help="timed calls after a warm-up (default: 5)")
+    flags.add_product_flags(parser, "replicated", parse_scalar)
+    flags.add_context_flags(parser)
+
+
+def random_inputs(
+    context: Context, arrays: Mapping[str, tuple[Shape, ElementType]], settings: Settings
+) -> dict[str, Piece]:
+    """Each rank draws only its own piece. Replicas draw the same one."""
+    pieces: dict[str, Piece] = {}
+    distributions = {role: distribution_of(role, shape, settings, context.size) for role, (shape, _) in arrays.items()}
+    shapes = {role: lengths(each.region(context.rank)) for role, each in distributions.items()}
+
+    def draw() -> None:
+        need = sum(prod(shapes[role]) * type_.size for role, (_, type_) in arrays.items())
+        if need > available_host_bytes():
+            raise MemoryLimitError(
+                f"a rank's inputs take {format_bytes(need)}, but the host has {format_bytes(available_host_bytes())} "
+                "free; use smaller sizes, or layouts that divide the inputs"
+            )
+        for role, (_, type_) in arrays.items():
+            is_shared = distributions[role].holding is Holding.REPLICAS
+            random = np.random.default_rng([zlib.crc32(role.encode()), 0 if is_shared else context.rank])
+            flat = np.empty(prod(shapes[role]), type_.dtype)
+            reals = flat.view(type_.real.dtype)
+            spread = min(type_.largest / 3, 40) if type_.is_integer else 1
+            for start in range(0, len(reals), _BLOCK_ELEMENTS):
+                block = reals[start : start + _BLOCK_ELEMENTS]
+                store(block, type_.real, spread * random.standard_normal(len(block)))
+            pieces[role] = Piece(flat.reshape(shapes[role]), distributions[role])
+
+    context._dispatcher.team.share(draw, "generating the inputs")
+    return pieces
+
+
+def execute(options: argparse.Namespace) -> Report:
+    with flags.open_context(options) as context:
+        settings = flags.settings_of(options, context.size)
+        arrays = flags.generated_arrays(options, precision_of(options.dtype, options.dtype, settings).d)
+        scalars = {name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES)}
+        inputs, on_device = random_inputs(context, arrays, settings), options.operands == "device"
+        outcome = run_product(context, inputs, settings, scalars, on_device=on_device, repeats=options.repeats)
+        text = f"{headline(context, outcome, arrays['a'][1])}\n{table(list(outcome.columns().items()))}"
+        return Report(outcome.facts(context), text, outcome.failure)

@@ -1,0 +1,93 @@
+"""Plans and prices a product without MPI or a GPU."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from distgemm.cli import flags
+from distgemm.cli.job import precision_of
+from distgemm.cli.report import Report, table
+from distgemm.errors import ArgumentError
+from distgemm.model.call import ScalarKinds
+from distgemm.model.machine import load_machine, nominal_machine
+from distgemm.model.quantities import format_bytes, format_seconds, parse_bytes, parse_scalar
+from distgemm.partition.dry_run import DryRun, dry_run, imagined_calls
+from distgemm.partition.explain import format_grid
+
+_MOST_RANKS = 1 << 17
+
+
+def _rank_counts(text: str) -> list[int]:
+    counts = [flags.count(1)(part) for part in text.strip(",").split(",")]
+    if max(counts) > _MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"at most {_MOST_RANKS} ranks can be planned")
+    return counts
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks", type=_rank_counts, nargs="+", required=True, metavar="P", help="one count, or several"
+    )
+    flags.add_size_flags(parser)
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the partition and the predicted scaling")
+    flags.add_product_flags(parser, "replicated", parse_scalar)
+    flags.add_site_flags(parser)
+
+
+def _dry_run(options: argparse.Namespace, ranks: int) -> DryRun:
+    machine = load_machine(options.machine) if options.machine else nominal_machine(options.backend)
+    if options.backend not in ("auto", machine.backend):
+        raise ArgumentError(f"{options.machine} describes the {machine.backend} back end, not {options.backend}")
+    limit = options.memory_limit
+    if limit is None and (text := os.environ.get("DISTGEMM_MEMORY_LIMIT")):
+        limit = parse_bytes(text, "DISTGEMM_MEMORY_LIMIT")
+    settings = flags.settings_of(options, ranks)
+    arrays = flags.generated_arrays(options, precision_of(options.dtype, options.dtype, settings).d)
+    a_scale, b_scale, gain = (1 if (each := getattr(options, name)) is None else each for name in flags.SCALES)
+    alpha, has_scales = (options.alpha * a_scale * b_scale, any(getattr(options, name) for name in flags.SCALES))
+    scalars = ScalarKinds(alpha == 0, alpha == 1, not options.beta, gain == 1, has_scales)
+    calls = imagined_calls(arrays, settings, scalars, ranks, machine.has_device and options.operands == "device")
+    return dry_run(calls, machine, limit)
+
+
+def _facts(run: DryRun) -> dict[str, Any]:
+    schedule, cost = run.choice
+    return {
+        "ranks": run.problem.ranks,
+        **vars(run.stats),
+        "lower_bound_bytes": run.lower_bound_bytes,
+        "predicted_seconds": cost.seconds,
+        "steps": schedule.step_count,
+        "overlap": schedule.overlap,
+        "machine": run.site.machine.name,
+        "notes": run.notes,
+    }
+
+
+def _scaling_table(runs: list[DryRun]) -> str:
+    first = runs[0].choice.cost.seconds * runs[0].problem.ranks
+    rows = [["ranks", "grid", "steps", "received", "lower bound", "workspace", "modelled time", "efficiency"]]
+    for run in runs:
+        schedule, cost = run.choice
+        sizes = run.stats.bytes_received, run.lower_bound_bytes, run.stats.peak_workspace_bytes
+        efficiency = f"{first / (cost.seconds * run.problem.ranks):.0%}" if cost.seconds else "-"
+        counts = str(run.problem.ranks), format_grid(run.stats.split), str(schedule.step_count)
+        rows.append([*counts, *map(format_bytes, sizes), format_seconds(cost.seconds), efficiency])
+    notes = [f"\non {run.problem.ranks} ranks, {note}" for run in runs for note in run.notes]
+    return (
+        f"Modelled on {runs[0].site.machine.name}; figures are for the busiest rank.\n\n{table(rows)}{''.join(notes)}"
+    )
+
+
+def execute(options: argparse.Namespace) -> Report:
+    runs = [_dry_run(options, ranks) for ranks in sorted({ranks for counts in options.ranks for ranks in counts})]
+    if options.plot:
+        from distgemm.cli.plot import draw
+
+        draw(runs, options.plot)
+    largest = runs[-1]
+    if len(runs) > 1:
+        return Report({**_facts(largest), "scaling": [_facts(run) for run in runs]}, _scaling_table(runs))
+    bound = f"lower bound  {format_bytes(largest.lower_bound_bytes)} received, if each operand is stored once"
+    return Report(_facts(largest), largest.explain(ranks_shown=8).replace("\nkernel ", f"\n{bound}\nkernel ", 1))

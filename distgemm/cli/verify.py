@@ -1,0 +1,203 @@
+"""An O(n²) check of a distributed product: D·x against A·(B·x) for random x, in higher precision."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from math import sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgemm.backends.host import Array, store
+from distgemm.model import elements as el
+from distgemm.model.distribution import Distribution, Holding
+from distgemm.model.elements import ElementType
+from distgemm.model.indices import Shape
+from distgemm.model.operands import Operand
+from distgemm.model.problem import Problem
+from distgemm.model.view import blocks
+from distgemm.runtime.team import Team
+
+_BLOCK_ELEMENTS = 1 << 19
+_SAMPLED_COLUMNS = 6
+_SAFETY = 6  # a residual is a random projection of a row's errors, so it may be several times their norm
+_FP8_SUM_ROUNDOFF = 2.0**-13  # fp8 tensor cores keep about this many bits of a running sum
+
+
+class Piece(NamedTuple):
+    """This rank's part of an array, on the host."""
+
+    array: Array
+    distribution: Distribution
+
+
+class Verdict(NamedTuple):
+    error: float  # an estimate of the relative Frobenius error
+    failure: str | None
+
+
+def verify(
+    team: Team, problem: Problem, inputs: Mapping[str, Piece], result: Piece, scalars: Mapping[str, Any]
+) -> Verdict:
+    with np.errstate(all="ignore"):
+        error, excess = _Check(team, problem, inputs, scalars).against(result)
+    errors, excesses = zip(*team.share(lambda: (error, excess), "verification"))
+    if not np.isfinite(excesses).all():
+        return Verdict(float("nan"), "verification failed: the result or an input holds NaN or infinity")
+    if max(excesses) > 1:
+        return Verdict(
+            max(errors), f"verification failed: a row's error is {max(excesses):.3g} times what rounding explains"
+        )
+    return Verdict(max(errors), None)
+
+
+class _Check:
+    def __init__(self, team: Team, problem: Problem, inputs: Mapping[str, Piece], scalars: Mapping[str, Any]) -> None:
+        self.team, self.problem, self.inputs, self.scalars = team, problem, inputs, scalars
+        precision = problem.precision
+        self.real = np.dtype(np.longdouble if el.FLOAT64 in (precision.d.real, precision.sums.real) else np.float64)
+        self.wide = np.result_type(self.real, np.complex64) if precision.d.is_complex else self.real
+        self.roundoff = float(np.spacing(np.ones(1, self.real))[0])
+        self.ndim = len(problem.extents) - 1
+
+    def _vector(self, role: str, default: complex) -> Array:
+        given = self.inputs[role].array.ravel() if role in self.inputs else self.scalars.get(role)
+        return np.atleast_1d(default if given is None else given).astype(
+            np.complex128 if self.wide.kind == "c" else float
+        )
+
+    def _input_times(self, operand: Operand, vectors: Array, weights: Array) -> tuple[Array, Array]:
+        array, distribution = self.inputs[operand.name]
+        options, name = self.problem.options, operand.name
+        transposed = name != "c" and any(getattr(options, f"{kind}transpose_{name}") for kind in ("", "conjugate_"))
+        region, shape = list(distribution.region(self.team.rank)), list(distribution.shape)
+        if transposed:
+            array, region[-2:], shape[-2:] = array.swapaxes(-1, -2), region[:-3:-1], shape[:-3:-1]
+        members = [indices.members() for indices in region]
+        if name == "c" and tuple(shape[-2:]) != self.problem.extents[-3:-1]:
+            shape = list(np.broadcast_shapes(tuple(shape), self.problem.extents[-3:-1]))
+            array, members = np.broadcast_to(array, shape), [np.arange(extent) for extent in shape]
+        if distribution.holding is Holding.REPLICAS:
+            mine = slice(self.team.rank, None, self.team.size)
+            array, members[-2] = array[..., mine, :], members[-2][mine]
+        rounded_to = None if operand.type.holds(operand.stored) else operand.type
+        return self._summed(*self._times(array, members, tuple(shape), vectors, weights, rounded_to, operand.conjugate))
+
+    def _times(
+        self,
+        array: Array,
+        members: list[Array],
+        shape: Shape,
+        vectors: Array,
+        weights: Array,
+        rounded_to: ElementType | None = None,
+        conjugate: bool = False,
+    ) -> tuple[Array, Array]:
+        """This rank's addends of M·vectors, and of each row's sum of |M|²·weights."""
+        added = self.ndim - array.ndim
+        array, shape, members = (array[(None,) * added], (1,) * added + shape, [np.zeros(1, int)] * added + members)
+        rows = (*np.broadcast_shapes(shape[:-2], vectors.shape[:-2]), shape[-2])
+        products, squares = np.zeros((*rows, vectors.shape[-1]), self.wide), np.zeros(rows, self.real)
+
+        def multiply(box: tuple[Shape, Shape]) -> tuple[Any, Array, Array]:
+            index = tuple(slice(start, start + n) for start, n in zip(*box))
+            block, (*batch, own_rows, columns) = (array[index], (each[part] for each, part in zip(members, index)))
+            if rounded_to:
+                block, stored = np.empty(block.shape, rounded_to.dtype), block
+                store(block, rounded_to, stored)
+            block = (block if block.dtype.kind in "fc" and block.itemsize > 1 else block.astype(float)).astype(
+                self.wide
+            )
+            batch = [own if extent > 1 else np.arange(whole) for own, extent, whole in zip(batch, shape, rows)]
+            picked = [own if extent > 1 else np.zeros(1, int) for own, extent in zip(batch, vectors.shape)]
+            with np.errstate(all="ignore"):
+                product = (block.conj() if conjugate else block) @ vectors[np.ix_(*picked, columns)]
+                square = (block * block.conj()).real @ weights[columns]
+            return np.ix_(*batch, own_rows), product, square
+
+        threads = max(1, len(os.sched_getaffinity(0)) // self.team.size)
+        with ThreadPoolExecutor(threads) as pool:
+            for where, product, square in pool.map(multiply, blocks(array.shape, _BLOCK_ELEMENTS)):
+                products[where] += product
+                squares[where] += square
+        return products, squares
+
+    def _summed(self, products: Array, squares: Array) -> tuple[Array, Array]:
+        if self.team.size > 1:
+            for array in (products, squares):
+                flat = array.reshape(-1).view(self.real)
+                self.team.wait([self.team.comm.Iallreduce(flat.copy(), flat)], "verification", is_data=True)
+        return products, squares
+
+    def against(self, result: Piece) -> tuple[float, float]:
+        """The relative error, and the largest ratio of a row's residual to its tolerance."""
+        problem, precision, random = self.problem, self.problem.precision, np.random.default_rng(0)
+        n, k = problem.extents[-2:]
+        # Activations and saturation are not linear, so with them whole columns are sampled instead.
+        is_linear = not problem.epilogue.activation and precision.d.size > 1
+        x = np.zeros((n, 2 if is_linear else min(n, _SAMPLED_COLUMNS)))
+        if is_linear:
+            x[:] = random.choice([-1, 1], x.shape) * random.integers(512, 1024, x.shape) / 1024
+        else:
+            x[np.linspace(0, n - 1, x.shape[1]).astype(int), np.arange(x.shape[1])] = 1
+        seen, x = np.abs(x).max(axis=1, initial=0) ** 2, x.astype(self.wide)[(None,) * (self.ndim - 2)]
+
+        members = [indices.members() for indices in result.distribution.region(self.team.rank)]
+        found, sizes = self._times(result.array, members, result.distribution.shape, x, seen)
+        if result.distribution.holding is not Holding.REPLICAS:
+            found, sizes = self._summed(found, sizes)
+
+        due, slack = np.zeros_like(found), np.zeros_like(sizes)
+        finish = 8 * max(precision.finish.roundoff, precision.scale.roundoff, self.roundoff)
+        if k:
+            b_scale = np.broadcast_to(self._vector("b_scale", 1), n)
+            y, b_squares = self._input_times(problem.b, x * b_scale[:, None], seen * np.abs(b_scale) ** 2)
+            z, a_squares = self._input_times(problem.a, y, np.ones(k))
+            factor = self._vector("alpha", 1) * self._vector("a_scale", 1)
+            due += factor[:, None] * z
+            bound = np.abs(factor) * np.sqrt(a_squares * b_squares.sum(axis=-1, keepdims=True))
+            slack += (self._sum_roundoff(k) + finish) * bound
+        if "c" in problem.extras:
+            z, c_squares = self._input_times(problem.extras["c"], x, seen)
+            due += self._vector("beta", 1) * z
+            slack += finish * np.abs(self._vector("beta", 1)) * np.sqrt(c_squares * self.team.size)
+        bias = np.broadcast_to(self._vector("bias", 0), n)
+        due += (bias @ x)[..., None, :]
+        slack += finish * np.sqrt(np.abs(bias) ** 2 @ seen)
+
+        gain = self._vector("d_scale", 1)
+        if problem.epilogue.activation == "gelu":
+            slack += precision.d.roundoff * np.abs(due).max(axis=-1, initial=0)
+        due = gain * _activated(due, problem.epilogue.activation)
+        if precision.d.size == 1:
+            due = due.clip(-precision.d.largest - precision.d.is_integer, precision.d.largest)
+        is_exact = precision.d.is_integer and problem.epilogue.activation != "gelu" and _are_whole(self)
+        quantum = 0 if is_exact else precision.d.smallest / 2 * sqrt(seen.sum())
+        tolerance = _SAFETY * (np.abs(gain) * slack + precision.d.roundoff * np.sqrt(sizes) + quantum)
+        residual = np.abs(found - due)
+        excess = np.where(residual == 0, 0, residual / tolerance[..., None]).max(initial=0)
+        if not np.isfinite(sizes).all():
+            return float("nan"), float("nan")
+        error = np.sqrt((residual**2).sum() / (np.abs(due) ** 2).sum()) if residual.any() else 0
+        return float(error), float(excess if np.isnan(excess) else min(excess, 1e300))
+
+    def _sum_roundoff(self, k: int) -> float:
+        """Errors mostly add up like √k. On data of one sign, a part of them adds up like k."""
+        precision, ranks = self.problem.precision, self.team.size
+        roundoff = (2 + sqrt(k) + k / 16) * max(precision.sums.roundoff, self.roundoff)
+        if precision.rate_key == "fp8":
+            roundoff += _FP8_SUM_ROUNDOFF * (sqrt(k) + k / 64 if self.problem.options.fast_accum else 4)
+        return roundoff + 2 * precision.operand_roundoff + sqrt(ranks) * precision.wire.roundoff
+
+
+def _are_whole(check: _Check) -> bool:
+    factors = [check._vector(role, 1) for role in ("alpha", "beta", "bias", "a_scale", "b_scale", "d_scale")]
+    c = check.problem.extras.get("c")
+    return all((each == np.rint(each)).all() for each in factors) and (c is None or c.type.is_integer)
+
+
+def _activated(values: Array, activation: str | None) -> Array:
+    if activation == "gelu":
+        gelu: Array = 0.5 * values * (1 + np.tanh(sqrt(2 / np.pi) * (values + 0.044715 * values**3)))
+        return gelu
+    return np.maximum(values, 0) if activation else values

@@ -1,0 +1,174 @@
+"""Runs every rank's program in one process, with the queues in any order that the waits allow.
+
+Synchronous NumPy would hide a missing wait, and this does not. It tests the partitioner, not a back end:
+products are done by `einsum`, and transfers by copying.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+
+import distgemm as dg
+from distgemm.backends.cpu.kernels import CpuKernels
+from distgemm.backends.host import array_maker
+from distgemm.model.call import ROLES
+from distgemm.model.operations import Collective, Copy, Exchange, Finish, Multiply, Queue, Ref, accesses
+from distgemm.model.problem import build_problem
+from distgemm.model.rules import CublasRules, NumpyRules
+from distgemm.model.view import View
+from distgemm.partition.legalise import legalise
+from distgemm.partition.lowering import lower
+from distgemm.runtime.protocols import Brief, Frame
+from distgemm.runtime.requests import Keywords, Task, read_arguments
+from support.memory import poisoned
+from support.scenarios import exact
+
+HOPPER = dg.TensorCoreCapabilities.for_compute_capability(9, 0)
+
+
+def read_calls(everyone, random=None):
+    """Each rank's arguments. With `random`, some arrays are declared to be in a device's memory."""
+    found = []
+    for rank, given in enumerate(everyone):
+        layouts = [given.get(f"{role}_layout", None if role == "c" else dg.Replicated()) for role in ROLES[:4]]
+        task = Task(Keywords(*layouts, given.get("options", dg.MatmulOptions()), given.get("split", "auto")))
+        arrays = [given.get(role) for role in ROLES]
+        host = SimpleNamespace(device=None)
+        arguments = read_arguments(task, arrays, given.get("alpha", 1), given.get("beta"), host, rank, len(everyone))
+        call = arguments.request.call
+        if random:
+            places = {id(array): 0 if random.random() < 0.6 else None for array in arrays}
+            forms = [form and form._replace(device=places[id(array)]) for form, array in zip(call.forms, arrays)]
+            call = call._replace(forms=tuple(forms))
+        found.append((call, arguments))
+    return found
+
+
+class Rank:
+    def __init__(self, problem, schedule, rank, arguments, has_device, limit):
+        self.rank, self.frame, self.memory = rank, Frame(), [arguments]
+        self.frame.alpha, self.frame.beta, self.frame.gain = arguments.scalars
+        addresses = self.frame.addresses
+        addresses.update(zip(ROLES, arguments.addresses))
+        self.result = None
+        if form := problem.result.new_arrays[rank]:
+            self.result = poisoned(form.view.shape, form.dtype)
+            addresses["out"] = self.result.ctypes.data
+        alignments = {role: (address | 256) & -(address | 256) for role, address in addresses.items()}
+        self.rules = CublasRules(problem.precision, HOPPER, alignments) if has_device else NumpyRules(problem.precision)
+        self.program = lower(problem, schedule, rank)
+        self.moving_bytes = self.program.workspace_bytes
+        legalise(self.program, self.rules, limit or self.moving_bytes + (1 << 30))
+        self.sizes = self.program.buffers | self.program.host_buffers
+        for name, size in self.sizes.items():
+            self.memory.append(poisoned((size,), np.uint8))
+            addresses[name] = self.memory[-1].ctypes.data
+        self.kernels = CpuKernels(Brief(problem.precision, problem.options, {}, 1 << 20), None)
+        self.queues = defaultdict(deque)
+        for number, instruction in enumerate(self.program.instructions):
+            self.queues[instruction.queue].append((number, instruction))
+        self.done = set()
+
+    def array(self, ref):
+        return array_maker(ref.view, ref.type)(self.frame.addresses[ref.buffer])
+
+    def ready(self):
+        heads = (queue[0][1] for queue in self.queues.values() if queue)
+        return [instruction for instruction in heads if self.done.issuperset(instruction.waits)]
+
+    def retire(self, instruction):
+        self.done.add(self.queues[instruction.queue].popleft()[0])
+        for refs in accesses(instruction.operation) if instruction.operation else ():
+            for ref in refs:
+                low, high = ref.view.span
+                assert ref.buffer in ROLES or 0 <= low < high <= self.sizes[ref.buffer] // ref.type.size
+                may_be_on_host = isinstance(instruction.operation, Copy) or instruction.phase == "prepare"
+                assert may_be_on_host or not ref.on_host
+
+    def run(self, operation):
+        if isinstance(operation, Copy) and operation.source.on_host != operation.target.on_host:
+            source, target = operation.source, operation.target
+            device, picks = (target, operation.target_picks) if source.on_host else (source, operation.source_picks)
+            assert source.type is target.type and picks is None and device.view.is_dense(device.view.order)
+        if isinstance(operation, Multiply):
+            assert self.rules.accepts(operation)
+            a, b = (exact(self.array(ref)) for ref in (operation.a, operation.b))
+            a, b = (x.conj() if ref.conjugated else x for x, ref in ((a, operation.a), (b, operation.b)))
+            sums_type = self.rules.packing(operation.a.type, operation.b.type).sums
+            sums = np.ascontiguousarray(np.einsum("...ik,...kj->...ij", a, b).astype(sums_type.dtype))
+            self.frame.addresses["product"] = sums.ctypes.data
+            ref = Ref("product", sums_type, View.dense(sums.shape))
+            operation = Finish(ref, operation.target, operation.epilogue, operation.accumulate)
+        if operation is not None:
+            self.kernels.bind(operation, Queue.COMPUTE)(self.frame)
+
+
+def _run_collective(ranks, operations):
+    first = operations[0]
+    assert all(replace(each, send=None, receive=None) == replace(first, send=None, receive=None) for each in operations)
+    sent = [rank.array(each.send).copy() for rank, each in zip(ranks, operations) if each.send]
+    whole = np.concatenate(sent) if first.kind in ("all_gather", "broadcast") else sum(sent[1:], sent[0])
+    for place, (rank, each) in enumerate(zip(ranks, operations)):
+        if each.receive:
+            arriving = np.split(whole, len(ranks))[place] if first.kind == "reduce_scatter" else whole
+            assert rank.array(each.receive).shape == arriving.shape
+            rank.array(each.receive)[:] = arriving
+
+
+def run_all(ranks, random):
+    """Messages are matched without buffering, as NCCL matches them, so a deadlock shows."""
+    eager = dict(zip(Queue, random.random(len(Queue)) ** 4 + 1e-6))
+    progress = [set() for _ in ranks]
+    while any(queue for rank in ranks for queue in rank.queues.values()):
+        ready = [(rank, instruction) for rank in ranks for instruction in rank.ready()]
+        transfers = {rank.rank: each for rank, each in ready if isinstance(each.operation, Collective | Exchange)}
+        keys = random.exponential(size=len(ready)) / [eager[instruction.queue] for _, instruction in ready]
+        for rank, instruction in (ready[index] for index in np.argsort(keys)):
+            if _try(ranks, rank, instruction, transfers, progress):
+                break
+        else:
+            raise AssertionError("the ranks' programs deadlock")
+
+
+def _try(ranks, rank, instruction, transfers, progress):
+    operation = instruction.operation
+    if isinstance(operation, Collective):
+        partners = [transfers.get(member) for member in operation.members]
+        if not all(each and getattr(each.operation, "members", None) == operation.members for each in partners):
+            return False
+        members = [ranks[member] for member in operation.members]
+        with np.errstate(all="ignore"):
+            _run_collective(members, [each.operation for each in partners])
+        for member, each in zip(members, partners):
+            member.retire(each)
+        return True
+    if isinstance(operation, Exchange):
+        mine = progress[rank.rank]
+        for peer, ref in operation.receives:
+            theirs = dict(getattr(getattr(transfers.get(peer), "operation", None), "sends", ()))
+            if ("from", peer) not in mine and rank.rank in theirs and ("to", rank.rank) not in progress[peer]:
+                assert ref.nbytes == theirs[rank.rank].nbytes
+                rank.array(ref)[:] = ranks[peer].array(theirs[rank.rank])
+                mine.add(("from", peer))
+                progress[peer].add(("to", rank.rank))
+                return True
+        if len(mine) < len(operation.sends) + len(operation.receives):
+            return False
+        mine.clear()
+    else:
+        with np.errstate(all="ignore"):
+            rank.run(operation)
+    rank.retire(instruction)
+    return True
+
+
+def simulate(everyone, make_schedule, random, has_device, limit=None):
+    """Returns the problem, the schedule, and the ranks after they have run."""
+    calls, arguments = zip(*read_calls(everyone, random if has_device else None))
+    problem = build_problem(calls, has_device)
+    schedule = make_schedule(problem)
+    ranks = [Rank(problem, schedule, rank, each, has_device, limit) for rank, each in enumerate(arguments)]
+    run_all(ranks, random)
+    return problem, schedule, ranks

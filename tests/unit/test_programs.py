@@ -1,0 +1,77 @@
+"""Every rank's program gives the right result in any order of its queues, at the predicted cost."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.scenarios import Scenario
+from support.simulator import simulate
+
+import distgemm as dg
+from distgemm.model.machine import CPU_CORES, H100_NODES
+from distgemm.partition import program
+from distgemm.partition.bills import Site
+from distgemm.partition.cost import price
+from distgemm.partition.search import choose, engine_reserve
+
+
+def run_scenario(seed, ranks, has_device, limit=None, **shape):
+    scenario, random = Scenario(seed, ranks, **shape), np.random.default_rng(seed)
+    everyone, embedded = zip(*(scenario.arguments(rank) for rank in range(ranks)))
+    site = Site(H100_NODES if has_device else CPU_CORES, np.arange(ranks) // 4, limit or 1 << 40)
+
+    def make_schedule(problem):
+        schedule = choose(problem, site, engine_reserve(site.memory_limit, 0)).schedule
+        if limit:
+            return schedule
+        steps = tuple(int(random.choice([1, 1, 1, 2, 3])) for _ in schedule.steps)
+        return replace(schedule, steps=steps, overlap=has_device and random.random() < 0.8)
+
+    problem, schedule, finished = simulate(everyone, make_schedule, random, has_device, limit)
+    scenario.check([own["out"].values() if "out" in own else rank.result for own, rank in zip(embedded, finished)])
+    assert all(map(scenario.kept_other_bytes, embedded)), scenario
+
+    cost = price(problem, schedule, site, exact=True)
+    assert [rank.program.bytes_received for rank in finished] == cost.received.tolist(), scenario
+    assert {name for rank in finished for name in rank.program.collectives} == set(cost.collectives), scenario
+    assert all(rank.moving_bytes <= bound for rank, bound in zip(finished, cost.workspace)), scenario
+    return schedule, finished
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+@pytest.mark.parametrize("ranks", range(1, 9))
+def test_random_layouts_grids_and_steps(ranks, has_device):
+    for seed in range(25):
+        run_scenario(2 * seed + has_device, ranks, has_device)
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+@pytest.mark.parametrize("ranks", [1, 3, 4])
+def test_programs_keep_to_a_memory_limit(ranks, has_device):
+    limit, stepped = 48_000, 0
+    for seed in range(8):
+        schedule, finished = run_scenario(seed, ranks, has_device, limit, extents=(0, 37, 64, 81))
+        assert all(rank.program.workspace_bytes <= limit for rank in finished)
+        stepped += schedule.step_count > 1
+    assert stepped or (ranks == 1 and not has_device)
+
+
+def test_very_uneven_pieces_are_cut_anew():
+    a, b = np.random.default_rng(0).integers(-99, 99, (2, 120, 120)).astype(float)
+    layouts = {"b_layout": dg.Sharded("k"), "a_layout": dg.Sharded("m"), "out_layout": dg.Sharded("m"), "split": "m"}
+    everyone = [{"a": x, "b": y, **layouts} for x, y in zip(np.split(a, 3), np.split(b, [100, 110]))]
+    site = Site(CPU_CORES, np.zeros(3, int), 1 << 30)
+    _, _, ranks = simulate(everyone, lambda problem: choose(problem, site, 0).schedule, np.random.default_rng(0), False)
+    assert ranks[1].program.collectives == ["send_recv", "all_gather"]
+    np.testing.assert_array_equal(np.concatenate([rank.result for rank in ranks]), a @ b)
+
+
+def test_the_simulator_notices_missing_waits(monkeypatch):
+    def forgetful(finished):
+        program.add_waits(finished)
+        finished.instructions = [each._replace(waits=each.waits[1:]) for each in finished.instructions]
+
+    monkeypatch.setattr("distgemm.partition.legalise.add_waits", forgetful)
+    with pytest.raises(AssertionError):
+        for seed in range(20):
+            run_scenario(seed, 2, True)
