@@ -42,7 +42,15 @@ def _stripes(context, m, n, k):
         }
         times = race_on_ranks(contenders, 9)
     agree(d, by_hand)
-    return Row("cpu", f"float64 {m} × {n} × {k}", times["distgemm"], "hand-written mpi4py", times["peer"], 0.95, 2.0 * m * n * k)
+    return Row(
+        "cpu",
+        f"float64 {m} × {n} × {k}",
+        times["distgemm"],
+        "hand-written mpi4py",
+        times["peer"],
+        0.95,
+        2.0 * m * n * k,
+    )
 
 
 def cpu():
@@ -58,7 +66,9 @@ class ScaLapack:
         flavour = "openmpi" if MPI.get_vendor()[0] == "Open MPI" else "mpich"
         path = ctypes.util.find_library(f"scalapack-{flavour}") or ctypes.util.find_library("scalapack")
         if not path:
-            raise SystemExit(f"the pdgemm row needs ScaLAPACK for {flavour}, such as Debian's libscalapack-{flavour}-dev")
+            raise SystemExit(
+                f"the pdgemm row needs ScaLAPACK for {flavour}, such as Debian's libscalapack-{flavour}-dev"
+            )
         self.library = ctypes.CDLL(path)
 
     def pdgemm(self, grid, block, n, a, b, c):
@@ -66,7 +76,9 @@ class ScaLapack:
         self.library.Cblacs_get(-1, 0, ctypes.byref(context))
         self.library.Cblacs_gridinit(ctypes.byref(context), b"Row", *grid)
         descriptor = (ctypes.c_int * 9)(1, context.value, n, n, block, block, 0, 0, a.shape[0])
-        size, first, one, zero = map(ctypes.byref, (ctypes.c_int(n), ctypes.c_int(1), ctypes.c_double(1), ctypes.c_double(0)))
+        size, first, one, zero = map(
+            ctypes.byref, (ctypes.c_int(n), ctypes.c_int(1), ctypes.c_double(1), ctypes.c_double(0))
+        )
         x, y, z = ((ctypes.c_void_p(each.ctypes.data), first, first, descriptor) for each in (a, b, c))
         return lambda: self.library.pdgemm_(b"N", b"N", size, size, size, one, *x, *y, zero, *z)
 
@@ -75,7 +87,9 @@ def _cyclic(context, scalapack, grid, block, n=3072):
     shape, layout = (n // grid[0], n // grid[1]), dg.BlockCyclic(grid, (block, block))
     a, b, d, theirs = (np.asfortranarray(random(shape, seed)) for seed in range(4))
     with dg.plan(a, b, out=d, a_layout=layout, b_layout=layout, out_layout=layout, comm=context) as plan:
-        times = race_on_ranks({"distgemm": lambda: plan(a, b, out=d), "peer": scalapack.pdgemm(grid, block, n, a, b, theirs)}, 7)
+        times = race_on_ranks(
+            {"distgemm": lambda: plan(a, b, out=d), "peer": scalapack.pdgemm(grid, block, n, a, b, theirs)}, 7
+        )
     agree(d, theirs)
     problem = f"float64 3072³, grid {grid[0]} × {grid[1]}, blocks of {block}"
     kernels = [f"{each['internal_api']} {each['version']} {each.get('architecture')}" for each in threadpool_info()]
@@ -102,9 +116,14 @@ def _auto(context, label, batch, m, n, k):
     rows = dg.Sharded(0)
     a, b = (np.array_split(random(shape, 1), COMM.size)[COMM.rank].copy() for shape in ((*batch, m, k), (*batch, k, n)))
     splits = ["auto", "m", "n", "k", *["batch"] * len(batch)]
-    plans = {split: dg.plan(a, b, a_layout=rows, b_layout=rows, out_layout=rows, split=split, comm=context) for split in splits}
+    plans = {
+        split: dg.plan(a, b, a_layout=rows, b_layout=rows, out_layout=rows, split=split, comm=context)
+        for split in splits
+    }
     results = {split: plan(a, b) for split, plan in plans.items()}
-    times = race_on_ranks({s: lambda s=s: plans[s](a, b, out=results[s]) for s in splits}, 201 if label == "tiny" else 15)
+    times = race_on_ranks(
+        {s: lambda s=s: plans[s](a, b, out=results[s]) for s in splits}, 201 if label == "tiny" else 15
+    )
     best = min(splits[1:], key=times.get)
     agree(results["auto"], results["k"])
     facts = {"split": plans["auto"].stats.split, "all": times}

@@ -73,7 +73,9 @@ def check(d, a, b, tolerance=None):
     error = float(torch.linalg.vector_norm(widened(d) @ x - due) / torch.linalg.vector_norm(due))
     if tolerance is None:
         summed = torch.finfo(torch.float64 if d.dtype in (torch.float64, torch.complex128) else torch.float32).eps
-        tolerance = 4 * (2 + a.shape[-1] ** 0.5) * summed + (0 if d.dtype == torch.int32 else 2 * torch.finfo(d.dtype).eps)
+        tolerance = 4 * (2 + a.shape[-1] ** 0.5) * summed + (
+            0 if d.dtype == torch.int32 else 2 * torch.finfo(d.dtype).eps
+        )
     assert error <= tolerance, f"wrong result: relative error {error:.2e}, tolerance {tolerance:.2e}"
     return error
 
@@ -88,7 +90,12 @@ def usual_peers(a, b, d):
 
 
 def _scalars(dtype):
-    wide = {torch.float64: np.float64, torch.complex64: np.complex64, torch.complex128: np.complex128, torch.int8: np.int32}
+    wide = {
+        torch.float64: np.float64,
+        torch.complex64: np.complex64,
+        torch.complex128: np.complex128,
+        torch.int8: np.int32,
+    }
     return np.array([1, 0], wide.get(dtype, np.float32))
 
 
@@ -131,12 +138,26 @@ def direct_lt(a, b_transposed, d, tf32=False, gelu_bias=None):
         for array, rows, columns in ((b_transposed, k, n), (a, k, m), (d, n, m))
     )
     preference, size = lt.matmul_preference_create(), np.array(len(workspace), np.uint64)
-    lt.matmul_preference_set_attribute(preference, lt.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES, size.ctypes.data, 8)
+    lt.matmul_preference_set_attribute(
+        preference, lt.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES, size.ctypes.data, 8
+    )
     best, count = np.zeros(1, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
     lt.matmul_algo_get_heuristic(handle, operation, x, y, z, z, preference, 1, best.ctypes.data, count.ctypes.data)
 
     def call():
-        operands = b_transposed.data_ptr(), x, a.data_ptr(), y, scalars[1:].ctypes.data, d.data_ptr(), z, d.data_ptr(), z
-        lt.matmul(handle, operation, scalars.ctypes.data, *operands, best.ctypes.data, workspace.data_ptr(), len(workspace), 0)
+        operands = (
+            b_transposed.data_ptr(),
+            x,
+            a.data_ptr(),
+            y,
+            scalars[1:].ctypes.data,
+            d.data_ptr(),
+            z,
+            d.data_ptr(),
+            z,
+        )
+        lt.matmul(
+            handle, operation, scalars.ctypes.data, *operands, best.ctypes.data, workspace.data_ptr(), len(workspace), 0
+        )
 
     return call

@@ -17,7 +17,12 @@ def random_on_host(shape, seed):
     array = np.empty(shape)
     parts = np.array_split(array.reshape(-1), 64)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda i: np.subtract(np.random.default_rng([seed, i]).random(out=parts[i]), 0.5, out=parts[i]), range(64)))
+        list(
+            pool.map(
+                lambda i: np.subtract(np.random.default_rng([seed, i]).random(out=parts[i]), 0.5, out=parts[i]),
+                range(64),
+            )
+        )
     return array
 
 
@@ -34,10 +39,22 @@ def host():
     a, b, d = random_on_host((n, n), 1), random_on_host((n, n), 2), np.full((n, n), np.nan)
     with dg.plan(a, b, out=d) as plan:
         error = check(plan(a, b, out=d), a, b)
-        contenders = {"distgemm": lambda: plan(a, b, out=d), "CuPy": lambda: (cupy.asarray(a) @ cupy.asarray(b)).get(out=d)}
+        contenders = {
+            "distgemm": lambda: plan(a, b, out=d),
+            "CuPy": lambda: (cupy.asarray(a) @ cupy.asarray(b)).get(out=d),
+        }
         times = race(contenders, wall_seconds, 7)
     problem = "float64 8192³, NumPy in and out"
-    yield Row("host", problem, times["distgemm"], "CuPy with its copies", times["CuPy"], 2.5, 2.0 * n**3, facts={"error": error})
+    yield Row(
+        "host",
+        problem,
+        times["distgemm"],
+        "CuPy with its copies",
+        times["CuPy"],
+        2.5,
+        2.0 * n**3,
+        facts={"error": error},
+    )
 
 
 def _streamed(m, n, k, peer=None):
@@ -58,7 +75,9 @@ def streaming():
     a, b, d = (gpu.random((n, n), torch.float64) for _ in range(3))
     times, facts = _streamed(n, n, n, lambda: (torch.mm(a, b, out=d), torch.cuda.synchronize()))
     problem = "float64 40,000³ from the host, 4 GiB limit"
-    yield Row("streaming", problem, times["distgemm"], "PyTorch, all on the GPU", times["peer"], 0.85, 2.0 * n**3, facts=facts)
+    yield Row(
+        "streaming", problem, times["distgemm"], "PyTorch, all on the GPU", times["peer"], 0.85, 2.0 * n**3, facts=facts
+    )
 
     m, k = 512, 4_000_000
     times, facts = _streamed(m, m, k)

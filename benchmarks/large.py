@@ -22,7 +22,9 @@ def square():
             facts = {"error": gpu.check(plan(a, b, out=d), a, b), "workspace": plan.stats.peak_workspace_bytes}
             contenders = {"distgemm": lambda: plan(a, b, out=d), **gpu.usual_peers(a, b, d)}
             times = gpu.race_on_device(contenders, 5 if dtype.itemsize > 2 else 25)
-        yield against_best_peer("square", f"{gpu.name_of(dtype)} 8192³", times, 0.97, flops=gpu.flops(dtype, N, N, N), facts=facts)
+        yield against_best_peer(
+            "square", f"{gpu.name_of(dtype)} 8192³", times, 0.97, flops=gpu.flops(dtype, N, N, N), facts=facts
+        )
 
 
 def _with_tf32(call):
@@ -37,8 +39,13 @@ def _with_tf32(call):
 def _narrow(label, dtype, result, tolerance, options, peers_for):
     a, stored, d = gpu.random((N, N), dtype), gpu.random((N, N), dtype), gpu.poisoned((N, N), result)
     bias = gpu.random((N,), result) if "epilog" in options else None
-    peers = {"cuBLASLt": gpu.direct_lt(a, stored, d, "compute_type" in options, bias), "PyTorch": peers_for(a, stored.T, d, bias)}
-    variants = [(label, stored.T, 0.97)] + [(f"{label}, both row-major", stored.T.contiguous(), 0.75)] * (dtype.itemsize == 1)
+    peers = {
+        "cuBLASLt": gpu.direct_lt(a, stored, d, "compute_type" in options, bias),
+        "PyTorch": peers_for(a, stored.T, d, bias),
+    }
+    variants = [(label, stored.T, 0.97)] + [(f"{label}, both row-major", stored.T.contiguous(), 0.75)] * (
+        dtype.itemsize == 1
+    )
     for problem, b, target in variants:
         with dg.plan(a, b, out=d, bias=bias, options=gpu.queued(**options)) as plan:
             plan(a, b, out=d.zero_(), bias=bias)
@@ -59,9 +66,18 @@ def narrow():
         return lambda: torch._scaled_mm(a, b, one, one, out_dtype=d.dtype, out=d)
 
     yield from _narrow("fp8", torch.float8_e4m3fn, torch.bfloat16, 4e-3, {}, scaled_mm)
-    yield from _narrow("int8", torch.int8, torch.int32, 1e-13, {}, lambda a, b, d, _: lambda: torch._int_mm(a, b, out=d))
+    yield from _narrow(
+        "int8", torch.int8, torch.int32, 1e-13, {}, lambda a, b, d, _: lambda: torch._int_mm(a, b, out=d)
+    )
     options = {"compute_type": "32f_fast_tf32"}
-    yield from _narrow("TF32", torch.float32, torch.float32, 2e-3, options, lambda a, b, d, _: _with_tf32(lambda: torch.mm(a, b, out=d)))
+    yield from _narrow(
+        "TF32",
+        torch.float32,
+        torch.float32,
+        2e-3,
+        options,
+        lambda a, b, d, _: _with_tf32(lambda: torch.mm(a, b, out=d)),
+    )
 
     def fused(a, b, d, bias):
         return lambda: torch._addmm_activation(bias, a, b, use_gelu=True, out=d)
@@ -79,7 +95,13 @@ for dtype, m, n, k in json.loads(sys.argv[1]):
 
 
 def autotune():
-    problems = [("bfloat16", N, N, N), ("float16", 3000, 5000, 1000), ("float32", 2000, 3000, 4000), ("float64", 512, 512, 65536), ("bfloat16", 128, 8192, 8192)]
+    problems = [
+        ("bfloat16", N, N, N),
+        ("float16", 3000, 5000, 1000),
+        ("float32", 2000, 3000, 4000),
+        ("float64", 512, 512, 65536),
+        ("bfloat16", 128, 8192, 8192),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         before = os.environ.get("XDG_CACHE_HOME", "")
         os.environ["XDG_CACHE_HOME"] = folder
@@ -88,8 +110,18 @@ def autotune():
             a, b, d = gpu.random((m, k), dtype), gpu.random((k, n), dtype), gpu.poisoned((m, n), dtype)
             tuned, default = (dg.plan(a, b, out=d, options=gpu.queued(algo=algo)) for algo in ("autotune", "default"))
             gpu.check(tuned(a, b, out=d), a, b)
-            times = gpu.race_on_device({"tuned": lambda: tuned(a, b, out=d), "default": lambda: default(a, b, out=d)}, 21)
-            yield Row("autotune", f"{name} {m} × {n} × {k}", times["tuned"], "algo='default'", times["default"], 0.97, 2.0 * m * n * k)
+            times = gpu.race_on_device(
+                {"tuned": lambda: tuned(a, b, out=d), "default": lambda: default(a, b, out=d)}, 21
+            )
+            yield Row(
+                "autotune",
+                f"{name} {m} × {n} × {k}",
+                times["tuned"],
+                "algo='default'",
+                times["default"],
+                0.97,
+                2.0 * m * n * k,
+            )
         subprocess.run([sys.executable, "-c", _SECOND_PROCESS, json.dumps(problems)], check=True)
         os.environ["XDG_CACHE_HOME"] = before
 

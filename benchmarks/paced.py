@@ -66,14 +66,18 @@ class PacedRank:
         settings = checked_settings(layouts[0], layouts[1], None, layouts[2], dg.MatmulOptions(), split)
         arrays = {role: (shape, BFLOAT16) for role, shape in zip("ab", shapes)}
         self.problem = problem = build_problem(imagined_calls(arrays, settings, ScalarKinds(), RANKS, True), True)
-        site = Site(replace(engine.machine, link_latency=LATENCY, link_bandwidth=bandwidth), np.zeros(RANKS, int), 16 << 30)
+        site = Site(
+            replace(engine.machine, link_latency=LATENCY, link_bandwidth=bandwidth), np.zeros(RANKS, int), 16 << 30
+        )
         self.choice = search(problem, site, engine)
         program, self.kernels = rank_program(problem, self.choice, site, 0, engine, {})
         transport = PacedTransport(0, bandwidth)
         self.executor = Executor(program, engine, self.kernels, transport)
         self.transfers_alone = LATENCY + sum(map(transport.nbytes, program.transfers)) / bandwidth
         # Received data is whatever the workspace holds, which must be random for the card to draw real power.
-        counts = {each.name: each.refs[0].view.size if each.refs[0] else 0 for each in (problem.a, problem.b, problem.d)}
+        counts = {
+            each.name: each.refs[0].view.size if each.refs[0] else 0 for each in (problem.a, problem.b, problem.d)
+        }
         counts["workspace"] = self.executor.workspace_bytes // 2
         self.memory = {name: gpu.random((count,), torch.bfloat16) for name, count in counts.items()}
         self.executor.frame.addresses.update((name, each.data_ptr()) for name, each in self.memory.items())
@@ -92,11 +96,17 @@ class PacedRank:
 
 def _overlap(name, extents, layouts, tile):
     (m, n, k), dtype = extents, torch.bfloat16
-    a, b, d = gpu.random((tile[0], tile[2]), dtype), gpu.random((tile[2], tile[1]), dtype), gpu.poisoned(tile[:2], dtype)
+    a, b, d = (
+        gpu.random((tile[0], tile[2]), dtype),
+        gpu.random((tile[2], tile[1]), dtype),
+        gpu.poisoned(tile[:2], dtype),
+    )
     for bandwidth in BANDWIDTHS:
         rank = PacedRank(((m, k), (k, n)), layouts, bandwidth)
         times = gpu.race_on_device({"paced": rank, "compute": lambda: torch.mm(a, b, out=d)}, 21)
-        peer, longer = max(("compute alone", times["compute"]), ("transfers alone", rank.transfers_alone), key=lambda x: x[1])
+        peer, longer = max(
+            ("compute alone", times["compute"]), ("transfers alone", rank.transfers_alone), key=lambda x: x[1]
+        )
         problem = f"bfloat16 {m} × {n} × {k}, 8 ranks, modelled at {bandwidth / 1e9:.0f} GB/s"
         yield Row(name, problem, times["paced"], peer, longer, 1 / 1.25, facts={"plan": str(rank)})
 
@@ -127,7 +137,10 @@ def auto_paced():
             ranks = {str(split): PacedRank(shapes, [dg.Sharded(0)] * 3, bandwidth, split) for split in splits}
             times = race(ranks, lambda rank: wall_seconds(lambda: (rank(), torch.cuda.synchronize())), 11)
             best = min(list(times)[1:], key=times.get)
-            facts = {"plan": str(ranks["auto"]), "all": {name: (times[name], ranks[name].choice.cost.seconds) for name in ranks}}
+            facts = {
+                "plan": str(ranks["auto"]),
+                "all": {name: (times[name], ranks[name].choice.cost.seconds) for name in ranks},
+            }
             problem = f"{label}, 8 ranks, modelled at {bandwidth / 1e9:.0f} GB/s"
             yield Row("auto-paced", problem, times["auto"], f"split={best}", times[best], 1 / 1.15, facts=facts)
 

@@ -122,7 +122,9 @@ def run_product(
         options = replace(
             options, **{name: dtype for name, dtype in declared.items() if getattr(options, name) is None}
         )
-    arrays = {role: None if _is_absent(settings, role, team.rank) else array for role, array in held.items()}
+    arrays: dict[str, Any] = {
+        role: None if _is_absent(settings, role, team.rank) else array for role, array in held.items()
+    }
     split = settings.split if isinstance(settings.split, str) else dict(zip(AXIS_NAMES, settings.split))
     layouts: dict[str, Any] = {f"{role}_layout": settings.layout(role) for role in ("a", "b", "c", "out")}
     # A result of fp8 comes back from CuPy as bytes, and then has to be declared.

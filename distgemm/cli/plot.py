@@ -29,9 +29,7 @@ def draw(runs: list[DryRun], path: Path) -> None:
         _draw_parts(axes, operand.wanted_by(tiles))
         axes.locator_params(nbins=5)
         axes.set(title=name, ylabel=labels[0], xlabel=labels[1])
-    figure.suptitle(
-        f"{problem.ranks} ranks, grid {format_grid(run.stats.split)}: the ranks that work on each part of the first matrix"
-    )
+    figure.suptitle(f"{problem.ranks} ranks, grid {format_grid(run.stats.split)}: the ranks that work on each part")
 
     counts, seconds = np.array([[each.problem.ranks, each.choice.cost.seconds or np.nan] for each in runs]).T
     scaling.loglog(counts, seconds, "o-", label="modelled")

@@ -103,10 +103,10 @@ class _Reader:
         return any(call.form(role) for call in self.calls)
 
     def _stored_type(self, role: str, declared: object = None) -> ElementType:
-        name = unanimous([(form := call.form(role)) and form.dtype for call in self.calls], "the type")
-        if name == "uint8" and declared is not None and element_type(declared) in el.FP8:
-            return element_type(declared)
-        return element_type(name, "its type")
+        names = [(form := call.form(role)) and form.dtype for call in self.calls]
+        if declared is not None and element_type(declared) in el.FP8:
+            names = [element_type(declared).name if name == "uint8" else name for name in names]
+        return element_type(unanimous(names, "the type"), "its type")
 
     def _layouts(self, role: str, ndim: int, names: Mapping[str, int]) -> list[Layout]:
         return numbered([call.settings.layout(role) for call in self.calls], ndim, names)

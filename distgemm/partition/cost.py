@@ -17,7 +17,7 @@ from distgemm.partition.bills import Bill, Site, landing
 from distgemm.partition.schedule import Conclusion, Schedule, Step, Stepper
 
 # A collective's kernels take SMs from the product that runs beside them.
-_OVERLAP_SLOWDOWN = 0.15
+_OVERLAP_SLOWDOWN = 0.1
 # At about this many rows, columns or terms a kernel runs at half its rate.
 _HALF_RATE_EXTENT = {"cuda": 48, "cpu": 12}
 
@@ -86,13 +86,17 @@ def pipeline_seconds(
     if not overlap:
         return multiplying + moving + launching, multiplying, moving
 
-    beside = multiplying + _OVERLAP_SLOWDOWN * np.minimum(multiplying, transfers)
-    ends = sum(each.seconds for each in efforts)
+    # A chunk of an input can hide behind one product, and a chunk of D behind those of the next chunk.
+    covers = [multiplying / steps] * (len(efforts) - 1) + [multiplying / efforts[-1].times]
+    exposed = sum(
+        each.seconds + (each.times - 1) * np.maximum(each.seconds - cover, 0) for each, cover in zip(efforts, covers)
+    )
+    beside = multiplying + _OVERLAP_SLOWDOWN * np.minimum(multiplying * (1 - 1 / steps), transfers) + exposed
     # Uploads and downloads use the two directions of the link, but the same cores and memory.
     host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / 2
     # Each operation on a side queue also costs the host an event and a wait.
     busiest = np.maximum(np.maximum(transfers + launching / 2, host), 3 * launching) + multiplying / steps
-    return np.maximum(beside + ends, busiest) + launching / steps, multiplying, moving
+    return np.maximum(beside, busiest) + launching / steps, multiplying, moving
 
 
 def price(problem: Problem, schedule: Schedule, site: Site, exact: bool = False) -> Cost:

@@ -5,7 +5,7 @@ from math import prod
 
 from distgemm.model.indices import Region, Shape, lengths, volume
 from distgemm.model.operands import Operand
-from distgemm.model.operations import PLAIN, Epilogue, Finish, Multiply, Queue, Ref
+from distgemm.model.operations import PLAIN, Epilogue, Finish, Multiply, Queue, Ref, Transfer
 from distgemm.model.problem import Problem
 from distgemm.partition.moves import Move
 from distgemm.partition.program import Builder, Held, Program
@@ -39,6 +39,20 @@ class _Work:
 def lower(problem: Problem, schedule: Schedule, rank: int) -> Program:
     """The program has no waits yet, and its products are not yet fitted to a device."""
     return _Lowering(problem, schedule, rank).run()
+
+
+def _mark_crowded(program: Program) -> None:
+    """An input's transfer runs beside the product before it, and a result's beside the product after it."""
+    instructions, latest, follows_result = program.instructions, None, False
+    for number, instruction in enumerate(instructions):
+        if isinstance(instruction.operation, Multiply):
+            instructions[number] = instruction._replace(is_crowded=follows_result)
+            latest, follows_result = number, False
+        elif isinstance(instruction.operation, Transfer):
+            if instruction.phase in ("sum", "move result"):
+                follows_result = True
+            elif latest is not None:
+                instructions[latest] = instructions[latest]._replace(is_crowded=True)
 
 
 def _strided(held: Held | None, region: Region) -> Ref:
@@ -87,6 +101,8 @@ class _Lowering:
             work = following
         self._multiply(work)
         self._conclude(work)
+        if self.schedule.overlap:
+            _mark_crowded(builder.program)
         return builder.program
 
     def _is_last_of_k(self, step: Step) -> bool:

@@ -25,6 +25,7 @@ class Instruction(NamedTuple):
     queue: Queue
     phase: str
     waits: tuple[int, ...] = ()  # earlier instructions on other queues
+    is_crowded: bool = False  # a product that may run while a transfer does
 
 
 @dataclass
@@ -136,7 +137,7 @@ def add_waits(program: Program) -> None:
     awaited: dict[tuple[Queue, Queue], int] = {}
     latest: dict[Queue, int] = {}
     for number in range(fork + 1, len(instructions)):
-        operation, queue, phase, _ = instructions[number]
+        operation, queue, *_ = instructions[number]
         assert operation is not None
         reads, writes = ({(ref.buffer, ref.zone) for ref in refs} for refs in accesses(operation))
         earlier = {fork, *(writers.get(zone, fork) for zone in reads | writes)}
@@ -151,6 +152,6 @@ def add_waits(program: Program) -> None:
             readers.setdefault(zone, {})[queue] = number
         writers.update(dict.fromkeys(writes, number))
         latest[queue] = number
-        instructions[number] = Instruction(operation, queue, phase, tuple(waits))
+        instructions[number] = instructions[number]._replace(waits=tuple(waits))
     others = tuple(number for queue, number in latest.items() if queue is not Queue.COMPUTE)
     instructions.append(Instruction(None, Queue.COMPUTE, "join", others))

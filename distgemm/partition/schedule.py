@@ -140,7 +140,7 @@ class Stepper:
         return self._moves[key]
 
     def conclusion(self, step: Step) -> Conclusion:
-        problem, d, precision = self.problem, self.problem.d, self.problem.precision
+        d, precision = self.problem.d, self.problem.precision
         sums = self.tiles(step[:-1])
         if self.is_partial:
             in_place = Delivery(sums, sums, None, sums)

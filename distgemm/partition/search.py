@@ -20,6 +20,8 @@ from distgemm.partition.stepping import MOST_STEPS, StepEstimates
 _GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
 _TENSOR_TILE = 256
 _WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
+# Hidden traffic is not free: links are shared, and seldom reach their rates. This much of its time counts.
+_TRAFFIC_CHARGE = 0.3
 # Stripes that the caller cut unevenly are respected up to this imbalance, rather than sent around.
 _FORGIVEN_IMBALANCE = 4
 
@@ -121,16 +123,18 @@ class _Search:
         return float(product_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
 
     def _score(self, choice: Choice) -> float:
-        """The predicted time, less what is forgiven to a schedule that moves neither A nor B."""
-        tiles, cost = choice.schedule.tiles, choice.cost
-        if prod(choice.schedule.grid) > 1 and tiles.sizes.any():
-            for operand in (self.problem.a, self.problem.b):
-                held = operand.distribution
-                if held.holding is not Holding.PIECES or not held.offers_view(operand.wanted_by(tiles)).all():
-                    return cost.seconds
-            imbalance = min(tiles.sizes.max() / tiles.sizes.mean(dtype=float), _FORGIVEN_IMBALANCE)
-            return cost.seconds - cost.product_seconds * (1 - 1 / float(imbalance))
-        return cost.seconds
+        """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
+        tiles, cost, machine = choice.schedule.tiles, choice.cost, self.site.machine
+        bandwidth = machine.network_bandwidth if self.site.nodes.any() else machine.link_bandwidth
+        score = cost.seconds + _TRAFFIC_CHARGE * int(cost.received.max()) / bandwidth
+        if prod(choice.schedule.grid) == 1 or not tiles.sizes.any():
+            return score
+        for operand in (self.problem.a, self.problem.b):
+            held = operand.distribution
+            if held.holding is not Holding.PIECES or not held.offers_view(operand.wanted_by(tiles)).all():
+                return score
+        imbalance = min(tiles.sizes.max() / tiles.sizes.mean(dtype=float), _FORGIVEN_IMBALANCE)
+        return score - cost.product_seconds * (1 - 1 / float(imbalance))
 
     def best(self, starts: list[Choice]) -> Choice:
         """The fastest refinement that fits, or else the one that needs least."""

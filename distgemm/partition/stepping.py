@@ -55,6 +55,7 @@ class StepEstimates:
         steps = _combinations(tile.tolist(), most)
         lengths = -(-tile[:, None] // steps)
         fractions, efforts = lengths / np.maximum(tile, 1)[:, None], []
+        shortens_runs = np.zeros(steps.shape[1])
         single = double = float(fixed_bill(stepper, site).workspace.max())
         for operand in moved_operands(problem):
             axes = [axis for axis in operand.axes if axis is not None]
@@ -68,12 +69,16 @@ class StepEstimates:
                 held, spare = held + sums, spare + sums
             single, double = single + held * fraction, double + (held + spare * (uses > 1)) * fraction
             efforts.append(effort_of(one, uses, fraction))
+            if (fastest := operand.axes[operand.order[-1]]) is not None:
+                shortens_runs = shortens_runs + (steps[fastest] > 1)
 
         figures = (steps.prod(axis=0), product_seconds(problem, machine, lengths), lengths[:-1].prod(axis=0), efforts)
         modes = (False, True) if machine.has_device else (False,)
         self._steps = np.tile(steps, len(modes))
         self._overlaps = np.repeat(modes, steps.shape[1])
         self.seconds = np.concatenate([pipeline_seconds(problem, machine, *figures, mode)[0] for mode in modes])
+        # Of two that are about as fast, the one with fewer steps and longer runs in memory is the safer guess.
+        self._ranking = self.seconds * np.tile(1 + 0.002 * (np.log2(steps.prod(axis=0)) + shortens_runs), len(modes))
         self.memory = np.concatenate([single, double][: len(modes)])
 
     def schedule(self, index: int) -> Schedule:
@@ -85,8 +90,7 @@ class StepEstimates:
         fitting = np.flatnonzero(self.memory <= budget)
         if not len(fitting):
             return [int(self.memory.argmin())]
-        # Of two that are about as fast, the one with fewer steps is the safer guess.
-        ranked = fitting[np.argsort((self.seconds * (1 + 0.002 * np.log2(self._steps.prod(axis=0))))[fitting])]
+        ranked = fitting[np.argsort(self._ranking[fitting])]
         kinds = (1 << np.arange(len(self._steps))) @ (self._steps[:, ranked] > 1)
         firsts = ranked[np.sort(np.unique(kinds, return_index=True)[1])[:count]]
         return [int(index) for index in firsts if self.seconds[index] < 1.3 * self.seconds[firsts[0]]]

@@ -20,7 +20,7 @@ class Executor:
             if isinstance(operation, Transfer):
                 launches.append(transport.bind(operation, queue))
             elif operation is not None:
-                launches.append(kernels.bind(operation, queue))
+                launches.append(kernels.bind(operation, queue, instruction.is_crowded))
             if number in awaited:
                 launches.append(engine.signal(number, queue))
             return [launch for launch in launches if launch]

@@ -157,7 +157,6 @@ def rank_program(
 ) -> tuple[Program, Kernels]:
     limit, program = site.memory_limit, lower(problem, choice.schedule, rank)
     workspace = kernel_allowance(problem, limit, engine.default_kernel_workspace)
-    beside_transfers = choice.schedule.overlap and bool(program.transfers)
-    kernels = engine.kernels(Brief(problem.precision, problem.options, alignments, workspace, limit, beside_transfers))
+    kernels = engine.kernels(Brief(problem.precision, problem.options, alignments, workspace, limit))
     legalise(program, kernels.rules, limit - workspace)
     return program, kernels

@@ -39,7 +39,6 @@ class Brief(NamedTuple):
     alignments: Alignments
     workspace: int = 0  # the most that kernels may use for themselves
     limit: int = 0  # the most that planning may allocate
-    beside_transfers: bool = False  # whether products run while collectives do
 
 
 class Kernels(Protocol):
@@ -51,7 +50,7 @@ class Kernels(Protocol):
     buffer_bytes: int  # the size of KERNEL_BUFFER
     transient_bytes: int  # allocated and freed while a kernel runs
 
-    def bind(self, operation: Copy | Finish | Multiply, queue: Queue) -> Launch: ...
+    def bind(self, operation: Copy | Finish | Multiply, queue: Queue, is_crowded: bool = False) -> Launch: ...
 
 
 class Engine(Protocol):

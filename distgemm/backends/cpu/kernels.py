@@ -33,7 +33,7 @@ class CpuKernels:
         if options.algo is not GemmAlgo.DEFAULT or options.fast_accum or options.max_workspace_bytes is not None:
             self.notes.append("algo, fast_accum and max_workspace_bytes steer only the GPU's choice of kernel")
 
-    def bind(self, operation: Copy | Finish | Multiply, queue: Queue) -> Launch:
+    def bind(self, operation: Copy | Finish | Multiply, queue: Queue, is_crowded: bool = False) -> Launch:
         if isinstance(operation, Multiply):
             launch = self._multiply(operation)
         elif isinstance(operation, Copy):

@@ -107,7 +107,8 @@ def _bind_tables(
 ) -> Launch:
     """The tables lie in pinned host memory, so that they take nothing from the device's memory limit."""
     extents = lengths(picks[0])
-    axes = sorted(refs[0].view.order[::-1], key=lambda axis: extents[axis] == 1)
+    fastest_first = refs[0].view.order[::-1]
+    axes = sorted(fastest_first, key=lambda axis: extents[axis] == 1)
     tables = PinnedMemory(2 * 8 * sum(extents))
     words, arguments, filled = tables.array().view(np.int64), np.zeros((), _ARGUMENTS), 0
     starts = []

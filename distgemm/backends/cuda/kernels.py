@@ -26,7 +26,6 @@ SMS_FOR_TRANSFERS = 8
 class CudaKernels:
     def __init__(self, card: Card, handle: cublaslt.Handle, link: HostLink, brief: Brief) -> None:
         self._card, self._handle, self._link, self._brief = card, handle, link, brief
-        self._sm_target = max(card.sm_count - SMS_FOR_TRANSFERS, card.sm_count // 2) * brief.beside_transfers
         self._descriptors: dict[Signature, Descriptors | None] = {}
         self._chosen: dict[Signature, Candidate] = {}
         self.names: list[str] = []
@@ -48,10 +47,12 @@ class CudaKernels:
     def accepts(self, product: Multiply) -> bool:
         return self._cublas.accepts(product) and all(each and each.candidates for each, _ in self._batches(product))
 
-    def bind(self, operation: Copy | Finish | Multiply, queue: Queue) -> Launch:
+    def bind(self, operation: Copy | Finish | Multiply, queue: Queue, is_crowded: bool = False) -> Launch:
         if isinstance(operation, Multiply):
             self.names = ["cublaslt"]
-            return in_turn([self._bind_batches(operation, *each) for each in self._batches(operation)])
+            sms = self._card.sm_count
+            sm_target = max(sms - SMS_FOR_TRANSFERS, sms // 2) * is_crowded
+            return in_turn([self._bind_batches(operation, *each) for each in self._batches(operation, sm_target)])
         if isinstance(operation, Copy):
             if operation.source.on_host or operation.target.on_host:
                 return self._link.bind(operation, queue)
@@ -60,7 +61,9 @@ class CudaKernels:
             return _clear_on_host(operation.target)
         return bind_finish(operation, self._brief.precision, queue, self._card)
 
-    def _batches(self, product: Multiply) -> Iterator[tuple[Descriptors | None, list[list[tuple[str, int]]]]]:
+    def _batches(
+        self, product: Multiply, sm_target: int = 0
+    ) -> Iterator[tuple[Descriptors | None, list[list[tuple[str, int]]]]]:
         """Descriptors, each with the buffers and byte offsets of the calls that use it.
 
         cuBLASLt walks the longest batch axis, and the host walks any others.
@@ -83,7 +86,7 @@ class CudaKernels:
                     places if any(refs[4:]) else places[:4]
                 )
         for count, all_places in calls.items():
-            key = cublaslt.signature(product, call, self._cublas, axis, count, self._brief, self._sm_target)
+            key = cublaslt.signature(product, call, self._cublas, axis, count, self._brief, sm_target)
             if key not in self._descriptors:
                 try:
                     self._descriptors[key] = Descriptors(self._handle, key)

@@ -1,24 +1,37 @@
 """Copies between callers' host arrays and the device, through small pinned buffers that many threads fill."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
 from cupy.cuda import runtime
 
-from distgemm.backends.cuda.driver import Event, PinnedMemory, copy_bytes
+from distgemm.backends.cuda.driver import Event, PinnedMemory
 from distgemm.backends.host import array_maker, copier
+from distgemm.errors import DistGemmError
 from distgemm.model.indices import Region, Shape
 from distgemm.model.operations import Copy, Queue, Ref
 from distgemm.model.view import View, blocks
 from distgemm.runtime.protocols import Frame, Launch
 
-CHUNK_BYTES = 4 << 20
-_SMALLEST_CHUNK_BYTES = 512 << 10
-MOST_THREADS = 16
+# A chunk costs up to 160 us of waiting for the interpreter lock, so small ones cannot fill the link.
+CHUNK_BYTES = 8 << 20
+_SMALLEST_CHUNK_BYTES = 2 << 20
+MOST_THREADS = 12
 Chunk = tuple[Shape, Shape]  # starts and shape, with axes in the device's order
+
+
+@cache
+def _driver_holding_the_lock() -> Any:
+    """CuPy lets go of the interpreter lock in each call, and getting it back takes longer than these calls do."""
+    driver = ctypes.PyDLL("libcuda.so.1")
+    driver.cuMemcpyAsync.argtypes = [ctypes.c_void_p] * 4
+    driver.cuEventRecord.argtypes = [ctypes.c_void_p] * 2
+    return driver
 
 
 class _Slot:
@@ -26,7 +39,15 @@ class _Slot:
 
     def __init__(self) -> None:
         self.memory = PinnedMemory(CHUNK_BYTES)
+        self.bytes = self.memory.array()
         self.event = Event(runtime.eventDisableTiming | runtime.eventBlockingSync)
+
+    def transfer(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        driver = _driver_holding_the_lock()
+        if status := driver.cuMemcpyAsync(target, source, nbytes, stream) or driver.cuEventRecord(
+            self.event.handle, stream
+        ):
+            raise DistGemmError(f"a copy between host and GPU failed with CUDA error {status}")
 
 
 class _Crew:
@@ -49,7 +70,7 @@ class _Passage:
         order = device.view.order
         self.host, self.device = (host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order)))
         self.picks = picks and tuple(picks[axis] for axis in order)
-        self.chunk_bytes = min(CHUNK_BYTES, max(_SMALLEST_CHUNK_BYTES, device.nbytes // (2 * threads)))
+        self.chunk_bytes = min(CHUNK_BYTES, max(_SMALLEST_CHUNK_BYTES, device.nbytes // 8))
         self.workers = min(threads, -(-device.nbytes // self.chunk_bytes))
         self.make_array = array_maker(self.host.view, host.type)
 
@@ -66,7 +87,7 @@ class _Passage:
 
         def strided(chunk: Chunk, slot: _Slot) -> None:
             part = array[tuple(slice(i, i + n) for i, n in zip(*chunk))]
-            staged = np.ndarray(chunk[1], array.dtype, slot.memory.array())
+            staged = np.ndarray(chunk[1], array.dtype, slot.bytes)
             np.copyto(*((part, staged) if to_host else (staged, part)))
 
         def picked(chunk: Chunk, slot: _Slot) -> None:
@@ -144,11 +165,11 @@ class HostLink:
         for chunk in chunks:
             slots.reverse()
             slot = slots[0]
-            wait(slot.event)
+            if not slot.event.is_done():
+                wait(slot.event)
             on_host(chunk, slot)
             address, nbytes = passage.run_on_device(device, chunk)
-            copy_bytes(address, slot.memory.address, nbytes, stream)
-            slot.event.record(stream)
+            slot.transfer(address, slot.memory.address, nbytes, stream)
 
     @staticmethod
     def _download(
@@ -161,8 +182,8 @@ class HostLink:
         wait: Callable[[Event], None],
     ) -> None:
         for chunk in chunks:
-            copy_bytes(slots[0].memory.address, *passage.run_on_device(device, chunk), stream)
-            wait(slots[0].event.record(stream))
+            slots[0].transfer(slots[0].memory.address, *passage.run_on_device(device, chunk), stream)
+            wait(slots[0].event)
             on_host(chunk, slots[0])
 
     def quiesce(self) -> None:

@@ -1,0 +1,57 @@
+# make run         a verified product with each split, on RANKS ranks
+# make test        the tests; with a GPU, on the GPU
+# make test-gpu    the GPU tests over NCCL and over MPI, in the environment that is active
+# make lint        ruff and mypy
+#
+# MPI=site uses the mpirun on the PATH in place of the MPICH wheel.
+# CUDA=12, 13 or none overrides the choice that suits the driver.
+
+PYTHON ?= python3
+VENV ?= .venv
+RANKS ?= 8
+MPI ?= mpich
+TEST_RANKS ?= 1 2 3 8
+ifndef CUDA
+CUDA := $(shell $(PYTHON) -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); print(min(v.value // 1000, 13))' 2>/dev/null)
+endif
+
+comma := ,
+extras := dev$(if $(filter site,$(MPI)),,$(comma)mpich)$(if $(filter 12 13,$(CUDA)),$(comma)cuda$(CUDA))
+ready := $(VENV)/.ready-$(subst $(comma),-,$(extras))
+in_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
+
+# Open MPI refuses more ranks than cores unless told. These are its settings for versions 4 and 5.
+export OMPI_MCA_rmaps_base_oversubscribe ?= 1
+export PRTE_MCA_rmaps_default_mapping_policy ?= :oversubscribe
+
+.PHONY: run test test-gpu lint clean
+
+run: $(ready)
+	$(in_venv) mpirun -n $(RANKS) python -m distgemm
+
+test: $(ready)
+	$(in_venv) python -m pytest -q tests/unit tests/jobs
+	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n python -m pytest -q --only-mpi tests/ranks || exit; done
+
+test-gpu: export DISTGEMM_BACKEND = cuda
+test-gpu:
+	for transport in nccl mpi; do for n in $(TEST_RANKS); do \
+	  DISTGEMM_TRANSPORT=$$transport mpirun -n $$n $(PYTHON) -m pytest -q --only-mpi tests/ranks || exit; \
+	done; done
+	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q tests/jobs
+
+lint: $(ready)
+	$(in_venv) ruff check .
+	$(in_venv) ruff format --check .
+	$(in_venv) mypy
+
+# A new choice of extras starts afresh, because a left-over MPICH wheel would shadow the site's MPI.
+$(ready): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "distgemm needs Python 3.11 or newer; name one with PYTHON=...")'
+	$(if $(wildcard $(VENV)/.ready-*),rm -rf $(VENV))
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$(extras)]"
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,24 @@
+"""The examples, the README's code and the launch script run."""
+
+import re
+import sys
+
+import pytest
+from support.jobs import ROOT, launch, python
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example(example):
+    assert python(example, ranks=4 if "cyclic" in example.name else 2).stdout
+
+
+def test_the_readmes_code():
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    assert "dg.matmul" in code
+    python("-c", code, ranks=2)
+
+
+def test_the_launch_script():
+    command = sys.executable, "-m", "distgemm", "bench", "--m", 9, "--n", 8, "--k", 7
+    done = launch(ROOT / "launch" / "local.sh", *command, environment={"RANKS": "3", "PYTHON": sys.executable})
+    assert "on 3 ranks" in done.stdout

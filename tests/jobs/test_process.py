@@ -1,0 +1,69 @@
+"""What distgemm does, and leaves alone, in the process that hosts it."""
+
+import pytest
+from support.jobs import distgemm, python
+
+HEAVY = "[name for name in ('mpi4py.MPI', 'cupy', 'torch', 'nccl', 'nvmath') if name in sys.modules]"
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "--help"], ["plan", "--ranks=64", "--m=999", "--n=999", "--k=999"]]
+)
+def test_import_help_and_dry_run_start_neither_mpi_nor_a_gpu(arguments):
+    code = (
+        f"import atexit, sys, distgemm.quda, distgemm.cli\natexit.register(lambda: print({HEAVY}))\ndistgemm.cli.main()"
+    )
+    assert python("-c", code, *arguments).stdout.endswith("\n[]\n")
+
+
+def test_a_kept_context_is_quiet_after_the_host_finalises_mpi():
+    code = """
+import mpi4py
+mpi4py.rc.initialize = mpi4py.rc.finalize = False
+from mpi4py import MPI
+import numpy as np, distgemm as dg
+MPI.Init()
+a = np.ones((4, 4))
+with dg.Context() as closed:
+    dg.matmul(a, a, comm=closed)
+assert not MPI.Is_finalized()
+kept = dg.Context()
+assert (dg.matmul(a, a, split="k", comm=kept) == 4).all() and (dg.matmul(a, a, comm=MPI.COMM_SELF) == 4).all()
+MPI.Finalize()
+"""
+    errors = python("-c", code, ranks=2).stderr
+    assert [line for line in errors.splitlines() if "ranks share" not in line] == []
+
+
+def test_a_lone_process_needs_no_mpi_library():
+    code = "import numpy as np, distgemm as dg; print(dg.matmul(np.ones((1, 3)), np.ones((3, 1))))"
+    assert python("-c", code, environment={"MPI4PY_LIBMPI": "/no/such/libmpi.so"}).stdout == "[[3.]]\n"
+
+
+def test_separate_one_rank_jobs_are_refused():
+    done = distgemm("info", environment={"SLURM_STEP_NUM_TASKS": "4"}, status=1)
+    assert "--mpi=pmi2" in done.stderr and not done.stdout
+
+
+def test_blas_threads_are_shared_out_and_restored():
+    code = """
+import os, numpy as np, distgemm as dg, threadpoolctl
+threads = lambda: max(each["num_threads"] for each in threadpoolctl.threadpool_info())
+before, seen, matmul = threads(), [], np.matmul
+np.matmul = lambda *arrays, out: (seen.append(threads()), matmul(*arrays, out=out))
+dg.matmul(np.ones((9, 9)), np.ones((9, 9)), split="m")
+assert threads() == before and 0 < max(seen) <= max(1, os.cpu_count() // 2)
+"""
+    python("-c", code, ranks=2, environment={"DISTGEMM_BACKEND": "cpu", "DISTGEMM_TRANSPORT": "mpi"})
+
+
+@pytest.mark.gpu
+def test_ranks_that_share_a_gpu_use_mpi_and_say_so_once():
+    code = "import distgemm as dg; assert [dg.Context(device=0).transport for _ in range(2)] == ['mpi'] * 2"
+    assert python("-c", code, ranks=2, environment={"DISTGEMM_TRANSPORT": ""}).stderr.count("share 1 GPU") == 1
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_cannot_be_used_is_reported():
+    code = "import sys; sys.modules['cupy'] = None; import distgemm; distgemm.Context()"
+    assert "cannot use them" in python("-c", code, environment={"DISTGEMM_BACKEND": ""}, status=1).stderr

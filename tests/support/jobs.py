@@ -1,0 +1,31 @@
+"""Whole programs, started as a user would start them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def launch(*command, ranks=None, status=0, environment=None, cwd=None):
+    launcher = ["mpirun", "-n", str(ranks)] if ranks else []
+    arguments = [*launcher, *map(str, command)]
+    done = subprocess.run(
+        arguments, capture_output=True, text=True, timeout=240, env=os.environ | (environment or {}), cwd=cwd
+    )
+    assert done.returncode == status, f"{arguments} gave {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def python(*arguments, **keywords):
+    return launch(sys.executable, *arguments, **keywords)
+
+
+def distgemm(*arguments, **keywords):
+    return python("-m", "distgemm", *arguments, **keywords)
+
+
+def facts(*arguments, **keywords):
+    return json.loads(distgemm(*arguments, "--json", **keywords).stdout)

@@ -1,0 +1,48 @@
+"""The command line's check passes right results and fails wrong ones."""
+
+import numpy as np
+import pytest
+from support.scenarios import BF16
+
+import distgemm as dg
+from distgemm.cli.verify import Piece, verify
+from distgemm.model.call import ScalarKinds, Settings
+from distgemm.model.elements import element_type
+from distgemm.model.problem import build_problem
+from distgemm.partition.dry_run import distribution_of, imagined_calls
+from distgemm.runtime.team import Team
+
+
+def verdict(a, b, d, **options):
+    settings, arrays = Settings(options=dg.MatmulOptions(**options)), {"a": a, "b": b}
+    shapes = {role: (array.shape, element_type(array.dtype)) for role, array in arrays.items()}
+    problem = build_problem(imagined_calls(shapes, settings, ScalarKinds(), 1, False), False)
+    pieces = {role: Piece(array, distribution_of(role, array.shape, settings, 1)) for role, array in arrays.items()}
+    return verify(Team(None, 1), problem, pieces, Piece(d[None], problem.d.distribution), {})
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.complex64, BF16])
+def test_one_wrong_entry_fails(dtype):
+    a, b = np.random.default_rng(0).standard_normal((2, 200, 200)).astype(dtype)
+    d = (a.astype(complex) @ b.astype(complex) if dtype is np.complex64 else a.astype(float) @ b.astype(float)).astype(
+        dtype
+    )
+    assert verdict(a, b, d).failure is None and 0 < verdict(a, b, d).error < element_type(dtype).roundoff * 30
+    d[17, 101] += 20
+    assert "times what rounding explains" in verdict(a, b, d).failure
+
+
+@pytest.mark.parametrize("epilog", ["default", "relu"])
+def test_nan_fails(epilog):
+    a, d = np.ones((50, 50)), np.full((50, 50), 50.0)
+    assert verdict(a, a, d, epilog=epilog).failure is None
+    d[3, 4] = np.nan
+    assert "NaN" in verdict(a, a, d, epilog=epilog).failure
+
+
+def test_an_integer_result_must_be_exact():
+    a = np.random.default_rng(0).integers(-128, 128, (64, 64)).astype(np.int8)
+    d = a.astype(np.int32) @ a
+    assert verdict(a, a, d) == (0, None)
+    d[0, 0] += 1
+    assert verdict(a, a, d).failure
