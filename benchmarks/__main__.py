@@ -14,6 +14,8 @@ from distgemm.runtime.launcher import is_first_rank
 
 GPU_GROUPS = {
     "large": ("square", "narrow", "autotune"),
+    "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
+    "sweep": ("sweep",),
     "host": ("host", "streaming"),
     "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),
 }

@@ -68,9 +68,13 @@ def widened(tensor):
 
 def check(d, a, b, tolerance=None):
     """D·x against A·(B·x) in float64. Returns the relative error."""
-    x = torch.randn(d.shape[-1], 1, dtype=widened(d[..., :0]).dtype, device="cuda")
-    due = widened(a) @ (widened(b) @ x)
-    error = float(torch.linalg.vector_norm(widened(d) @ x - due) / torch.linalg.vector_norm(due))
+    x = torch.randn(d.shape[-1], dtype=widened(d[..., :0]).dtype, device="cuda")
+
+    def times(matrix, vector):
+        return (widened(matrix) * vector[..., None, :]).sum(-1)
+
+    due = times(a, times(b, x))
+    error = float(torch.linalg.vector_norm(times(d, x) - due) / torch.linalg.vector_norm(due))
     if tolerance is None:
         summed = torch.finfo(torch.float64 if d.dtype in (torch.float64, torch.complex128) else torch.float32).eps
         tolerance = 4 * (2 + a.shape[-1] ** 0.5) * summed + (

@@ -131,6 +131,7 @@ class _Planned:
     def close(self) -> None:
         self._closed = True
         self._shelf.compiled.clear()
+        self._shelf.known.clear()
         self._dispatcher.trim()
 
     def __enter__(self) -> Self:

@@ -13,6 +13,7 @@ from distgemm.model.indices import Region, lengths, whole
 from distgemm.model.operations import Ref
 from distgemm.model.picks import strided_pieces
 from distgemm.model.view import View, blocks, merge_axes
+from distgemm.runtime.protocols import Launch
 
 Array = NDArray[Any]
 BLOCK_ELEMENTS = 16384  # temporaries of this size stay in cache
@@ -114,6 +115,11 @@ def _indexed_copier(
             into[placed] = converted
 
     return copy
+
+
+def clearer(target: Ref) -> Launch:
+    make = array_maker(target.view, target.type)
+    return lambda frame: make(frame.addresses[target.buffer]).fill(0)
 
 
 def read_values(ref: Ref, address: int) -> bytes:

@@ -64,7 +64,7 @@ H100_NODES = Machine(
     link_bandwidth=300e9,
     network_latency=20e-6,
     network_bandwidth=45e9,
-    host_bandwidth=35e9,
+    host_bandwidth=27e9,
     ranks_per_node=8,
 )
 CPU_CORES = Machine(

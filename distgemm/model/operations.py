@@ -99,6 +99,8 @@ class Finish:
     target: Ref
     epilogue: Epilogue = PLAIN
     accumulate: bool = False
+    parts: int = 1  # the sums are the total of this many arrays like `sums`,
+    part_stride: int = 0  # which lie this many elements apart
 
 
 @dataclass(frozen=True)

@@ -177,8 +177,17 @@ def addend_type(type_: ElementType) -> ElementType:
     return el.INT32 if type_.is_integer else narrowest_holding(type_, el.FLOAT32)
 
 
-def finish_arithmetic(finish: Finish, precision: Precision) -> ElementType:
-    """The type in which a Finish that does more than convert is evaluated."""
+def wraps_sums(finish: Finish, precision: Precision | None) -> bool:
+    """Whether integer sums were made in floating point, and have yet to wrap into int32."""
+    return bool(finish.sums and precision and precision.sums.is_integer and not finish.sums.type.is_integer)
+
+
+def finish_arithmetic(finish: Finish, precision: Precision | None) -> ElementType | None:
+    """The type in which a Finish is evaluated, or None if it only converts or clears."""
+    if precision is None:
+        return None
     if finish.epilogue != PLAIN:
         return precision.finish
-    return addend_type(finish.target.type if finish.accumulate else precision.sums)
+    if finish.accumulate:
+        return addend_type(finish.target.type)
+    return addend_type(precision.sums) if finish.parts > 1 or wraps_sums(finish, precision) else None

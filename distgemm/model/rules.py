@@ -39,6 +39,14 @@ class Rules(Protocol):
 
     def accepts(self, product: Multiply) -> bool: ...
 
+    def keeps_batch(self, product: Multiply) -> bool:
+        """Whether the product is faster as many small matrices than with its batch folded into m or n."""
+        return False
+
+    def k_parts(self, product: Multiply) -> int:
+        """Into how many parts k is best split, so that a small result still fills the device."""
+        return 1
+
 
 def alignment(ref: Ref, alignments: Alignments, *strides: int) -> int:
     """The power of two that divides the ref's address, and that address plus any of `strides`."""
@@ -55,7 +63,7 @@ def _widest_needed(precision: Precision, a: ElementType, b: ElementType) -> Elem
     return el.FLOAT64 if precision.sums.is_integer else narrowest_holding(a, b, precision.sums, el.FLOAT32)
 
 
-class NumpyRules:
+class NumpyRules(Rules):
     staging_cap = 192 << 20
 
     def __init__(self, precision: Precision) -> None:
@@ -78,7 +86,7 @@ class NumpyRules:
         )
 
 
-class CublasRules:
+class CublasRules(Rules):
     staging_cap = 4 << 30
 
     def __init__(self, precision: Precision, card: TensorCoreCapabilities, alignments: Alignments) -> None:
@@ -114,13 +122,15 @@ class CublasRules:
             or any(stride < 0 for ref in (product.a, product.b, *product.results) for stride in ref.view.strides)
         ):
             return None
-        strict = packing.k_fastest or (packing.pads_extents and _repays_realignment(product))
+        # Kernels for misaligned narrow outputs round before the bias and the activation, not after.
+        is_fused_narrow = product.target.type.size == 2 and bool(product.epilogue.bias or product.epilogue.activation)
+        strict = packing.k_fastest or is_fused_narrow or (packing.pads_extents and _repays_realignment(product))
         for call in blas_calls(product):
             if packing.k_fastest and (call.left.op, call.right.op) != ("T", "N"):
                 continue
             if strict and not all(map(self._is_aligned, (call.left, call.right, call.d))):
                 continue
-            if self._fuses(product, call, packing):
+            if self._fuses(product, call, packing, strict):
                 return call
         return None
 
@@ -128,7 +138,7 @@ class CublasRules:
         strides = matrix.ld, matrix.rows, *batch_strides(matrix.ref)
         return alignment(matrix.ref, self.alignments, *strides) >= VECTOR_BYTES
 
-    def _fuses(self, product: Multiply, call: BlasCall, packing: Packing) -> bool:
+    def _fuses(self, product: Multiply, call: BlasCall, packing: Packing, strict: bool) -> bool:
         epilogue, target = product.epilogue, product.target
         if epilogue == PLAIN:
             return True
@@ -136,11 +146,9 @@ class CublasRules:
             return False
         if packing.sums is not self.precision.sums or not packing.sums.holds(self.precision.scale):
             return False
-        if (c := epilogue.c) and (c.type is not target.type or not (matrix := as_matrix(c, call.swapped, "N"))):
-            return False
-        if c and (packing.k_fastest or _repays_realignment(product)) and packing.pads_extents:
-            assert matrix is not None
-            if not self._is_aligned(matrix):
+        if epilogue.c:
+            c = as_matrix(epilogue.c, call.swapped, "N")
+            if not c or c.ref.type is not target.type or (strict and not self._is_aligned(c)):
                 return False
         if (epilogue.bias or epilogue.activation) and target.type.is_complex:
             return False

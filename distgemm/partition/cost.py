@@ -18,6 +18,8 @@ from distgemm.partition.schedule import Conclusion, Schedule, Step, Stepper
 
 # A collective's kernels take SMs from the product that runs beside them.
 _OVERLAP_SLOWDOWN = 0.1
+# Hidden moves are not free: they seldom reach their rates beside products. This much of their time counts against them.
+MOVING_CHARGE = 0.05
 # At about this many rows, columns or terms a kernel runs at half its rate.
 _HALF_RATE_EXTENT = {"cuda": 48, "cpu": 12}
 
@@ -72,28 +74,30 @@ def pipeline_seconds(
     one_product: Any,
     tile_elements: Any,
     efforts: list[Effort],
-    overlap: bool,
+    schedule: Schedule,
 ) -> tuple[Any, Any, Any]:
     """The time of all steps, of their products alone, and of their moves alone. The last effort is D's."""
-    # Every later k step reads and writes the sums once more.
-    passes = (steps - efforts[-1].times) * (1 if machine.has_device else 3)
+    # Every later k step reads and writes the sums once more. A GPU hides most of that behind its arithmetic.
+    passes = (steps - efforts[-1].times) * (0.3 if machine.has_device else 3)
     multiplying = steps * (one_product + machine.operation_latency)
     multiplying = multiplying + passes * tile_elements * problem.precision.sums.size / machine.memory_bandwidth
     transfers, uploads, downloads, operations = (
         sum(each.times * each[field] for each in efforts) for field in range(1, 5)
     )
     moving, launching = transfers + uploads + downloads, operations * machine.operation_latency
-    if not overlap:
+    if not schedule.overlap:
         return multiplying + moving + launching, multiplying, moving
 
     # A chunk of an input can hide behind one product, and a chunk of D behind those of the next chunk.
-    covers = [multiplying / steps] * (len(efforts) - 1) + [multiplying / efforts[-1].times]
+    covers = [multiplying / steps] * (len(efforts) - 1) + [
+        0 if schedule.lone_output else multiplying / efforts[-1].times
+    ]
     exposed = sum(
         each.seconds + (each.times - 1) * np.maximum(each.seconds - cover, 0) for each, cover in zip(efforts, covers)
     )
     beside = multiplying + _OVERLAP_SLOWDOWN * np.minimum(multiplying * (1 - 1 / steps), transfers) + exposed
     # Uploads and downloads use the two directions of the link, but the same cores and memory.
-    host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / 2
+    host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / (1 if schedule.lone_output else 2)
     # Each operation on a side queue also costs the host an event and a wait.
     busiest = np.maximum(np.maximum(transfers + launching / 2, host), 3 * launching) + multiplying / steps
     return np.maximum(beside, busiest) + launching / steps, multiplying, moving
@@ -110,7 +114,7 @@ def price(problem: Problem, schedule: Schedule, site: Site, exact: bool = False)
         counts = (count if exact and axis in operand.axes else 1 for axis, count in enumerate(schedule.steps))
         chunks, bill = list(product(*map(range, counts))), Bill(site)
         for step in chunks:
-            bill.include(chunk_bill(stepper, operand, step, site, schedule.slots(uses)))
+            bill.include(chunk_bill(stepper, operand, step, site, schedule.slots(uses, operand is problem.d)))
         total.include(bill, uses // len(chunks))
         efforts.append(Effort(uses, *(value / len(chunks) for value in effort_of(bill, 1)[1:])))
 
@@ -121,9 +125,7 @@ def price(problem: Problem, schedule: Schedule, site: Site, exact: bool = False)
     )
     seconds, multiplying, moving = map(
         float,
-        pipeline_seconds(
-            problem, site.machine, schedule.step_count, one_product, tile_elements, efforts, schedule.overlap
-        ),
+        pipeline_seconds(problem, site.machine, schedule.step_count, one_product, tile_elements, efforts, schedule),
     )
     return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
 
@@ -170,7 +172,11 @@ def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int)
         bill.deliver(plan.carry, d, precision.sums.size)
         bill.hold("out.carried", plan.finished.sizes * precision.sums.size)
     for name, move in plan.extras.items():
-        bill.fetch(problem.extras[name], move, slots)
+        bill.fetch(
+            problem.extras[name],
+            move,
+            stepper.schedule.slots(prod(stepper.schedule.steps[:-1])) if stepper.schedule.lone_output else slots,
+        )
 
     store: Distribution = wanted.where(d.on_host, d.distribution)
     apart = ~store.offers_view(plan.finished)

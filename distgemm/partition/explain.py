@@ -1,15 +1,18 @@
 """A plan in figures and in words."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from distgemm.model.indices import Region, intersect, lengths, volume
 from distgemm.model.operands import Operand
+from distgemm.model.operations import Multiply
 from distgemm.model.problem import Problem
 from distgemm.model.quantities import format_bytes, format_seconds
 from distgemm.partition.bills import Site
 from distgemm.partition.cost import Cost
-from distgemm.partition.program import Held
+from distgemm.partition.program import Held, Program
 from distgemm.partition.schedule import Schedule, by_axis_name
 
 
@@ -72,6 +75,17 @@ def explain(
     if problem.ranks > ranks_shown:
         lines.append(f"... and {problem.ranks - ranks_shown} more ranks")
     return "\n".join(lines)
+
+
+def local_products(program: Program) -> list[str]:
+    """What a rank's products have become after folding, packing and splitting."""
+    products = Counter(each.operation.extents for each in program.instructions if isinstance(each.operation, Multiply))
+    if not products:
+        return []
+    (*batch, m, n, k), count = products.most_common(1)[0]
+    others = f", and {products.total() - count} of other sizes" * (len(products) > 1)
+    packed = f"; {format_bytes(size)} go through packed tiles" if (size := program.buffers.get("packed")) else ""
+    return [f"rank {program.rank} launches {count} product(s) of {prod(batch)} x ({m} x {n} x {k}){others}{packed}"]
 
 
 def _share(operand: Operand, region: Region, rank: int) -> str:

@@ -6,13 +6,13 @@ from distgemm.model.view import View, merge_axes
 
 def simplify(product: Multiply) -> Multiply:
     """The same product with as few and as large matrices as its strides allow, and at least one batch axis."""
-    product = _merge_batch(product)
+    product = merge_batch(product)
     for axis in reversed(range(len(product.extents) - 3)):
         product = fold(product, axis, into_rows=True) or fold(product, axis, into_rows=False) or product
-    return _merge_batch(product)
+    return merge_batch(product)
 
 
-def _merge_batch(product: Multiply) -> Multiply:
+def merge_batch(product: Multiply) -> Multiply:
     views = [ref.view for ref in (*product.results, product.a, product.b)]
     batches = merge_axes([View(view.offset, view.shape[:-2], view.strides[:-2]) for view in views])
     *results, a, b = (

@@ -13,12 +13,13 @@ from distgemm.model.indices import Shape
 from distgemm.model.operations import PLAIN, Copy, Finish, Multiply, Operation, Ref, aligned
 from distgemm.model.rules import Packing, Rules
 from distgemm.model.view import Order, View
-from distgemm.partition.folding import simplify
+from distgemm.partition.folding import merge_batch, simplify
 from distgemm.partition.program import Program, add_waits
 from distgemm.partition.search import over_limit
 from distgemm.partition.stepping import MOST_STEPS
 
 _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
+_PART_GRANULE = 128
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
 
 
@@ -71,13 +72,18 @@ class _Legaliser:
 
     def rewrite(self, product: Multiply, start: int) -> list[Operation]:
         """`start` is the first free byte of the packing buffer."""
+        if self.rules.keeps_batch(merged := merge_batch(product)):
+            return [merged]
         product = simplify(product)
         packing = self.rules.packing(product.a.type, product.b.type)
         extents = product.extents
         if max(extents[-3:]) > _LARGEST_EXTENT:
             return self._halves(product, extents.index(max(extents[-3:]), len(extents) - 3), packing, start)
-        if _folding_order(product) is None and self.rules.accepts(product):
-            return [product]
+        if _folding_order(product) is None:
+            if in_parts := self._in_parts(product, packing, start):
+                return in_parts
+            if self.rules.accepts(product):
+                return [product]
 
         recipes = [
             (recipe, found) for recipe in _recipes(product) if (found := _apply(recipe, product, packing, start))
@@ -95,6 +101,33 @@ class _Legaliser:
             f"this device has no kernel for {product.a.type} by {product.b.type} into {packing.sums}; "
             "widen the operands with type_a and type_b"
         )
+
+    def _in_parts(self, product: Multiply, packing: Packing, start: int) -> list[Operation]:
+        """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
+        *batch, m, n, k = product.extents
+        length = -(-k // (self.rules.k_parts(product) * _PART_GRANULE)) * _PART_GRANULE
+        count, rest = divmod(k, length)
+        if count + bool(rest) < 2 or packing.sums.size < 4:
+            return []
+        order = tuple(axis + 1 for axis in _matrix_order(product.target.view))
+        parts, end = _scratch(packing.sums, (count + bool(rest), *batch, m, n), (0, *order), start, packing.line)
+        stride, one = parts.view.strides[0], parts.view.permute(range(1, len(batch) + 3))
+
+        def stacked(ref: Ref, view: View, step: int) -> Ref:
+            return ref.seen_as(View(view.offset, (count, *view.shape), (step, *view.strides)))
+
+        first, last = _window(product, len(batch) + 2, 0, length), _window(product, len(batch) + 2, k - rest, rest)
+        a, b = (stacked(ref, ref.view, length * ref.view.strides[axis]) for ref, axis in ((first.a, -1), (first.b, -2)))
+        products = [merge_batch(Multiply(a, b, stacked(parts, one, stride)))]
+        if rest:
+            products.append(Multiply(last.a, last.b, parts.seen_as(one._replace(offset=one.offset + count * stride))))
+        if end > self.room or not all(map(self.rules.accepts, products)):
+            return []
+        self.program.reserve(parts)
+        total = Finish(
+            parts.seen_as(one), product.target, product.epilogue, product.accumulate, parts.view.shape[0], stride
+        )
+        return [*products, total]
 
     def _axis_to_halve(self, recipe: _Recipe, product: Multiply, need: int) -> int:
         """The longest axis of the largest packed array. Halving k adds passes, and the batch none."""

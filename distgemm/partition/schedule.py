@@ -25,6 +25,7 @@ class Schedule:
     steps: Shape  # chunks along each axis; k runs fastest
     granule: int  # matrix axes are cut at multiples of this where they can be
     overlap: bool = False  # whether the next step's transfers run beside this step's product
+    lone_output: bool = False  # D's chunk has no second buffer: its way out is not hidden, but it can be larger
 
     @property
     def split(self) -> dict[str, int]:
@@ -45,9 +46,9 @@ class Schedule:
         stepped = [axis for axis in operand.axes if axis is not None and self.steps[axis] > 1]
         return prod(self.steps[: max(stepped) + 1]) if stepped else 1
 
-    def slots(self, uses: int) -> int:
+    def slots(self, uses: int, is_output: bool = False) -> int:
         """Overlap needs a second buffer for whatever changes."""
-        return 2 if self.overlap and uses > 1 else 1
+        return 2 if self.overlap and uses > 1 and not (is_output and self.lone_output) else 1
 
 
 def by_axis_name(counts: Shape) -> dict[str, int]:

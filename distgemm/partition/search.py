@@ -13,14 +13,14 @@ from distgemm.model.problem import Problem
 from distgemm.model.quantities import format_bytes
 from distgemm.partition import grids
 from distgemm.partition.bills import Site
-from distgemm.partition.cost import Cost, price, product_seconds
+from distgemm.partition.cost import MOVING_CHARGE, Cost, price, product_seconds
 from distgemm.partition.schedule import Schedule
 from distgemm.partition.stepping import MOST_STEPS, StepEstimates
 
 _GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
 _TENSOR_TILE = 256
 _WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
-# Hidden traffic is not free: links are shared, and seldom reach their rates. This much of its time counts.
+# Links are shared with other jobs, so this much of a schedule's time on them counts against it once more.
 _TRAFFIC_CHARGE = 0.3
 # Stripes that the caller cut unevenly are respected up to this imbalance, rather than sent around.
 _FORGIVEN_IMBALANCE = 4
@@ -126,7 +126,11 @@ class _Search:
         """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
         tiles, cost, machine = choice.schedule.tiles, choice.cost, self.site.machine
         bandwidth = machine.network_bandwidth if self.site.nodes.any() else machine.link_bandwidth
-        score = cost.seconds + _TRAFFIC_CHARGE * int(cost.received.max()) / bandwidth
+        score = (
+            cost.seconds
+            + MOVING_CHARGE * cost.transfer_seconds
+            + _TRAFFIC_CHARGE * int(cost.received.max()) / bandwidth
+        )
         if prod(choice.schedule.grid) == 1 or not tiles.sizes.any():
             return score
         for operand in (self.problem.a, self.problem.b):

@@ -13,6 +13,7 @@ from distgemm.model.distribution import Counts
 from distgemm.model.problem import Problem
 from distgemm.partition.bills import Site
 from distgemm.partition.cost import (
+    MOVING_CHARGE,
     chunk_bill,
     effort_of,
     fixed_bill,
@@ -50,7 +51,7 @@ class StepEstimates:
     """Estimated time and memory of one grid under every combination of step counts, with and without overlap."""
 
     def __init__(self, problem: Problem, start: Schedule, site: Site, most: int) -> None:
-        self._start, machine, stepper = start, site.machine, Stepper(problem, start)
+        machine, stepper = site.machine, Stepper(problem, start)
         tile = start.tiles.lengths.max(axis=1)
         steps = _combinations(tile.tolist(), most)
         lengths = -(-tile[:, None] // steps)
@@ -67,23 +68,26 @@ class StepEstimates:
             if operand is problem.d and "out.sums" not in one.buffers and needs_sums_buffer(problem):
                 sums = (steps[-1] > 1) * prod(tile[:-1].tolist()) * problem.precision.sums.size
                 held, spare = held + sums, spare + sums
-            single, double = single + held * fraction, double + (held + spare * (uses > 1)) * fraction
+            single, lone = single + held * fraction, double + held * fraction
+            double = lone + spare * (uses > 1) * fraction
             efforts.append(effort_of(one, uses, fraction))
             if (fastest := operand.axes[operand.order[-1]]) is not None:
                 shortens_runs = shortens_runs + (steps[fastest] > 1)
 
         figures = (steps.prod(axis=0), product_seconds(problem, machine, lengths), lengths[:-1].prod(axis=0), efforts)
-        modes = (False, True) if machine.has_device else (False,)
+        modes = [start, replace(start, overlap=True), replace(start, overlap=True, lone_output=True)]
+        self._modes = modes = modes if machine.has_device else modes[:1]
         self._steps = np.tile(steps, len(modes))
-        self._overlaps = np.repeat(modes, steps.shape[1])
-        self.seconds = np.concatenate([pipeline_seconds(problem, machine, *figures, mode)[0] for mode in modes])
+        times = [pipeline_seconds(problem, machine, *figures, mode) for mode in modes]
+        self.seconds = np.concatenate([total + MOVING_CHARGE * moving for total, _, moving in times])
         # Of two that are about as fast, the one with fewer steps and longer runs in memory is the safer guess.
         self._ranking = self.seconds * np.tile(1 + 0.002 * (np.log2(steps.prod(axis=0)) + shortens_runs), len(modes))
-        self.memory = np.concatenate([single, double][: len(modes)])
+        self.memory = np.concatenate([single, double, lone][: len(modes)])
 
     def schedule(self, index: int) -> Schedule:
         steps = tuple(self._steps[:, index].tolist())
-        return replace(self._start, steps=steps, overlap=bool(self._overlaps[index]) and prod(steps) > 1)
+        mode = index * len(self._modes) // len(self.seconds)
+        return replace(self._modes[mode if prod(steps) > 1 else 0], steps=steps)
 
     def fastest(self, budget: float, count: int) -> list[int]:
         """The fastest candidates within the budget that cut different sets of axes, or else the leanest."""

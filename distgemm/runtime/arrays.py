@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
@@ -125,6 +125,25 @@ class _Readers(dict[type, Callable[[Any], Reading]]):
 
 
 READERS = _Readers()
+
+
+def _identify_cupy(array: Any) -> Hashable:
+    return array.data.ptr, array.shape, array.strides, array.dtype
+
+
+def _identify_torch(tensor: Any) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+class _Identifiers(dict[type, Callable[[Any], Hashable]]):
+    """By type, what tells an argument from any that a call would treat differently. KeyError if nothing cheap does."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        identify = self[kind] = {_read_cupy: _identify_cupy, _read_torch: _identify_torch}[READERS[kind]]
+        return identify
+
+
+IDENTIFIERS = _Identifiers({int: int, float: float, complex: complex})
 
 
 def device_of(array: Any) -> int | None:

@@ -1,7 +1,7 @@
 """The path of a call: read the arguments, agree with the other ranks, find the plan, and run it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError
 from distgemm.model.call import OUT
 from distgemm.model.operands import unanimous
-from distgemm.runtime.arrays import allocate, hand_over, is_foreign
-from distgemm.runtime.planner import Compiled, Planner
+from distgemm.runtime.arrays import IDENTIFIERS, allocate, hand_over, is_foreign
+from distgemm.runtime.executor import Executor
+from distgemm.runtime.planner import Compiled, Planner, Scalars
 from distgemm.runtime.replicas import check_replicas
-from distgemm.runtime.requests import Arguments, Keywords, Task, digest, read_arguments, task_for
+from distgemm.runtime.requests import Arguments, Keywords, Task, digest, read_arguments, remember, task_for
 
 _PLANS_KEPT = 64
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
@@ -26,6 +27,7 @@ class Shelf:
         self.task: Task | None = None  # of a Plan
         self.compiled: dict[object, Compiled] = {}
         self.latest: Compiled | None = None
+        self.known: dict[Hashable, tuple[Compiled, dict[str, int], Scalars, Sequence[str], bool]] = {}
 
 
 class Dispatcher:
@@ -62,14 +64,61 @@ class Dispatcher:
         with self._lock:
             previous = self._enter()
             try:
+                key = _call_key(arrays, alpha, beta) if shelf.serial and self.team.size == 1 else None
+                if known := shelf.known.get(key):
+                    return self._repeat(shelf, *known, arrays, stream)
                 task, arguments, streams, compiled = self._find(shelf, keywords, arrays, alpha, beta, stream)
                 blocking = task.settings.options.blocking
                 result = self._run(compiled, arguments, streams, blocking, arrays[OUT])
-                if blocking and not shelf.serial:
+                if key and all(owner is array or owner is None for owner, array in zip(arguments.owners, arrays)):
+                    addresses = {
+                        role: arguments.addresses[place] + shift for place, role, shift in arguments.request.shifts
+                    }
+                    remember(
+                        shelf.known,
+                        key,
+                        (compiled, addresses, arguments.scalars, arguments.request.libraries, blocking),
+                    )
+                elif blocking and not shelf.serial:
                     self.trim()
                 return result
             finally:
                 self.engine.leave(previous)
+
+    def _repeat(
+        self,
+        shelf: Shelf,
+        compiled: Compiled,
+        addresses: dict[str, int],
+        scalars: Scalars,
+        libraries: Sequence[str],
+        blocking: bool,
+        arrays: Sequence[Any],
+        stream: Any,
+    ) -> Any:
+        """On one rank, a call with the same memory and scalars as an earlier one needs no checks."""
+        engine, executor = self.engine, compiled.executor
+        shelf.latest = compiled
+        if scalars != compiled.scalars:
+            compiled.set_scalars(scalars)
+        executor.frame.addresses.update(addresses)
+        buffers = executor.place_buffers(engine.reserve(executor.workspace_bytes))
+        engine.begin(executor.frame, engine.stream(stream, libraries))
+        self._launch(executor)
+        engine.end(executor.frame, blocking, (arrays, buffers))
+        return arrays[OUT]
+
+    def _launch(self, executor: Executor) -> None:
+        frame = executor.frame
+        try:
+            for launch in executor.launches:
+                launch(frame)
+        except BaseException as error:
+            if self.team.size > 1:
+                self.team.fail(f"rank {self.team.rank} left a product unfinished: {error!r}")
+                self.planner.transport.close()
+            self.engine.abandon()
+            raise
 
     def _enter(self) -> Any:
         if self.closed:
@@ -164,15 +213,7 @@ class Dispatcher:
         if checks and compiled.replicas and self.team.size > 1:
             check_replicas(compiled.replicas, frame, engine, self.team)
         compiled.has_run = True
-        try:
-            for launch in executor.launches:
-                launch(frame)
-        except BaseException as error:
-            if self.team.size > 1:
-                self.team.fail(f"rank {self.team.rank} left a product unfinished: {error!r}")
-                self.planner.transport.close()
-            engine.abandon()
-            raise
+        self._launch(executor)
         is_wrapped = new_array is not None and is_foreign(new_array.library)
         engine.end(frame, blocking or is_wrapped, owners)
 
@@ -181,3 +222,10 @@ class Dispatcher:
         if isinstance(out, np.ndarray) and owners[OUT] is not out:
             out[...] = owners[OUT]  # byte-swapped or misaligned, so the product went to a regular copy
         return out
+
+
+def _call_key(arrays: Sequence[Any], alpha: Any, beta: Any) -> Hashable:
+    try:
+        return (*[None if each is None else IDENTIFIERS[type(each)](each) for each in (*arrays, alpha, beta)],)
+    except Exception:  # the full reading of the arguments reports it, if it is an error at all
+        return None

@@ -17,7 +17,7 @@ from distgemm.model.relayout import Relayout, build_relayout
 from distgemm.model.result import Result
 from distgemm.model.rules import Alignments
 from distgemm.partition.bills import Site
-from distgemm.partition.explain import Stats, explain
+from distgemm.partition.explain import Stats, explain, local_products
 from distgemm.partition.legalise import legalise
 from distgemm.partition.lowering import lower
 from distgemm.partition.program import Program
@@ -159,4 +159,5 @@ def rank_program(
     workspace = kernel_allowance(problem, limit, engine.default_kernel_workspace)
     kernels = engine.kernels(Brief(problem.precision, problem.options, alignments, workspace, limit))
     legalise(program, kernels.rules, limit - workspace)
+    kernels.notes += local_products(program)
     return program, kernels

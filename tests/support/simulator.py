@@ -101,6 +101,13 @@ class Rank:
             self.frame.addresses["product"] = sums.ctypes.data
             ref = Ref("product", sums_type, View.dense(sums.shape))
             operation = Finish(ref, operation.target, operation.epilogue, operation.accumulate)
+        elif isinstance(operation, Finish) and operation.parts > 1:
+            sums = operation.sums
+            stack = View(
+                sums.view.offset, (operation.parts, *sums.view.shape), (operation.part_stride, *sums.view.strides)
+            )
+            self.array(sums)[...] = self.array(sums.seen_as(stack)).sum(axis=0)
+            operation = replace(operation, parts=1)
         if operation is not None:
             self.kernels.bind(operation, Queue.COMPUTE)(self.frame)
 

@@ -38,12 +38,12 @@ def elements_received(run):
 
 @pytest.mark.parametrize(("split", "axes"), [("m", "mkm"), ("n", "knn"), ("k", "kkm")])
 def test_one_dimensional_grids_move_one_matrix(split, axes):
-    run = planned(8, [(N, N)] * 2, [dg.Sharded(axis) for axis in axes], split)
+    run = planned(8, [(N, N)] * 2, [dg.Sharded(axis) for axis in axes], split, machine=CPU_CORES)
     assert elements_received(run) == N * N * 7 / 8
 
 
 def test_a_two_dimensional_grid_is_summa():
-    run = planned(16, [(N, N)] * 2, [dg.BlockCyclic((4, 4), (256, 256))] * 3, {"m": 4, "n": 4})
+    run = planned(16, [(N, N)] * 2, [dg.BlockCyclic((4, 4), (256, 256))] * 3, {"m": 4, "n": 4}, machine=CPU_CORES)
     assert elements_received(run) == 2 * N * N * (4 - 1) / 16
 
 
@@ -57,9 +57,9 @@ def test_a_three_dimensional_grid_meets_the_lower_bound():
             (i * side + p * side // 2, j * side),
         ]
         a, b, d = (dg.Box((N, N), start, (side // 2, side)) for start in starts)
-        form = ArrayForm("float64", 8, View.dense((side // 2, side)), device=0)
+        form = ArrayForm("float64", 8, View.dense((side // 2, side)))
         calls.append(Call(checked_settings(a, b, None, d, dg.MatmulOptions(), "auto"), (form, form, *[None] * 6)))
-    run = dry_run(calls, H100_NODES, None)
+    run = dry_run(calls, CPU_CORES, None)
     assert run.stats.split == {"batch": 1, "m": 2, "n": 2, "k": 2}
     assert elements_received(run) == 3 * side**2 / 2 == pytest.approx(run.lower_bound_bytes / 8)
 

@@ -15,6 +15,11 @@ from distgemm.partition.cost import price
 from distgemm.partition.search import choose, engine_reserve
 
 
+@pytest.fixture(autouse=True)
+def narrow_stripes(monkeypatch):
+    monkeypatch.setattr("distgemm.partition.lowering.NARROWEST_STRIPE", 1)
+
+
 def run_scenario(seed, ranks, has_device, limit=None, **shape):
     scenario, random = Scenario(seed, ranks, **shape), np.random.default_rng(seed)
     everyone, embedded = zip(*(scenario.arguments(rank) for rank in range(ranks)))
@@ -25,7 +30,7 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
         if limit:
             return schedule
         steps = tuple(int(random.choice([1, 1, 1, 2, 3])) for _ in schedule.steps)
-        return replace(schedule, steps=steps, overlap=has_device and random.random() < 0.8)
+        return replace(schedule, steps=steps, overlap=has_device and random.random() < 0.8, lone_output=seed % 3 == 0)
 
     problem, schedule, finished = simulate(everyone, make_schedule, random, has_device, limit)
     scenario.check([own["out"].values() if "out" in own else rank.result for own, rank in zip(embedded, finished)])
@@ -75,3 +80,10 @@ def test_the_simulator_notices_missing_waits(monkeypatch):
     with pytest.raises(AssertionError):
         for seed in range(20):
             run_scenario(seed, 2, True)
+
+
+def test_k_can_be_split_within_a_device(monkeypatch):
+    monkeypatch.setattr("distgemm.partition.legalise._PART_GRANULE", 2)
+    monkeypatch.setattr("distgemm.model.rules.CublasRules.k_parts", lambda rules, product: 3)
+    programs = [rank.program for seed in range(30) for rank in run_scenario(seed, 2, True)[1]]
+    assert sum(getattr(each.operation, "parts", 1) > 1 for program in programs for each in program.instructions) > 10

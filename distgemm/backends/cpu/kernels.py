@@ -6,12 +6,12 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, copier, store
+from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, copier, store
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
-from distgemm.model.operations import PLAIN, Copy, Finish, Multiply, Queue, Ref
+from distgemm.model.operations import Copy, Finish, Multiply, Queue, Ref
 from distgemm.model.options import ComputeType, GemmAlgo
-from distgemm.model.precision import finish_arithmetic
+from distgemm.model.precision import finish_arithmetic, wraps_sums
 from distgemm.model.rules import NumpyRules, Rules
 from distgemm.model.view import merge_axes
 from distgemm.runtime.protocols import Brief, Frame, Launch
@@ -77,16 +77,11 @@ class CpuKernels:
 
     def _finish(self, finish: Finish) -> Launch:
         sums, target, epilogue = finish.sums, finish.target, finish.epilogue
-        wraps = bool(sums and self._precision and self._precision.sums.is_integer and not sums.type.is_integer)
-        if epilogue == PLAIN and not finish.accumulate and not wraps:
-            if sums:
-                return self._copy(Copy(sums, target))
-            make_target = array_maker(target.view, target.type)
-            return lambda frame: make_target(frame.addresses[target.buffer]).fill(0)
+        wraps, arithmetic = wraps_sums(finish, self._precision), finish_arithmetic(finish, self._precision)
+        if arithmetic is None:
+            return self._copy(Copy(sums, target)) if sums else clearer(target)
 
-        assert self._precision is not None
         self._uses_temporaries(target)
-        arithmetic = finish_arithmetic(finish, self._precision)
         refs = {"target": target, **({"sums": sums} if sums else {}), **epilogue.refs}
         views = merge_axes([ref.view for ref in refs.values()])
         makers = {name: array_maker(view, ref.type) for (name, ref), view in zip(refs.items(), views)}

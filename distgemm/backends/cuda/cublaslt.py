@@ -35,6 +35,7 @@ _FAST_COMPUTE_TYPES = {
 }
 _TENSOR_OP_FLAGS = 0xFE
 _MOST_CANDIDATES = 32
+_SPLIT_K = 2  # its place in a configuration
 # NVIDIA reports wrong results from this algorithm with split-K on Hopper, until CUDA 13.4.1.
 _SUSPECT_ALGORITHM, _SUSPECT_UNTIL_VERSION = 66, 130700
 Desc, Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
@@ -154,7 +155,9 @@ class Descriptors:
 
         matrices = left, right, c or d, d
         self._layouts = [self._layout(matrix) for matrix in matrices]
-        self.candidates = self._heuristic(matrices)
+        self.avoided_split: int | None = None  # the parts of k in the first choice, if that is not trusted
+        self.candidates = self._trusted_candidates(matrices)
+        self.scalars_set: tuple[complex, complex] | None = None
         self.scalars = np.array([1, 0], signature.sums.dtype)  # alpha and beta
         self._alpha, self._beta = self.scalars.ctypes.data, self.scalars[1:].ctypes.data
 
@@ -170,29 +173,37 @@ class Descriptors:
             _set(setter, layout, names.STRIDED_BATCH_OFFSET, matrix.batch_stride, np.int64)
         return layout
 
-    def _heuristic(self, matrices: Sequence[Operand]) -> list[Candidate]:
-        signature, setter = self.signature, lt.matmul_preference_set_attribute
+    def _trusted_candidates(self, matrices: Sequence[Operand]) -> list[Candidate]:
+        signature, schemes = self.signature, lt.ReductionScheme
+        is_narrow = matrices[-1].type is not signature.sums
+        # The other schemes would round the parts of a split k to the output's type.
+        candidates = self._heuristic(matrices, schemes.COMPUTE_TYPE if is_narrow else schemes.MASK)
+        if self._handle.avoids_suspect and candidates and _is_suspect(candidates[0]):
+            self.avoided_split = max(2, abs(candidates[0].configuration[_SPLIT_K]))
+            candidates = self._heuristic(matrices, schemes.NONE)
+        if self._handle.avoids_suspect:
+            candidates = [each for each in candidates if not _is_suspect(each)]
+        if is_narrow and (signature.activation or signature.operands[4]):
+            # The other kernels round to the output's type, and apply the epilog in a second pass.
+            candidates = [each for each in candidates if each.uses_tensor_cores]
+        return candidates
+
+    def _heuristic(self, matrices: Sequence[Operand], reductions: int) -> list[Candidate]:
+        setter = lt.matmul_preference_set_attribute
         results, count = np.zeros(_MOST_CANDIDATES, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
         preference = lt.matmul_preference_create()
         try:
-            _set(setter, preference, Preference.MAX_WORKSPACE_BYTES, signature.workspace, np.uint64)
+            _set(setter, preference, Preference.MAX_WORKSPACE_BYTES, self.signature.workspace, np.uint64)
+            _set(setter, preference, Preference.REDUCTION_SCHEME_MASK, reductions, np.uint32)
             for letter, matrix in zip("ABCD", matrices):
                 _set(setter, preference, Preference[f"MIN_ALIGNMENT_{letter}_BYTES"], matrix.alignment, np.uint32)
-            if matrices[-1].type is not signature.sums:
-                # The other schemes would round the parts of a split k to the output's type.
-                _set(setter, preference, Preference.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
             answers = _MOST_CANDIDATES, results.ctypes.data, count.ctypes.data
             lt.matmul_algo_get_heuristic(self._handle.pointer, self._operation, *self._layouts, preference, *answers)
         except lt.cuBLASLtError:
             return []
         finally:
             lt.matmul_preference_destroy(preference)
-        candidates = [_candidate(result) for result in results[: count[0]] if not result["state"]]
-        if self._handle.avoids_suspect:
-            return [
-                each for each in candidates if each.configuration[0] != _SUSPECT_ALGORITHM or each.configuration[2] == 1
-            ]
-        return candidates
+        return [_candidate(result) for result in results[: count[0]] if not result["state"]]
 
     def run(self, algo: int, workspace: int, workspace_bytes: int, pointers: Sequence[int], stream: int) -> None:
         """`pointers` go with the signature's operands. Without C, its pointer is D's."""
@@ -217,6 +228,10 @@ class Descriptors:
             workspace_bytes,
             stream,
         )
+
+
+def _is_suspect(candidate: Candidate) -> bool:
+    return candidate.configuration[0] == _SUSPECT_ALGORITHM and candidate.configuration[_SPLIT_K] not in (0, 1)
 
 
 def _candidate(result: Any) -> Candidate:

@@ -3,14 +3,14 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
-from distgemm.backends.cuda.sources import NVRTC_OPTIONS
+from distgemm.backends.cuda.sources import NVRTC_OPTIONS, Source
 from distgemm.backends.host import Array, memory_at
 from distgemm.errors import MemoryLimitError
 from distgemm.model.quantities import format_bytes
@@ -95,19 +95,22 @@ def copy_bytes(target: int, source: int, nbytes: int, stream: int) -> None:
     runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream)
 
 
-@cache
-def compiled(source: str, name: str, device: int) -> Any:
+@lru_cache(maxsize=512)
+def compiled(source: Source, device: int) -> Any:
     """A kernel, loaded on the current device. CuPy keeps what NVRTC made in its cache on disk."""
-    return cupy.RawKernel(source, name, options=NVRTC_OPTIONS).kernel
+    kernel = cupy.RawKernel(source.text, source.name, options=NVRTC_OPTIONS)
+    if source.shared_bytes:
+        kernel.max_dynamic_shared_size_bytes = source.shared_bytes
+    return kernel.kernel
 
 
 class KernelCall:
     """A kernel with one parameter, a struct of 64-bit words that the caller updates between launches."""
 
-    def __init__(self, function: Any, words: Array, blocks: int, threads: int, shared_bytes: int = 0) -> None:
-        self.words = words
+    def __init__(self, function: Any, words: Array, blocks: int, source: Source) -> None:
+        self.words, self._function = words, function
         self._pointers = np.array([words.ctypes.data], np.uint64)
-        self._head = function.ptr, blocks, 1, 1, threads, 1, 1, shared_bytes
+        self._head = function.ptr, blocks, 1, 1, source.threads, 1, 1, source.shared_bytes
         self._parameters = self._pointers.ctypes.data
 
     def launch(self, stream: int) -> None:

@@ -100,3 +100,12 @@ template <class To, class From> DEVICE To convert(From source) {
         }
     }
 }
+
+// A real factor scales both parts, so that an infinity does not become NaN through 0 * inf.
+template <class M> DEVICE M times_scalar(M x, const double (&scalar)[2]) {
+    typedef typename RealOf<M>::type R;
+    if constexpr (is_complex<M>)
+        if (scalar[1] != 0) return x * M{(R)scalar[0], (R)scalar[1]};
+    if constexpr (same<M, int>) return (int)((unsigned)x * (unsigned)(int)scalar[0]);
+    else return x * (R)scalar[0];
+}

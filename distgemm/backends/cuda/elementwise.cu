@@ -1,7 +1,7 @@
 // Copies, conversions and the epilogue on strided arrays.
 //
 // The host defines the types Target, Source, C, Bias, AScale, BScale and DScale (`absent` where unused),
-// Math (`absent` for a plain conversion), and WRAPS, ACCUMULATES, SCALED, GAINED and ACTIVATION.
+// Math (`absent` for a plain conversion), and WRAPS, ACCUMULATES, ADDS_PARTS, SCALED, GAINED and ACTIVATION.
 
 constexpr int AXES = 6;
 constexpr int THREADS = 256;
@@ -15,6 +15,7 @@ struct Arguments {
     i64 conjugated;  // a bit for each operand
     i64 per_row;     // work items along axis 0
     i64 items;
+    i64 parts, part_stride;  // the source is the sum of this many arrays, this far apart
     double scalar[3][2];  // alpha, beta and gain
 };
 
@@ -53,11 +54,11 @@ template <class T> DEVICE bool is_vector(const T* first, i64 stride, i64 start, 
     return stride == 1 && start >= 0 && start + LANES <= extent && (u64)first % alignof(Vector<T>) == 0;
 }
 
-template <class T> DEVICE Vector<T> load(const Arguments& args, int operand, const Place& place, i64 start) {
+template <class T> DEVICE Vector<T> load(const Arguments& args, int operand, const Place& place, i64 start, i64 shift = 0) {
     Vector<T> values = {};
     if constexpr (present<T>) {
         const i64 stride = args.stride[operand][0];
-        const T* first = place.row<T>(args, operand) + start * stride;
+        const T* first = place.row<T>(args, operand) + start * stride + shift;
         if (is_vector(first, stride, start, args.extent[0])) {
             values = *(const Vector<T>*)first;
         } else {
@@ -69,15 +70,6 @@ template <class T> DEVICE Vector<T> load(const Arguments& args, int operand, con
         for (int i = 0; i < LANES; ++i) values.lane[i] = conjugate(values.lane[i], args.conjugated >> operand & 1);
     }
     return values;
-}
-
-// A real factor scales both parts, so that an infinity does not become NaN through 0 * inf.
-template <class M> DEVICE M times_scalar(M x, const double (&scalar)[2]) {
-    typedef typename RealOf<M>::type R;
-    if constexpr (is_complex<M>)
-        if (scalar[1] != 0) return x * M{(R)scalar[0], (R)scalar[1]};
-    if constexpr (same<M, int>) return (int)((unsigned)x * (unsigned)(int)scalar[0]);
-    else return x * (R)scalar[0];
 }
 
 template <class M, class T> DEVICE M times(M x, T factor) {
@@ -129,7 +121,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
 
         Vector<Target> result = {};
         if constexpr (ACCUMULATES) result = load<Target>(args, TARGET, place, start);
-        const auto source = load<Source>(args, SOURCE, place, start);
+        auto source = load<Source>(args, SOURCE, place, start);
+#if ADDS_PARTS
+#pragma unroll 8
+        for (i64 part = 1; part < args.parts; ++part) {
+            const auto more = load<Source>(args, SOURCE, place, start, part * args.part_stride);
+#pragma unroll
+            for (int i = 0; i < LANES; ++i) source.lane[i] = plus(source.lane[i], more.lane[i]);
+        }
+#endif
         const auto c = load<C>(args, ADDEND, place, start);
         const auto bias = load<Bias>(args, BIAS, place, start);
         const auto a_scale = load<AScale>(args, A_SCALE, place, start);

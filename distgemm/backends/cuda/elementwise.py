@@ -1,7 +1,6 @@
 """Copies and epilogues on the device, as launches of elementwise.cu."""
 
 from collections.abc import Sequence
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -9,23 +8,23 @@ import numpy as np
 
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.driver import KernelCall, PinnedMemory, compiled
-from distgemm.backends.cuda.sources import OPERAND_TYPES, Elementwise, Walk, elementwise_source
+from distgemm.backends.cuda.sources import ELEMENTWISE_THREADS, OPERAND_TYPES, Elementwise, Walk, elementwise_source
 from distgemm.model.elements import opaque_type
 from distgemm.model.indices import Region, lengths, whole
-from distgemm.model.operations import EPILOGUE_OPERANDS, PLAIN, Copy, Finish, Queue, Ref
+from distgemm.model.operations import EPILOGUE_OPERANDS, Copy, Finish, Queue, Ref
 from distgemm.model.picks import strided_pieces
-from distgemm.model.precision import Precision, finish_arithmetic
+from distgemm.model.precision import Precision, finish_arithmetic, wraps_sums
 from distgemm.model.view import View, merge_axes
 from distgemm.runtime.protocols import Frame, Launch
 
-_AXES, _THREADS, _OPERANDS = 6, 256, len(OPERAND_TYPES)
+_AXES, _THREADS, _OPERANDS = 6, ELEMENTWISE_THREADS, len(OPERAND_TYPES)
 _SMALLEST_TILED_EXTENT = 16
 _ARGUMENTS = np.dtype(
     [
         ("address", np.int64, _OPERANDS),
         ("stride", np.int64, (_OPERANDS, _AXES)),
         ("extent", np.int64, _AXES),
-        *((name, np.int64) for name in ("axes", "conjugated", "per_row", "items")),
+        *((name, np.int64) for name in ("axes", "conjugated", "per_row", "items", "parts", "part_stride")),
         ("scalar", np.complex128, 3),
     ]
 )
@@ -55,23 +54,16 @@ def bind_copy(copy: Copy, queue: Queue, card: Card) -> Launch:
 
 
 def bind_finish(finish: Finish, precision: Precision | None, queue: Queue, card: Card) -> Launch:
-    sums, epilogue = finish.sums, finish.epilogue
-    wraps = bool(sums and precision and precision.sums.is_integer and not sums.type.is_integer)
-    is_plain = epilogue == PLAIN and not finish.accumulate and not wraps
-    if is_plain and sums:
+    sums, epilogue, math = finish.sums, finish.epilogue, finish_arithmetic(finish, precision)
+    if math is None and sums:
         return bind_copy(Copy(sums, finish.target), queue, card)
     refs = [finish.target, sums, *(getattr(epilogue, name) for name in EPILOGUE_OPERANDS)]
-    math = None if is_plain or precision is None else finish_arithmetic(finish, precision)
-    flags = wraps, finish.accumulate, epilogue.scaled, epilogue.gained, epilogue.activation
-    return _bind(Elementwise(Walk.ROWS, tuple(ref and ref.type for ref in refs), math, *flags), refs, queue, card)
+    flags = wraps_sums(finish, precision), finish.accumulate, epilogue.scaled, epilogue.gained, epilogue.activation
+    kernel = Elementwise(Walk.ROWS, tuple(ref and ref.type for ref in refs), math, *flags, finish.parts > 1)
+    return _bind(kernel, refs, queue, card, (finish.parts, finish.part_stride))
 
 
-@cache
-def _function(kernel: Elementwise, device: int) -> Any:
-    return compiled(elementwise_source(kernel), "elementwise", device)
-
-
-def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card) -> Launch:
+def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card, parts: tuple[int, int] = (1, 0)) -> Launch:
     used = {slot: ref for slot, ref in enumerate(refs) if ref}
     views = merge_axes([ref.view for ref in used.values()])
     axes = list(reversed(range(len(views[0].shape))))
@@ -97,7 +89,7 @@ def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card) -> Launch:
         per_row = (shape[0] + 2 * lanes - 2) // lanes  # a misaligned row starts with a partial vector
         items = per_row * prod(shape[1:])
         blocks = -(-items // _THREADS)
-    arguments["per_row"] = per_row
+    arguments["per_row"], (arguments["parts"], arguments["part_stride"]) = per_row, parts
     starts = list(zip(*(view.permute(axes[_AXES:]).offsets() for view in views)))
     return _launcher(kernel, arguments, shape, items, blocks, used, starts, queue, card)
 
@@ -142,7 +134,8 @@ def _launcher(
     arguments["extent"][: len(shape)] = shape
     arguments["axes"], arguments["items"] = len(shape), items
     arguments["conjugated"] = sum(ref.conjugated << slot for slot, ref in used.items())
-    call = KernelCall(_function(kernel, card.device), arguments, min(blocks, 2**30), _THREADS)
+    source = elementwise_source(kernel)
+    call = KernelCall(compiled(source, card.device), arguments, min(blocks, 2**30), source)
     addresses, scalars, has_math = arguments["address"], arguments["scalar"], kernel.math is not None
     places = [
         [(slot, ref.buffer, offset * ref.type.size) for (slot, ref), offset in zip(used.items(), offsets)]

@@ -9,8 +9,16 @@ from typing import NamedTuple
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
 
-NVRTC_OPTIONS = ("--std=c++17",)
+ELEMENTWISE_THREADS = 256
+NVRTC_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 OPERAND_TYPES = ("Target", "Source", "C", "Bias", "AScale", "BScale", "DScale")
+
+
+class Source(NamedTuple):
+    text: str
+    name: str
+    threads: int
+    shared_bytes: int = 0
 
 
 class Walk(IntEnum):
@@ -30,6 +38,7 @@ class Elementwise(NamedTuple):
     scaled: bool = False
     gained: bool = False
     activation: str | None = None
+    adds_parts: bool = False
 
 
 def c_type(type_: ElementType | None) -> str:
@@ -47,17 +56,26 @@ def _file(name: str) -> str:
 
 def specialised(file: str, types: Mapping[str, ElementType | None], constants: Mapping[str, int]) -> str:
     typedefs = "".join(f"typedef {c_type(type_)} {name};\n" for name, type_ in types.items())
-    defines = "".join(f"#define {name} {int(value)}\n" for name, value in constants.items())
-    return _file("elements.cuh") + typedefs + defines + _file(file)
+    defines = "".join(f"#define {name} ({int(value)})\n" for name, value in constants.items())
+    return (
+        _file("elements.cuh")
+        + typedefs
+        + defines
+        + ("" if file == "elementwise.cu" else _file("products.cuh"))
+        + _file(file)
+    )
 
 
-def elementwise_source(kernel: Elementwise) -> str:
+@cache
+def elementwise_source(kernel: Elementwise) -> Source:
     constants = {
         "KERNEL": kernel.walk,
         "WRAPS": kernel.wraps,
         "ACCUMULATES": kernel.accumulates,
+        "ADDS_PARTS": kernel.adds_parts,
         "SCALED": kernel.scaled,
         "GAINED": kernel.gained,
         "ACTIVATION": (None, "relu", "gelu").index(kernel.activation),
     }
-    return specialised("elementwise.cu", {**dict(zip(OPERAND_TYPES, kernel.types)), "Math": kernel.math}, constants)
+    types = {**dict(zip(OPERAND_TYPES, kernel.types)), "Math": kernel.math}
+    return Source(specialised("elementwise.cu", types, constants), "elementwise", ELEMENTWISE_THREADS)

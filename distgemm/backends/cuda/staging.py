@@ -21,7 +21,7 @@ from distgemm.runtime.protocols import Frame, Launch
 # A chunk costs up to 160 us of waiting for the interpreter lock, so small ones cannot fill the link.
 CHUNK_BYTES = 8 << 20
 _SMALLEST_CHUNK_BYTES = 2 << 20
-MOST_THREADS = 12
+MOST_THREADS = 16
 Chunk = tuple[Shape, Shape]  # starts and shape, with axes in the device's order
 
 

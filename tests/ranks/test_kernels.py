@@ -1,0 +1,123 @@
+"""One suite for every product kernel, each forced in turn. On the CPU it tests folding and packing."""
+
+import numpy as np
+import pytest
+from support.memory import Embedded, poisoned, to_host
+from support.scenarios import BF16, exact, integers
+
+import distgemm as dg
+
+pytestmark = pytest.mark.mpi
+TYPES = (np.float32, np.float64, np.complex64, np.complex128, np.float16, BF16)
+
+
+@pytest.fixture(autouse=True)
+def one_rank(world):
+    if world.size > 1:
+        pytest.skip("kernels are local")
+
+
+def force(monkeypatch, kernel):
+    for name in ("small", "deep"):
+        monkeypatch.setattr(
+            f"distgemm.backends.cuda.{name}_design.is_fastest", lambda product, name=name: name == kernel
+        )
+    monkeypatch.setattr("distgemm.backends.cuda.deep_design.SHORTEST_K", 128)
+    if kernel == "realigned":
+        monkeypatch.setattr("distgemm.model.rules._repays_realignment", lambda product: True)
+
+
+def random_product(world, seed, dtype, extents, batch, plain=False):
+    """Runs a product in awkward memory, checks it, and returns its plan's figures."""
+    random, (m, n, k) = np.random.default_rng(seed), extents
+    shared = random.choice(["a", "b", "", "", ""])
+    a, b = (
+        integers(random, (1 if x == shared else batch, *shape), 5, dtype) for x, shape in zip("ab", ((m, k), (k, n)))
+    )
+    c = integers(random, (batch, m, n), 5, dtype)
+    scalars = [(1, 0), (2, 0), (1, 1), (-1 + 2j, 2 - 1j) if np.dtype(dtype).kind == "c" else (-2, 3)]
+    alpha, beta = scalars[0 if plain else random.integers(4)]
+    due, options, stored = alpha * (a @ b) + beta * c, {}, {}
+    for x, matrix in zip("ab", (a, b)):
+        op = random.choice(list("NTC"))
+        stored[x] = matrix if op == "N" else matrix.swapaxes(1, 2).conj() if op == "C" else matrix.swapaxes(1, 2)
+        options |= {f"transpose_{x}": op == "T", f"conjugate_transpose_{x}": op == "C"}
+    arrays = {x: Embedded(random, v.shape, dtype, v, world.on_gpu) for x, v in (stored | {"c": c}).items()}
+    out = arrays["c"] if beta and random.random() < 0.5 else Embedded(random, c.shape, dtype, None, world.on_gpu)
+    given = {x: each.array for x, each in arrays.items()} | {"out": out.array}
+    with dg.plan(**given, alpha=alpha, beta=beta, options=dg.MatmulOptions(**options)) as plan:
+        plan(**given)
+    np.testing.assert_array_equal(exact(out.values()), exact(due.astype(dtype)))
+    assert out.surroundings_are_untouched() and all(each is out or each.is_untouched() for each in arrays.values())
+    return plan.stats
+
+
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("kernel", ["small", "cublaslt", "realigned"])
+def test_small_matrices(world, monkeypatch, kernel, seed):
+    if kernel != "cublaslt" and not world.on_gpu:
+        pytest.skip("needs a GPU")
+    force(monkeypatch, kernel)
+    random = np.random.default_rng([seed, 1])
+    extents = random.choice([1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32], 3).tolist()
+    stats = random_product(world, seed, TYPES[seed % 6], extents, int(random.choice([2, 37, 523])))
+    assert stats.kernel == ("numpy" if not world.on_gpu else "small" if kernel == "small" else "cublaslt")
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("kernel", ["deep", "cublaslt"])
+def test_a_long_k(world, monkeypatch, kernel, seed):
+    if kernel == "deep" and (not world.on_gpu or world.context._dispatcher.engine._card.version != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    force(monkeypatch, kernel)
+    random = np.random.default_rng([seed, 2])
+    extents = *random.choice([1, 9, 33, 40, 70, 80], 2).tolist(), int(random.choice([300, 1027, 2048]))
+    stats = random_product(world, seed, TYPES[2 + seed % 2], extents, int(random.choice([1, 3])))
+    assert kernel != "deep" or stats.kernel == "deep"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+@pytest.mark.parametrize("k", [65536, 100_008])
+def test_a_small_result_of_a_very_long_k(world, dtype, k):
+    a, b = np.random.default_rng(k).integers(-1, 2, (2, 128, k)).astype(dtype)
+    c = world.put(np.ones((128, 128)), dtype)
+    d = dg.matmul(world.put(a), world.put(b), c, alpha=2, beta=-3, out=c, options=dg.MatmulOptions(transpose_b=True))
+    world.equal(d, exact((2 * exact(a) @ exact(b).T - 3).astype(dtype)))
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (64, 1), (16, 4), (8, 8), (64, 64), (3, 1024), (512, 512)])
+@pytest.mark.parametrize("k", [8, 4096])
+def test_nothing_is_rounded_before_the_bias(world, shape, k):
+    a, b = np.zeros((shape[0], k), np.float16), np.zeros((k, shape[1]), np.float16)
+    a[:, :2], b[:2] = (2048, 1), 1
+    bias, relu = world.put(np.full(shape[1], -2048), np.float16), dg.MatmulOptions(epilog="relu")
+    world.equal(dg.matmul(world.put(a), world.put(b), bias=bias, options=relu), 1)
+    world.equal(dg.matmul(world.put(a), world.put(b), world.put(np.full(shape, -2048), np.float16)), 1)
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_a_batch_with_a_shared_operand_becomes_one_product(world, interleaved):
+    m, n, k, batch = 10, 4, 300, 9
+    random = np.random.default_rng(0)
+    a, b = integers(random, (m, k), 99, complex), integers(random, (batch, n, k), 99, complex)
+    places = {"ldc": batch * n, "c_stride": n} if interleaved else {}
+    desc, c = (
+        dg.GemmDesc(m, n, k, trans_b="T", a_stride=0, batch_count=batch, **places),
+        world.put(poisoned([batch * m * n], complex)),
+    )
+    with dg.plan_gemm(desc, world.put(a), world.put(b), c) as plan:
+        d = to_host(plan(world.put(a), world.put(b), c))
+        assert f"1 x ({m} x {batch * n} x {k})" in plan.explain()
+    world.equal(d.reshape(m, batch, n).swapaxes(0, 1) if interleaved else d.reshape(batch, m, n), a @ b.swapaxes(1, 2))
+
+
+def test_a_repeated_call_notices_every_change(world):
+    values = np.random.default_rng(0).integers(-99, 99, (3, 8, 8)).astype(float)
+    x, y, d = map(world.put, values)
+    with dg.plan(x, y, out=d) as plan:
+        for _ in range(2):
+            world.equal(plan(x, y, out=d), values[0] @ values[1])
+            world.equal(plan(x.T, y, out=d), values[0].T @ values[1])
+            world.equal(plan(y, x, out=d, alpha=2), 2 * values[1] @ values[0])
+            world.equal(plan(x, y, x, out=d, beta=-1, a_scale=3), 3 * values[0] @ values[1] - values[0])
+            assert plan(x, y) is not plan(x, y)

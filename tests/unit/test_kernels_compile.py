@@ -1,0 +1,62 @@
+"""Every kind of CUDA kernel compiles, without a GPU, for the oldest and the newest cards."""
+
+import os
+
+import pytest
+
+from distgemm.backends.cuda import deep_design, small_design
+from distgemm.backends.cuda.sources import NVRTC_OPTIONS, Elementwise, Walk, elementwise_source
+from distgemm.model import elements as el
+from distgemm.model.operations import Epilogue, Multiply, Ref
+from distgemm.model.view import View
+
+
+@pytest.fixture(scope="module")
+def compiles():
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs cuda-bindings and NVRTC: {error}")
+
+    def check(source, architectures=(75, 90)):
+        for architecture in architectures:
+            _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], [])
+            options = [each.encode() for each in (*NVRTC_OPTIONS, f"-arch=sm_{architecture}")]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+            nvrtc.nvrtcGetProgramLog(program, log)
+            nvrtc.nvrtcDestroyProgram(program)
+            assert not status, log.decode()
+        assert source.shared_bytes <= (64 if 75 in architectures else 113) << 10
+
+    return check
+
+
+def batched(type_, m, n, k, epilogue=False):
+    a, b, d = (Ref(name, type_, View.dense((999, *shape))) for name, shape in zip("abd", ((m, k), (k, n), (m, n))))
+    return Multiply(a._replace(conjugated=type_.is_complex), b, d, Epilogue(epilogue, c=d if epilogue else None))
+
+
+@pytest.mark.parametrize("walk", Walk)
+def test_conversions(compiles, walk):
+    for types in ((el.E4M3, el.FLOAT64), (el.BFLOAT16, el.INT4), (el.COMPLEX128, el.E5M2)):
+        compiles(elementwise_source(Elementwise(walk, (*types, *[None] * 5))), (75,))
+
+
+@pytest.mark.parametrize(("math", "target"), [(el.FLOAT32, el.FLOAT16), (el.COMPLEX64,) * 2, (el.FLOAT64, el.INT8)])
+def test_epilogues(compiles, math, target):
+    types = target, math, target, target, *[el.FLOAT32] * 3
+    compiles(elementwise_source(Elementwise(Walk.ROWS, types, math, True, True, True, True, "gelu", True)))
+
+
+@pytest.mark.parametrize("type_", [*el.BLAS_TYPES, el.FLOAT16, el.BFLOAT16], ids=str)
+def test_small_matrices(compiles, type_):
+    compiles(small_design.design(small_design.shape_of(batched(type_, 3, 3, 3, epilogue=True), {})).source, (75, 100))
+    compiles(small_design.design(small_design.shape_of(batched(type_, 32, 32, 32), {})).source, (75,))
+
+
+@pytest.mark.parametrize("type_", [el.COMPLEX64, el.COMPLEX128], ids=str)
+def test_a_long_k(compiles, type_):
+    compiles(deep_design.design(batched(type_, 70, 70, 12288)), (90,))
