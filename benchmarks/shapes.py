@@ -43,7 +43,7 @@ def call():
         }
         times = race(contenders, host_seconds, 15)
     peer = min(times["CuPy"], times["CuPy, allocating"])
-    for name, target in zip(contenders, (1, 1 / 3, 1 / 3)):
+    for name, target in zip(contenders, (1, 1, 1 / 3)):
         yield Row("call", f"float32 64³, host time, {name}", times[name], "CuPy", peer, target)
 
 

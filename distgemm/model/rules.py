@@ -122,6 +122,14 @@ class CublasRules(Rules):
             or any(stride < 0 for ref in (product.a, product.b, *product.results) for stride in ref.view.strides)
         ):
             return None
+        # cuBLAS's fast kernels for many matrix-vector products do not conjugate.
+        *batch, m, n, k = product.extents
+        if (
+            (product.a.conjugated or product.b.conjugated)
+            and min(m, n) == 1 < min(max(m, n), k) // 4
+            and prod(batch) > 8
+        ):
+            return None
         # Kernels for misaligned narrow outputs round before the bias and the activation, not after.
         is_fused_narrow = product.target.type.size == 2 and bool(product.epilogue.bias or product.epilogue.activation)
         strict = packing.k_fastest or is_fused_narrow or (packing.pads_extents and _repays_realignment(product))

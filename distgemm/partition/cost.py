@@ -181,7 +181,11 @@ def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int)
     store: Distribution = wanted.where(d.on_host, d.distribution)
     apart = ~store.offers_view(plan.finished)
     bill.hold("out.finished", plan.finished.sizes * d.type.size * apart, slots)
-    bill.copy(plan.delivery.kept * d.type.size * apart)
+    # A chunk woven from the slices of an input's owners is multiplied straight into D's stripes.
+    is_striped = (
+        not travels and stepper.schedule.steps[-1] == 1 < stepper.schedule.step_count and not plan.delivery.routes
+    )
+    bill.copy(plan.delivery.kept * d.type.size * (apart & (not is_striped)))
     bill.deliver(plan.delivery, d, d.type.size)
     bill.download(d, wanted, slots, plan.delivery.spread)
     return bill

@@ -37,6 +37,7 @@ class _Recipe(NamedTuple):
     packs_b: bool
     landing: _Landing
     order: Order | None = None  # of the scratch that the device writes, if not the target's
+    flips: bool = False  # conj(conj(A) · conj(B)) moves a conjugation to where it is cheaper
 
 
 class _Rewrite(NamedTuple):
@@ -205,6 +206,8 @@ def _recipes(product: Multiply) -> Iterator[_Recipe]:
         yield _Recipe(False, False, _Landing.SCRATCH_THEN_FINISH, order)
     for packs_a, packs_b, landing in combinations((False, True), (False, True), _Landing):
         yield _Recipe(packs_a, packs_b, landing)
+        if landing is _Landing.SCRATCH_THEN_FINISH and (product.a.conjugated or product.b.conjugated):
+            yield _Recipe(packs_a, packs_b, landing, flips=True)
 
 
 def _scratch(type_: ElementType, shape: Shape, order: Order, start: int, line: int = 1) -> tuple[Ref, int]:
@@ -245,6 +248,7 @@ def _apply(recipe: _Recipe, product: Multiply, packing: Packing, start: int) -> 
         (recipe.packs_a, product.a, packing.a, (m, k), -1),
         (recipe.packs_b, product.b, packing.b, (k, n), -2),
     ):
+        ref = ref._replace(conjugated=ref.conjugated != (recipe.flips and ref.type.is_complex))
         if is_packed:
             source = ref.view._replace(shape=ref.view.distinct().shape[:-2] + ref.view.shape[-2:])
             order = _matrix_order(source, k_axis if packing.k_fastest else None)
@@ -264,7 +268,7 @@ def _apply(recipe: _Recipe, product: Multiply, packing: Packing, start: int) -> 
         written, start = _scratch(target.type if copies else packing.sums, (*batch, m, n), order, start, line)
         scratch.append(written)
         core = Multiply(core.a, core.b, written, epilogue if copies else PLAIN)
-        useful = written.seen_as(written.view._replace(shape=target.view.shape))
+        useful = written._replace(view=written.view._replace(shape=target.view.shape), conjugated=recipe.flips)
         after = [Finish(useful, target, PLAIN if copies else epilogue, product.accumulate)]
     core = simplify(core)
     return _Rewrite([*operations, core, *after], core, scratch, start)

@@ -80,8 +80,10 @@ class StepEstimates:
         self._steps = np.tile(steps, len(modes))
         times = [pipeline_seconds(problem, machine, *figures, mode) for mode in modes]
         self.seconds = np.concatenate([total + MOVING_CHARGE * moving for total, _, moving in times])
-        # Of two that are about as fast, the one with fewer steps and longer runs in memory is the safer guess.
-        self._ranking = self.seconds * np.tile(1 + 0.002 * (np.log2(steps.prod(axis=0)) + shortens_runs), len(modes))
+        # Of two that are about as fast, the one with fewer steps, longer runs and whole tiles is the safer guess.
+        ragged = ((steps[-3:-1] > 1) & (tile[-3:-1, None] % (steps[-3:-1] * start.granule) > 0)).sum(axis=0)
+        doubts = 0.002 * (np.log2(steps.prod(axis=0)) + shortens_runs) + 0.02 * ragged * machine.has_device
+        self._ranking = self.seconds * np.tile(1 + doubts, len(modes))
         self.memory = np.concatenate([single, double, lone][: len(modes)])
 
     def schedule(self, index: int) -> Schedule:

@@ -13,6 +13,7 @@ from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
 from distgemm.model.call import ArrayForm
 from distgemm.model.elements import FP8, INT4
 from distgemm.model.indices import Shape
+from distgemm.model.operations import BUFFER_ALIGNMENT
 from distgemm.model.view import View
 
 Reading = tuple[ArrayForm, int, Any]  # the form, the first element's address, and what keeps it valid
@@ -127,23 +128,26 @@ class _Readers(dict[type, Callable[[Any], Reading]]):
 READERS = _Readers()
 
 
-def _identify_cupy(array: Any) -> Hashable:
-    return array.data.ptr, array.shape, array.strides, array.dtype
+def _identify_cupy(array: Any) -> tuple[int, Hashable]:
+    memory = array.data
+    address = memory.ptr
+    return address, (address % BUFFER_ALIGNMENT, array.shape, array.strides, array.dtype, memory.device_id)
 
 
-def _identify_torch(tensor: Any) -> Hashable:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+def _identify_torch(tensor: Any) -> tuple[int, Hashable]:
+    address, views = tensor.data_ptr(), (tensor.is_conj(), tensor.is_neg())
+    return address, (address % BUFFER_ALIGNMENT, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, views)
 
 
-class _Identifiers(dict[type, Callable[[Any], Hashable]]):
-    """By type, what tells an argument from any that a call would treat differently. KeyError if nothing cheap does."""
+class _Identifiers(dict[type, Callable[[Any], tuple[int, Hashable]]]):
+    """By type, the quickest way to an array's address and to all else that a plan depends on. KeyError if none."""
 
-    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[int, Hashable]]:
         identify = self[kind] = {_read_cupy: _identify_cupy, _read_torch: _identify_torch}[READERS[kind]]
         return identify
 
 
-IDENTIFIERS = _Identifiers({int: int, float: float, complex: complex})
+IDENTIFIERS = _Identifiers()
 
 
 def device_of(array: Any) -> int | None:

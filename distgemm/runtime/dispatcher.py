@@ -9,9 +9,10 @@ import numpy as np
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError
 from distgemm.model.call import OUT
 from distgemm.model.operands import unanimous
-from distgemm.runtime.arrays import IDENTIFIERS, allocate, hand_over, is_foreign
+from distgemm.runtime.arrays import allocate, hand_over, is_foreign
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.planner import Compiled, Planner, Scalars
+from distgemm.runtime.repeats import Known, glance
 from distgemm.runtime.replicas import check_replicas
 from distgemm.runtime.requests import Arguments, Keywords, Task, digest, read_arguments, remember, task_for
 
@@ -27,7 +28,7 @@ class Shelf:
         self.task: Task | None = None  # of a Plan
         self.compiled: dict[object, Compiled] = {}
         self.latest: Compiled | None = None
-        self.known: dict[Hashable, tuple[Compiled, dict[str, int], Scalars, Sequence[str], bool]] = {}
+        self.known: dict[Hashable, Known] = {}
 
 
 class Dispatcher:
@@ -64,49 +65,41 @@ class Dispatcher:
         with self._lock:
             previous = self._enter()
             try:
-                key = _call_key(arrays, alpha, beta) if shelf.serial and self.team.size == 1 else None
-                if known := shelf.known.get(key):
-                    return self._repeat(shelf, *known, arrays, stream)
+                key, addresses = glance(arrays, alpha, beta) if shelf.serial and self.team.size == 1 else (None, [])
+                known = shelf.known.get(key)
+                if known and known.holds_for(addresses):
+                    return self._repeat(
+                        shelf, known, addresses, (alpha, 1 if beta is None else beta, 1), arrays, stream
+                    )
                 task, arguments, streams, compiled = self._find(shelf, keywords, arrays, alpha, beta, stream)
                 blocking = task.settings.options.blocking
+                if key and (known := Known.of(compiled, arguments, arrays, blocking)):
+                    remember(shelf.known, key, known)
                 result = self._run(compiled, arguments, streams, blocking, arrays[OUT])
-                if key and all(owner is array or owner is None for owner, array in zip(arguments.owners, arrays)):
-                    addresses = {
-                        role: arguments.addresses[place] + shift for place, role, shift in arguments.request.shifts
-                    }
-                    remember(
-                        shelf.known,
-                        key,
-                        (compiled, addresses, arguments.scalars, arguments.request.libraries, blocking),
-                    )
-                elif blocking and not shelf.serial:
+                if blocking and not shelf.serial:
                     self.trim()
                 return result
             finally:
                 self.engine.leave(previous)
 
     def _repeat(
-        self,
-        shelf: Shelf,
-        compiled: Compiled,
-        addresses: dict[str, int],
-        scalars: Scalars,
-        libraries: Sequence[str],
-        blocking: bool,
-        arrays: Sequence[Any],
-        stream: Any,
+        self, shelf: Shelf, known: Known, addresses: list[int], scalars: Scalars, arrays: Sequence[Any], stream: Any
     ) -> Any:
-        """On one rank, a call with the same memory and scalars as an earlier one needs no checks."""
-        engine, executor = self.engine, compiled.executor
-        shelf.latest = compiled
+        engine, compiled, result = self.engine, known.compiled, arrays[OUT]
+        executor, frame = compiled.executor, compiled.executor.frame
+        shelf.latest, streams = compiled, engine.stream(stream, known.request.libraries)
         if scalars != compiled.scalars:
             compiled.set_scalars(scalars)
-        executor.frame.addresses.update(addresses)
-        buffers = executor.place_buffers(engine.reserve(executor.workspace_bytes))
-        engine.begin(executor.frame, engine.stream(stream, libraries))
+        for place, role, shift in known.request.shifts:
+            frame.addresses[role] = addresses[place] + shift
+        if compiled.new_array:
+            result, frame.addresses["out"] = allocate(compiled.new_array, streams[0])
+        if executor.workspace_bytes:
+            executor.place_buffers(engine.reserve(executor.workspace_bytes))
+        engine.begin(frame, streams)
         self._launch(executor)
-        engine.end(executor.frame, blocking, (arrays, buffers))
-        return arrays[OUT]
+        engine.end(frame, known.blocking, (arrays, result), compiled.operand_bytes)
+        return result
 
     def _launch(self, executor: Executor) -> None:
         frame = executor.frame
@@ -215,17 +208,10 @@ class Dispatcher:
         compiled.has_run = True
         self._launch(executor)
         is_wrapped = new_array is not None and is_foreign(new_array.library)
-        engine.end(frame, blocking or is_wrapped, owners)
+        engine.end(frame, blocking or is_wrapped, owners, compiled.operand_bytes)
 
         if new_array:
             return hand_over(owners[OUT], new_array.library) if is_wrapped else owners[OUT]
         if isinstance(out, np.ndarray) and owners[OUT] is not out:
             out[...] = owners[OUT]  # byte-swapped or misaligned, so the product went to a regular copy
         return out
-
-
-def _call_key(arrays: Sequence[Any], alpha: Any, beta: Any) -> Hashable:
-    try:
-        return (*[None if each is None else IDENTIFIERS[type(each)](each) for each in (*arrays, alpha, beta)],)
-    except Exception:  # the full reading of the arguments reports it, if it is an error at all
-        return None

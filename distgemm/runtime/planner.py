@@ -42,6 +42,7 @@ class Compiled:
     anyone_allocates: bool
     replicas: list[Operand]
     stats: Stats
+    operand_bytes: int  # of the arrays that a call on this rank keeps alive
     problem: Problem | None = None
     explain: Callable[[], str] = str
     has_run: bool = False
@@ -142,9 +143,11 @@ class Planner:
             next((each.kernel for each in (everyone[self.team.rank], *everyone) if each.kernel), "none"),
         )
         replicas = [each for each in job.inputs if each.distribution.holding is Holding.REPLICAS]
+        refs = [operand.refs[self.team.rank] for operand in (*job.inputs, job.result.operand)]
+        held = sum(ref.nbytes for ref in refs if ref)
         new_arrays = job.result.new_arrays
         allocates = any(new_arrays) or any(each.snapshots for each in job.inputs)
-        return Compiled(executor, kernels, job.result, new_arrays[self.team.rank], allocates, replicas, stats)
+        return Compiled(executor, kernels, job.result, new_arrays[self.team.rank], allocates, replicas, stats, held)
 
 
 def search(problem: Problem, site: Site, engine: Engine) -> Choice:

@@ -86,7 +86,7 @@ class Engine(Protocol):
 
     def begin(self, frame: Frame, streams: Sequence[int]) -> None: ...
 
-    def end(self, frame: Frame, blocking: bool, operands: Any) -> None:
+    def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
         """`operands` stay alive until the work is done."""
 
     def abandon(self) -> None:

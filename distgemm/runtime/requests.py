@@ -63,6 +63,9 @@ class Request(NamedTuple):
     digest: int  # of the above and the rank
     libraries: tuple[str, ...]  # those that have arrays on the device
     shifts: tuple[tuple[int, str, int], ...]  # for each array passed: its place, its role, and bytes to skip
+    windows: list[
+        tuple[int, int, int]
+    ]  # for each input: its place, and the distances from `out` at which they may meet
 
 
 class _Shaped:
@@ -128,7 +131,7 @@ class _Shaped:
         call = Call(self.settings, self.forms, ScalarKinds(*key[0]), tuple(overlapping), c_is_out, self.pinned)
         libraries = dict.fromkeys(form.library for form in self.forms if form and _is_on_device(form))
         kinds = tuple(dict.fromkeys("dlpack" if is_foreign(library) else library for library in libraries))
-        return Request(call, alignments, digest((self.rank, call, alignments), 16), kinds, self.shifts)
+        return Request(call, alignments, digest((self.rank, call, alignments), 16), kinds, self.shifts, self.windows)
 
 
 def _is_on_device(form: ArrayForm | None) -> bool:

@@ -111,6 +111,11 @@ def test_a_batch_with_a_shared_operand_becomes_one_product(world, interleaved):
     world.equal(d.reshape(m, batch, n).swapaxes(0, 1) if interleaved else d.reshape(batch, m, n), a @ b.swapaxes(1, 2))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_many_complex_matrix_vector_products(world, seed):
+    random_product(world, seed, np.complex64, ((90, 1, 70), (1, 50, 40))[seed % 2], 11)
+
+
 def test_a_repeated_call_notices_every_change(world):
     values = np.random.default_rng(0).integers(-99, 99, (3, 8, 8)).astype(float)
     x, y, d = map(world.put, values)
@@ -121,3 +126,7 @@ def test_a_repeated_call_notices_every_change(world):
             world.equal(plan(y, x, out=d, alpha=2), 2 * values[1] @ values[0])
             world.equal(plan(x, y, x, out=d, beta=-1, a_scale=3), 3 * values[0] @ values[1] - values[0])
             assert plan(x, y) is not plan(x, y)
+            overwritten = x.copy()
+            world.equal(plan(overwritten, y, out=overwritten), values[0] @ values[1])
+            world.equal(plan(x, y, d, out=d, beta=0), values[0] @ values[1])
+            world.equal(plan(x, y, d, out=d, alpha=3), 4 * values[0] @ values[1])

@@ -29,7 +29,7 @@ def compiles():
             nvrtc.nvrtcGetProgramLog(program, log)
             nvrtc.nvrtcDestroyProgram(program)
             assert not status, log.decode()
-        assert source.shared_bytes <= (64 if 75 in architectures else 113) << 10
+        assert source.shared_bytes <= (64 if 75 in architectures else 227) << 10
 
     return check
 

@@ -83,7 +83,7 @@ class CpuEngine:
     def begin(self, frame: Frame, streams: Sequence[int]) -> None:
         pass
 
-    def end(self, frame: Frame, blocking: bool, operands: Any) -> None:
+    def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
         pass
 
     def abandon(self) -> None:

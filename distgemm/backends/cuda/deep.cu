@@ -2,7 +2,7 @@
 // cut to fit it, and streams A and B through shared memory in slabs of SLAB terms.
 //
 // The host defines the type Math, the extents M and N, the strides A_ROW, A_STEP, B_ROW, B_STEP (a "row" of B
-// is a column, and a step is along k), D_ROW and D_COLUMN, and a grid of DOWN x ACROSS workers with TM x TN
+// is a column, and a step is along k), D_ROW and D_COLUMN, the rows A_ROWS and B_ROWS of a slab, and a grid of DOWN x ACROSS workers with TM x TN
 // tiles each. With TENSOR_CORES a worker is a warp and a tile is 8 x 8; otherwise a thread and one element.
 
 struct Arguments {
@@ -14,7 +14,7 @@ struct Arguments {
 };
 
 constexpr int SIDE = TENSOR_CORES ? 8 : 1;
-constexpr int A_ROWS = DOWN * TM * SIDE, B_ROWS = ACROSS * TN * SIDE, STAGE = (A_ROWS + B_ROWS) * PITCH;
+constexpr int STAGE = (A_ROWS + B_ROWS) * PITCH;
 
 // Terms beyond k become zeros. Rows beyond the matrix stay unset, and feed only sums that are never stored.
 template <int ROWS, i64 ROW, i64 STEP> DEVICE void fetch(Math* shared, const Math* global, i64 terms) {
@@ -61,7 +61,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) deep(const 
     };
 
     const int worker = TENSOR_CORES ? threadIdx.x / 32 : threadIdx.x, lane = TENSOR_CORES ? threadIdx.x % 32 : 0;
-    const int row = worker / ACROSS * SIDE + lane / 4, column = worker % ACROSS * SIDE;
+    // Each row of warps is turned by one, so that those with an extra column of tiles use different tensor cores.
+    const int row = worker / ACROSS * SIDE + lane / 4, column = (worker + TENSOR_CORES * (worker / ACROSS)) % ACROSS * SIDE;
+    const auto has_column = [&](int j) { return !TENSOR_CORES || (j + 1) * ACROSS * SIDE <= B_ROWS || column + j * ACROSS * SIDE < B_ROWS; };
     const bool works = worker < DOWN * ACROSS;
     Math sums[TM][TN][TENSOR_CORES ? 2 : 1] = {};
 
@@ -77,18 +79,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) deep(const 
 #pragma unroll
             for (int i = 0; i < TM; ++i) x[i] = stage[(row + i * DOWN * SIDE) * PITCH + p];
 #pragma unroll
-            for (int j = 0; j < TN; ++j) y[j] = stage[(A_ROWS + column + lane / 4 + j * ACROSS * SIDE) * PITCH + p];
+            for (int j = 0; j < TN; ++j)
+                if (has_column(j)) y[j] = stage[(A_ROWS + column + lane / 4 + j * ACROSS * SIDE) * PITCH + p];
 #if TENSOR_CORES
 #pragma unroll
-            for (int part = 0; part < 2; ++part)
+            for (int j = 0; j < TN; ++j)
+                if (has_column(j)) {
+                    const Math v = conjugate(y[j], CONJUGATES_B);
 #pragma unroll
-                for (int i = 0; i < TM; ++i)
-#pragma unroll
-                    for (int j = 0; j < TN; ++j) {
-                        const Math u = conjugate(x[i], CONJUGATES_A), v = conjugate(y[j], CONJUGATES_B);
-                        if (part == 0) tile_multiply_add(sums[i][j], u.re, u.im, v.re);
-                        else tile_multiply_add(sums[i][j], -u.im, u.re, v.im);
+                    for (int i = 0; i < 2 * TM; ++i) {
+                        const Math u = conjugate(x[i % TM], CONJUGATES_A);
+                        if (i < TM) tile_multiply_add(sums[i][j], u.re, u.im, v.re);
+                        else tile_multiply_add(sums[i - TM][j], -u.im, u.re, v.im);
                     }
+                }
 #else
 #pragma unroll
             for (int i = 0; i < TM; ++i)

@@ -45,27 +45,41 @@ def blocks_per_sm(threads: int) -> int:
     return 2 if threads <= 256 else 1
 
 
+def _warp_grid(m: int, n: int) -> dict[str, int]:
+    """Four warps across, one for each of an SM's tensor cores, with up to 3 x 3 tiles each."""
+    rows, columns = -(-m // 8), -(-n // 8)
+    down = -(-rows // 3)
+    grid = {"TM": -(-rows // down), "TN": -(-columns // 4), "DOWN": down, "ACROSS": 4, "THREADS": 128 * down}
+    slab = 32 // blocks_per_sm(grid["THREADS"])
+    # The pitch keeps the rows that a warp reads at once in different banks.
+    return grid | {"A_ROWS": 8 * down * grid["TM"], "B_ROWS": 8 * columns, "SLAB": slab, "PITCH": slab + 4}
+
+
+def _thread_grid(m: int, n: int) -> dict[str, int]:
+    def grid(rows: int, columns: int) -> dict[str, int]:
+        down, across = -(-m // rows), -(-n // columns)
+        threads = max(128, -(-down * across // 32) * 32)
+        tiles = {"TM": rows, "TN": columns, "DOWN": down, "ACROSS": across, "THREADS": threads}
+        return tiles | {"A_ROWS": down * rows, "B_ROWS": across * columns, "SLAB": 32, "PITCH": 33}
+
+    def instructions(each: dict[str, int]) -> int:
+        return each["THREADS"] * (4 * each["TM"] * each["TN"] + 2 * (each["TM"] + each["TN"]))
+
+    return min((grid(*tile) for tile in combinations(range(1, 6), repeat=2)), key=instructions)
+
+
 def design(product: Multiply) -> Source:
     (m, n), type_ = product.extents[-3:-1], product.a.type
     uses_tensor_cores = type_ is el.COMPLEX128
-    side, longest, worker_threads = (8, 3, 32) if uses_tensor_cores else (1, 5, 1)
-
-    def grid(tile: tuple[int, ...]) -> tuple[int, int, int]:
-        down, across = -(-m // (side * tile[0])), -(-n // (side * tile[1]))
-        return down, across, max(128, -(-down * across * worker_threads // 32) * 32)
-
-    def cost(tile: tuple[int, ...]) -> float:
-        return grid(tile)[2] * (4 * tile[0] * tile[1] + 2 * sum(tile))
-
-    tile = min(combinations(range(1, longest + 1), repeat=2), key=cost)
-    down, across, threads = grid(tile)
-    # The pitches keep the rows that a warp reads at once in different banks.
-    slab, pitch = (16, 20) if uses_tensor_cores else (32, 33)
-    constants = {"M": m, "N": n, "TM": tile[0], "TN": tile[1], "DOWN": down, "ACROSS": across, "THREADS": threads}
-    constants |= {"SLAB": slab, "PITCH": pitch, "TENSOR_CORES": uses_tensor_cores}
-    constants |= {"BLOCKS_PER_SM": blocks_per_sm(threads)}
+    constants = (_warp_grid if uses_tensor_cores else _thread_grid)(m, n)
+    constants |= {
+        "M": m,
+        "N": n,
+        "TENSOR_CORES": uses_tensor_cores,
+        "BLOCKS_PER_SM": blocks_per_sm(constants["THREADS"]),
+    }
     constants |= {"CONJUGATES_A": product.a.conjugated, "CONJUGATES_B": product.b.conjugated}
     for names, ref in (("A_ROW A_STEP", product.a), ("B_STEP B_ROW", product.b), ("D_ROW D_COLUMN", product.target)):
         constants |= dict(zip(names.split(), ref.view.strides[-2:]))
-    shared_bytes = 2 * (down * tile[0] + across * tile[1]) * side * pitch * type_.size
-    return Source(specialised("deep.cu", {"Math": type_}, constants), "deep", threads, shared_bytes)
+    shared_bytes = 2 * (constants["A_ROWS"] + constants["B_ROWS"]) * constants["PITCH"] * type_.size
+    return Source(specialised("deep.cu", {"Math": type_}, constants), "deep", constants["THREADS"], shared_bytes)

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections import deque
 from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
@@ -16,6 +15,7 @@ from distgemm.backends.cuda.card import current_card
 from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes
 from distgemm.backends.cuda.elementwise import bind_copy
 from distgemm.backends.cuda.kernels import CudaKernels
+from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import read_values
 from distgemm.errors import ArgumentError
@@ -25,7 +25,7 @@ from distgemm.runtime.protocols import Brief, Frame, Kernels, Launch, Watch
 
 _RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
-_PER_THREAD_STREAM = 2
+_COMPUTE = Queue.COMPUTE
 
 
 class CudaEngine:
@@ -52,9 +52,7 @@ class CudaEngine:
         self._workspace: DeviceMemory | None = None
         self.workspace_bytes = 0
         self._pinned: PinnedMemory | None = None
-        self._in_flight: deque[tuple[Event, Any]] = deque()
-        self._spare_events: list[Event] = []
-        self._latest_stream = 0
+        self._pending = PendingCalls()
 
     def kernels(self, brief: Brief) -> Kernels:
         return CudaKernels(self._card, self._handle, self._link, brief)
@@ -88,32 +86,27 @@ class CudaEngine:
 
     def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
         if stream is None:
-            return [_current_stream(library) for library in libraries or ("cupy",)]
-        # CuPy imports foreign arrays, and orders them before its own current stream.
-        return [_handle_of(stream), *(_current_stream(library) for library in libraries if library == "dlpack")]
+            current = [_current_stream(library) for library in libraries or ("cupy",)]
+        else:
+            # CuPy imports foreign arrays, and orders them before its own current stream.
+            current = [stream, *(_current_stream(library) for library in libraries if library == "dlpack")]
+        return [*map(_handle_of, current)]
 
     def begin(self, frame: Frame, streams: Sequence[int]) -> None:
         stream = streams[0]
         if not frame.streams:
             frame.streams.update((queue, side.ptr) for queue, side in self._side_streams.items())
-        frame.streams[Queue.COMPUTE] = stream
-        if self._in_flight and (stream != self._latest_stream or stream == _PER_THREAD_STREAM):
-            self._in_flight[-1][0].delay(stream)  # calls share the workspace and the communicators
-        self._latest_stream = stream
-        if len(streams) > 1:
-            for other in streams[1:]:
-                self._marker.record(other).delay(stream)
+        frame.streams[_COMPUTE] = stream
+        self._pending.continue_on(stream)
+        for other in streams[1:]:
+            self._marker.record(other).delay(stream)
 
-    def end(self, frame: Frame, blocking: bool, operands: Any) -> None:
-        stream, in_flight = frame.streams[Queue.COMPUTE], self._in_flight
+    def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
         if blocking:
-            self.wait_for_stream(stream)
-            in_flight.clear()
-            return
-        while in_flight and in_flight[0][0].is_done():
-            self._spare_events.append(in_flight.popleft()[0])
-        event = self._spare_events.pop() if self._spare_events else Event()
-        in_flight.append((event.record(stream), operands))
+            self.wait_for_stream(frame.streams[_COMPUTE])
+            self._pending.clear()
+        else:
+            self._pending.add(operands, nbytes)
 
     def abandon(self) -> None:
         self._link.quiesce()
@@ -139,6 +132,9 @@ class CudaEngine:
         return launch
 
     def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
+        # Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
+        if "NVTX_INJECTION64_PATH" not in os.environ:
+            return launches
         name, push, pop = f"distgemm {phase}", nvtx.RangePush, nvtx.RangePop
 
         def launch(frame: Frame) -> None:
@@ -194,31 +190,28 @@ class CudaEngine:
 
     def synchronize(self) -> None:
         try:
-            if self._in_flight:
-                self._finish(self._in_flight[-1][0])
+            if end := self._pending.end():
+                self._finish(end)
         finally:
-            self._in_flight.clear()
+            self._pending.clear()
 
     def close(self) -> None:
-        self._in_flight.clear()
+        self._pending.clear()
         self._link.close()
         self.release()
         self._handle.close()
         self._pinned = None
         self._side_streams.clear()
-        self._spare_events.clear()
 
 
-def _current_stream(library: str) -> int:
-    if library == "torch":
-        return int(sys.modules["torch"].cuda.current_stream().cuda_stream)
-    return cupy.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
+def _current_stream(library: str) -> Any:
+    return sys.modules["torch"].cuda.current_stream() if library == "torch" else cupy.cuda.get_current_stream()
 
 
 def _handle_of(stream: Any) -> int:
-    for name in ("ptr", "cuda_stream"):
-        if hasattr(stream, name):
-            return int(getattr(stream, name))
+    handle: int | None = getattr(stream, "ptr", None)
+    if handle is not None or (handle := getattr(stream, "cuda_stream", None)) is not None:
+        return handle
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if type(stream) is int and stream >= 0:

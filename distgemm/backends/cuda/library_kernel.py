@@ -17,7 +17,7 @@ from distgemm.runtime.protocols import KERNEL_BUFFER, Brief, Frame, Launch
 # Some of cuBLAS's kernels map the batch to a grid dimension of 16 bits.
 _LARGEST_BATCH = 65280
 # A persistent kernel that counts on every SM would wait for those that a collective holds.
-SMS_FOR_TRANSFERS = 8
+SMS_FOR_TRANSFERS = 4
 _TILE = 128
 Calls = list[list[tuple[str, int]]]  # for each call, the operands' buffers and byte offsets
 
