@@ -3,51 +3,105 @@
 import argparse
 import importlib
 import json
+import os
+import re
+import subprocess
 import sys
-import time
+import tempfile
 import traceback
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks import report
+from benchmarks.harness import Row, Unavailable
 from distgemm.model.quantities import format_seconds
 from distgemm.runtime.launcher import is_first_rank
+from distgemm.runtime.selection import visible_gpus
 
-GPU_GROUPS = {
-    "large": ("square", "narrow", "autotune"),
-    "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
-    "sweep": ("sweep",),
-    "host": ("host", "streaming"),
-    "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),
+# By section of the manual's page, then by module.
+SECTIONS = {
+    "cpu": {"cpu": ("cpu", "pdgemm", "auto-cpu"), "planning": ("cube",)},
+    "gpu": {
+        "large": ("square", "narrow", "autotune"),
+        "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
+        "host": ("host", "streaming"),
+        "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),
+        "sweep": ("sweep",),
+    },
 }
-GROUPS = {**GPU_GROUPS, "cpu": ("cpu", "pdgemm", "auto-cpu")}
+PLACES = {
+    row: (section, module) for section, modules in SECTIONS.items() for module, rows in modules.items() for row in rows
+}
 
 
-def main():
-    modules = {row: module for module, rows in GROUPS.items() for row in rows}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"default: all GPU rows. Out of: {', '.join(modules)}")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(modules):
-        parser.error(f"no such rows: {', '.join(unknown)}")
+def hardware(section):
+    if section == "cpu":
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return f"{os.cpu_count()} cores of an {model[1] if model else 'unnamed CPU'}"
+    import torch
+    from nvmath.bindings import cublasLt
 
-    rows, failed = [], False
-    for name in options.rows or [row for rows in GPU_GROUPS.values() for row in rows]:
-        start = time.monotonic()
+    version = ".".join(str(cublasLt.get_version() // unit % 100) for unit in (10000, 100))
+    return f"one {torch.cuda.get_device_name()} with cuBLAS {version}, PyTorch {torch.__version__} and {os.cpu_count()} host cores"
+
+
+def on_two_ranks(name):
+    with tempfile.NamedTemporaryFile("r") as file:
+        command = ["mpirun", "-n", "2", sys.executable, "-m", "benchmarks", name, "--on-ranks", "--json", file.name]
+        subprocess.run(command, check=True, env=dict(os.environ))
+        return [Row(**row) for row in json.load(file)["cpu"]["rows"]]
+
+
+def here(name):
+    for row in importlib.import_module(f"benchmarks.{PLACES[name][1]}").ROWS[name]():
+        if is_first_rank():
+            times = f"{format_seconds(row.seconds)} / {row.peer} {format_seconds(row.peer_seconds)}"
+            print(
+                f"{name}: {row.problem}: {times} = {row.ratio:.3f}x, {'met' if row.ratio >= row.target else 'MISSED'}",
+                flush=True,
+            )
+        yield row
+
+
+def measure(names, on_ranks):
+    results, failed = {}, False
+    for name in names:
+        section, module = PLACES[name]
+        rows = results.setdefault(section, {"hardware": hardware(section), "rows": []})["rows"]
         try:
-            for row in importlib.import_module(f"benchmarks.{modules[name]}").ROWS[name]():
-                rows.append(asdict(row))
-                if is_first_rank():
-                    verdict = "met" if row.ratio >= row.target else "MISSED"
-                    times = f"{format_seconds(row.seconds)} / {row.peer} {format_seconds(row.peer_seconds)}"
-                    print(f"{row.name}: {row.problem}: {times} = {row.ratio:.3f}x, {verdict}", flush=True)
+            rows += map(asdict, on_two_ranks(name) if module == "cpu" and not on_ranks else here(name))
+        except Unavailable as reason:
+            print(f"{name} is skipped: {reason}", file=sys.stderr)
         except Exception:
             traceback.print_exc()
             failed = True
-        if is_first_rank():
-            print(f"({name} took {time.monotonic() - start:.0f} s)", file=sys.stderr)
-        if options.json and is_first_rank():
-            options.json.write_text(json.dumps(rows, indent=1))
+    return results, failed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "rows", nargs="*", help=f"default: all that this machine can run. cpu-rows, gpu-rows, or {', '.join(PLACES)}"
+    )
+    parser.add_argument(
+        "--write", type=Path, metavar="PAGE", help="rewrite the tables and the plot of docs/performance.md"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="take the figures from such a file, and run nothing")
+    parser.add_argument("--on-ranks", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    asked = options.rows or ["cpu-rows", *["gpu-rows"] * bool(visible_gpus())]
+    if unknown := set(asked) - {*PLACES, "cpu-rows", "gpu-rows"}:
+        parser.error(f"no such rows: {', '.join(unknown)}")
+
+    names = [name for name, (section, _) in PLACES.items() if name in asked or f"{section}-rows" in asked]
+    results, failed = (
+        (json.loads(options.load.read_text()), False) if options.load else measure(names, options.on_ranks)
+    )
+    if options.json and is_first_rank():
+        options.json.write_text(json.dumps(results, indent=1))
+    for section, found in results.items() if options.write else ():
+        report.write(options.write, section, found["hardware"], [Row(**row) for row in found["rows"]])
     return int(failed)
 
 

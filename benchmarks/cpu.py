@@ -8,7 +8,7 @@ from mpi4py import MPI
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import distgemm as dg
-from benchmarks.harness import Row, race, wall_seconds
+from benchmarks.harness import Row, Unavailable, race, wall_seconds
 
 COMM = MPI.COMM_WORLD
 
@@ -66,7 +66,7 @@ class ScaLapack:
         flavour = "openmpi" if MPI.get_vendor()[0] == "Open MPI" else "mpich"
         path = ctypes.util.find_library(f"scalapack-{flavour}") or ctypes.util.find_library("scalapack")
         if not path:
-            raise SystemExit(
+            raise Unavailable(
                 f"the pdgemm row needs ScaLAPACK for {flavour}, such as Debian's libscalapack-{flavour}-dev"
             )
         self.library = ctypes.CDLL(path)

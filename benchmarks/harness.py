@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from statistics import median
 
 
+class Unavailable(Exception):
+    """This machine lacks a row's peer."""
+
+
 @dataclass
 class Row:
     """Times are medians in seconds. `target` is the least acceptable `peer_seconds / seconds`."""

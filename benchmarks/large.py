@@ -19,7 +19,11 @@ def square():
     for dtype in (*gpu.BLAS_TYPES, torch.float16, torch.bfloat16):
         a, b, d = gpu.random((N, N), dtype), gpu.random((N, N), dtype), gpu.poisoned((N, N), dtype)
         with dg.plan(a, b, out=d, options=gpu.queued()) as plan:
-            facts = {"error": gpu.check(plan(a, b, out=d), a, b), "workspace": plan.stats.peak_workspace_bytes}
+            facts = {
+                "error": gpu.check(plan(a, b, out=d), a, b),
+                "workspace": plan.stats.peak_workspace_bytes,
+                "type": gpu.name_of(dtype),
+            }
             contenders = {"distgemm": lambda: plan(a, b, out=d), **gpu.usual_peers(a, b, d)}
             times = gpu.race_on_device(contenders, 5 if dtype.itemsize > 2 else 25)
         yield against_best_peer(

@@ -130,3 +130,13 @@ def test_a_repeated_call_notices_every_change(world):
             world.equal(plan(overwritten, y, out=overwritten), values[0] @ values[1])
             world.equal(plan(x, y, d, out=d, beta=0), values[0] @ values[1])
             world.equal(plan(x, y, d, out=d, alpha=3), 4 * values[0] @ values[1])
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"), [(1, 1024, 1024, 1024), (40, 106, 602, 16), (5, 941, 247, 7), (1, 40, 512, 4096)]
+)
+def test_a_tiny_imaginary_part_keeps_its_digits(world, dtype, batch, m, n, k):
+    """Three real products in place of four would lose it."""
+    a, b = np.full((batch, m, k), 1 + 2.0**-60 * 1j, dtype), np.full((batch, k, n), 3, dtype)
+    world.equal(dg.matmul(world.put(a), world.put(b)), 3 * k * (1 + 2.0**-60 * 1j))

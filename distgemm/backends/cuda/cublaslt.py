@@ -34,6 +34,8 @@ _FAST_COMPUTE_TYPES = {
     ComputeType.COMPUTE_32F_FAST_TF32: 77,
 }
 _TENSOR_OP_FLAGS = 0xFE
+# Gauss's three-multiplication kernels lose a real or imaginary part that is much smaller than the other.
+_GAUSSIAN_FLAG = 1 << 32
 _MOST_CANDIDATES = 32
 _SPLIT_K = 2  # its place in a configuration
 # NVIDIA reports wrong results from this algorithm with split-K on Hopper, until CUDA 13.4.1.
@@ -195,6 +197,7 @@ class Descriptors:
         try:
             _set(setter, preference, Preference.MAX_WORKSPACE_BYTES, self.signature.workspace, np.uint64)
             _set(setter, preference, Preference.REDUCTION_SCHEME_MASK, reductions, np.uint32)
+            _set(setter, preference, Preference.IMPL_MASK, (2**64 - 1) ^ _GAUSSIAN_FLAG, np.uint64)
             for letter, matrix in zip("ABCD", matrices):
                 _set(setter, preference, Preference[f"MIN_ALIGNMENT_{letter}_BYTES"], matrix.alignment, np.uint32)
             answers = _MOST_CANDIDATES, results.ctypes.data, count.ctypes.data

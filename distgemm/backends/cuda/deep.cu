@@ -1,5 +1,5 @@
 // Complex products with a small result and a long k. One block holds a whole result in registers, in tiles
-// cut to fit it, and streams A and B through shared memory in slabs of SLAB terms.
+// cut to fit it, and streams A and B through STAGES slabs of shared memory, of SLAB terms each.
 //
 // The host defines the type Math, the extents M and N, the strides A_ROW, A_STEP, B_ROW, B_STEP (a "row" of B
 // is a column, and a step is along k), D_ROW and D_COLUMN, the rows A_ROWS and B_ROWS of a slab, and a grid of DOWN x ACROSS workers with TM x TN
@@ -16,8 +16,11 @@ struct Arguments {
 constexpr int SIDE = TENSOR_CORES ? 8 : 1;
 constexpr int STAGE = (A_ROWS + B_ROWS) * PITCH;
 
+constexpr int TERMS_PER_TURN = TENSOR_CORES ? 4 : 1, TURNS = SLAB / TERMS_PER_TURN;
+
+// Does the share of a slab's copy that is due in one turn. All at once, it would hold up the reads of shared memory.
 // Terms beyond k become zeros. Rows beyond the matrix stay unset, and feed only sums that are never stored.
-template <int ROWS, i64 ROW, i64 STEP> DEVICE void fetch(Math* shared, const Math* global, i64 terms) {
+template <int ROWS, i64 ROW, i64 STEP> DEVICE void fetch(Math* shared, const Math* global, i64 terms, int turn) {
     const auto copy = [&](Math* target, const Math* source, int term) {
         if (term < terms) copy_async<sizeof(Math)>(target, source);
         else *target = {};
@@ -27,8 +30,8 @@ template <int ROWS, i64 ROW, i64 STEP> DEVICE void fetch(Math* shared, const Mat
         shared += row * PITCH + term, global += row * ROW + term * STEP;
 #pragma unroll
         for (int i = 0; i < ROWS; i += THREADS / SLAB)
-            if (row + i < ROWS) copy(shared + i * PITCH, global + i * ROW, term);
-    } else {
+            if (i * FETCH_TURNS / ROWS == turn && row + i < ROWS) copy(shared + i * PITCH, global + i * ROW, term);
+    } else if (turn == 0) {
 #pragma unroll 1
         for (int element = threadIdx.x; element < ROWS * SLAB; element += THREADS) {
             const int row = element % ROWS, term = element / ROWS;
@@ -38,14 +41,20 @@ template <int ROWS, i64 ROW, i64 STEP> DEVICE void fetch(Math* shared, const Mat
 }
 
 #if TENSOR_CORES
-// (re, im) += (top, bottom) * b on an 8 x 8 tile, for 4 terms.
-DEVICE void tile_multiply_add(Math (&sums)[2], double top, double bottom, double b) {
-#if __CUDA_ARCH__ >= 900
-    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+d"(sums[0].re), "+d"(sums[1].re), "+d"(sums[0].im), "+d"(sums[1].im)
-        : "d"(top), "d"(bottom), "d"(b));
-#endif
+// By the sign bit, since a subtraction would take its turn on the float64 units.
+DEVICE double negated_if(bool wanted, double x) {
+    return wanted ? __hiloint2double(__double2hiint(x) ^ 0x80000000, __double2loint(x)) : x;
 }
+
+// Four complex terms of an 8 x 8 tile as one real 16 x 8 x 8 product: (re; im) += (a.re, -a.im; a.im, a.re) * (b.re; b.im).
+DEVICE void multiply_add(Math (&sums)[2], Math a, Math b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+d"(sums[0].re), "+d"(sums[1].re), "+d"(sums[0].im), "+d"(sums[1].im)
+        : "d"(a.re), "d"(negated_if(CONJUGATES_A, a.im)), "d"(negated_if(CONJUGATES_A == CONJUGATES_B, a.im)),
+          "d"(negated_if(CONJUGATES_B, a.re)), "d"(b.re), "d"(b.im));
+}
+#else
+DEVICE void multiply_add(Math (&sums)[1], Math a, Math b) { multiply_add(sums[0], a, b); }
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) deep(const Arguments args) {
@@ -54,52 +63,49 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) deep(const 
     const Math* const a = args.a + outer * args.stride[0][0] + inner * args.stride[0][1];
     const Math* const b = args.b + outer * args.stride[1][0] + inner * args.stride[1][1];
     Math* const d = args.d + outer * args.stride[2][0] + inner * args.stride[2][1];
-    const auto fetch_slab = [&](i64 first) {
-        Math* const stage = (Math*)memory + first / SLAB % 2 * STAGE;
-        fetch<M, A_ROW, A_STEP>(stage, a + first * A_STEP, args.k - first);
-        fetch<N, B_ROW, B_STEP>(stage + A_ROWS * PITCH, b + first * B_STEP, args.k - first);
+    const int slabs = (args.k + SLAB - 1) / SLAB;
+    const auto fetch_slab = [&](int slab, int turn) {
+        Math* const stage = (Math*)memory + slab % STAGES * STAGE;
+        const i64 first = slab * (i64)SLAB;
+        if (slab >= slabs) return;
+        fetch<M, A_ROW, A_STEP>(stage, a + first * A_STEP, args.k - first, turn);
+        fetch<N, B_ROW, B_STEP>(stage + A_ROWS * PITCH, b + first * B_STEP, args.k - first, turn);
     };
 
     const int worker = TENSOR_CORES ? threadIdx.x / 32 : threadIdx.x, lane = TENSOR_CORES ? threadIdx.x % 32 : 0;
     // Each row of warps is turned by one, so that those with an extra column of tiles use different tensor cores.
     const int row = worker / ACROSS * SIDE + lane / 4, column = (worker + TENSOR_CORES * (worker / ACROSS)) % ACROSS * SIDE;
     const auto has_column = [&](int j) { return !TENSOR_CORES || (j + 1) * ACROSS * SIDE <= B_ROWS || column + j * ACROSS * SIDE < B_ROWS; };
-    const bool works = worker < DOWN * ACROSS;
+    const bool works = TENSOR_CORES || worker < DOWN * ACROSS;
     Math sums[TM][TN][TENSOR_CORES ? 2 : 1] = {};
 
-    fetch_slab(0);
-    for (i64 first = 0; first < args.k; first += SLAB) {
-        await_copies();  // also: every thread is done with the other stage
-        if (first + SLAB < args.k) fetch_slab(first + SLAB);
-        if (!works) continue;
-        const Math* const stage = (Math*)memory + first / SLAB % 2 * STAGE + lane % 4;
-#pragma unroll 4
-        for (int p = 0; p < SLAB; p += TENSOR_CORES ? 4 : 1) {
+    for (int slab = 0; slab < STAGES - 1; ++slab) {
+#pragma unroll
+        for (int turn = 0; turn < FETCH_TURNS; ++turn) fetch_slab(slab, turn);
+        end_copy_group();
+    }
+    for (int slab = 0; slab < slabs; ++slab) {
+        await_copies<STAGES - 2>();  // also: every thread is done with the stage that is filled next
+        const Math* const stage = (Math*)memory + slab % STAGES * STAGE + lane % 4;
+        fetch_slab(slab + STAGES - 1, 0);
+        constexpr int UNROLLED = TENSOR_CORES ? TURNS : 4;
+#pragma unroll UNROLLED
+        for (int turn = 0; turn < TURNS; ++turn) {
+            if (0 < turn && turn < FETCH_TURNS) fetch_slab(slab + STAGES - 1, turn);
+            if (!works) continue;
             Math x[TM], y[TN];
 #pragma unroll
-            for (int i = 0; i < TM; ++i) x[i] = stage[(row + i * DOWN * SIDE) * PITCH + p];
+            for (int i = 0; i < TM; ++i) x[i] = stage[(row + i * DOWN * SIDE) * PITCH + turn * TERMS_PER_TURN];
 #pragma unroll
             for (int j = 0; j < TN; ++j)
-                if (has_column(j)) y[j] = stage[(A_ROWS + column + lane / 4 + j * ACROSS * SIDE) * PITCH + p];
-#if TENSOR_CORES
+                if (has_column(j)) y[j] = stage[(A_ROWS + column + lane / 4 + j * ACROSS * SIDE) * PITCH + turn * TERMS_PER_TURN];
 #pragma unroll
             for (int j = 0; j < TN; ++j)
-                if (has_column(j)) {
-                    const Math v = conjugate(y[j], CONJUGATES_B);
 #pragma unroll
-                    for (int i = 0; i < 2 * TM; ++i) {
-                        const Math u = conjugate(x[i % TM], CONJUGATES_A);
-                        if (i < TM) tile_multiply_add(sums[i][j], u.re, u.im, v.re);
-                        else tile_multiply_add(sums[i - TM][j], -u.im, u.re, v.im);
-                    }
-                }
-#else
-#pragma unroll
-            for (int i = 0; i < TM; ++i)
-#pragma unroll
-                for (int j = 0; j < TN; ++j) multiply_add(sums[i][j][0], x[i], y[j]);
-#endif
+                for (int i = 0; i < TM; ++i)
+                    if (has_column(j)) multiply_add(sums[i][j], x[i], y[j]);
         }
+        end_copy_group();
     }
 
 #pragma unroll

@@ -50,7 +50,8 @@ def _warp_grid(m: int, n: int) -> dict[str, int]:
     rows, columns = -(-m // 8), -(-n // 8)
     down = -(-rows // 3)
     grid = {"TM": -(-rows // down), "TN": -(-columns // 4), "DOWN": down, "ACROSS": 4, "THREADS": 128 * down}
-    slab = 32 // blocks_per_sm(grid["THREADS"])
+    slab = 32 // blocks_per_sm(grid["THREADS"])  # the longest that fits, since each costs a barrier
+    grid |= {"STAGES": 2, "FETCH_TURNS": slab * 3 // 16}
     # The pitch keeps the rows that a warp reads at once in different banks.
     return grid | {"A_ROWS": 8 * down * grid["TM"], "B_ROWS": 8 * columns, "SLAB": slab, "PITCH": slab + 4}
 
@@ -60,7 +61,14 @@ def _thread_grid(m: int, n: int) -> dict[str, int]:
         down, across = -(-m // rows), -(-n // columns)
         threads = max(128, -(-down * across // 32) * 32)
         tiles = {"TM": rows, "TN": columns, "DOWN": down, "ACROSS": across, "THREADS": threads}
-        return tiles | {"A_ROWS": down * rows, "B_ROWS": across * columns, "SLAB": 32, "PITCH": 33}
+        return tiles | {
+            "A_ROWS": down * rows,
+            "B_ROWS": across * columns,
+            "SLAB": 32,
+            "PITCH": 33,
+            "STAGES": 2,
+            "FETCH_TURNS": 1,
+        }
 
     def instructions(each: dict[str, int]) -> int:
         return each["THREADS"] * (4 * each["TM"] * each["TN"] + 2 * (each["TM"] + each["TN"]))
@@ -81,5 +89,5 @@ def design(product: Multiply) -> Source:
     constants |= {"CONJUGATES_A": product.a.conjugated, "CONJUGATES_B": product.b.conjugated}
     for names, ref in (("A_ROW A_STEP", product.a), ("B_STEP B_ROW", product.b), ("D_ROW D_COLUMN", product.target)):
         constants |= dict(zip(names.split(), ref.view.strides[-2:]))
-    shared_bytes = 2 * (constants["A_ROWS"] + constants["B_ROWS"]) * constants["PITCH"] * type_.size
+    shared_bytes = constants["STAGES"] * (constants["A_ROWS"] + constants["B_ROWS"]) * constants["PITCH"] * type_.size
     return Source(specialised("deep.cu", {"Math": type_}, constants), "deep", constants["THREADS"], shared_bytes)

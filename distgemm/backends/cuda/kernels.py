@@ -13,8 +13,10 @@ from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
 from distgemm.model.operations import Copy, Finish, Multiply, Queue
 from distgemm.model.options import GemmAlgo
-from distgemm.model.rules import CublasRules, Packing, Rules
+from distgemm.model.rules import CublasRules, Packing, Rules, batch_strides
 from distgemm.runtime.protocols import Brief, Launch
+
+_TILE = 128
 
 
 class ProductKernel(Protocol):
@@ -64,7 +66,13 @@ class CudaKernels:
         return self._kernel_for(product) is not None
 
     def keeps_batch(self, product: Multiply) -> bool:
-        return bool(self._own) and self._own[0].applies(product)
+        if self._own and self._own[0].applies(product):
+            return True
+        # Folding gains by filling tiles, and matrices that fill theirs already can only lose by it.
+        *batch, m, n, _ = product.extents
+        sides = [side for side, shared in ((m, product.b), (n, product.a)) if 0 in batch_strides(shared)]
+        is_full = all(-(-side // _TILE) * _TILE <= 1.15 * side for side in sides)
+        return len(batch) == 1 and bool(sides) and is_full and self._library.applies(product)
 
     def k_parts(self, product: Multiply) -> int:
         if not self._own:

@@ -14,10 +14,16 @@ template <int BYTES> DEVICE void copy_async(void* target, const void* source) {
         *(Bytes<BYTES>*)target = *(const Bytes<BYTES>*)source;
 }
 
-// Afterwards every thread of the block sees every thread's copies.
-DEVICE void await_copies() {
+DEVICE void end_copy_group() {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Afterwards every thread of the block sees every thread's groups of copies, but for the latest PENDING.
+template <int PENDING> DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
     __syncthreads();
 }

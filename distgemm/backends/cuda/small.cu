@@ -58,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) small(const Arguments args
     const int matrices = min((i64)GROUP, args.batch - first);
     fetch<GeometryA>(a, args.a + first * A_GLOBAL_MATRIX, matrices);
     fetch<GeometryB>(b, args.b + first * B_GLOBAL_MATRIX, matrices);
-    await_copies();
+    end_copy_group();
+    await_copies<0>();
 
     // A thread's rows and columns are interleaved with its neighbours', which spreads them over the banks.
     constexpr int DOWN = (M + TM - 1) / TM, ACROSS = (N + TN - 1) / TN;
