@@ -42,7 +42,8 @@ def hardware(section):
     from nvmath.bindings import cublasLt
 
     version = ".".join(str(cublasLt.get_version() // unit % 100) for unit in (10000, 100))
-    return f"one {torch.cuda.get_device_name()} with cuBLAS {version}, PyTorch {torch.__version__} and {os.cpu_count()} host cores"
+    software = f"cuBLAS {version}, PyTorch {torch.__version__}"
+    return f"one {torch.cuda.get_device_name()} with {software} and {os.cpu_count()} host cores"
 
 
 def on_two_ranks(name):

@@ -1,6 +1,7 @@
 """The public functions. Every rank of the communicator makes each call."""
 
 from collections.abc import Mapping
+from copy import copy
 from types import TracebackType
 from typing import Any, Self
 
@@ -76,7 +77,8 @@ def gemm(
     keywords = Keywords(a_layout, b_layout, c_layout, out_layout, options, split, desc, is_gemm=True)
     alpha, beta = getattr(desc, "alpha", 1), getattr(desc, "beta", 0)
     arrays = a, b, *_c_and_d(c, d, beta), bias, a_scale, b_scale, d_scale
-    return dispatcher.call(dispatcher.one_shots, keywords, arrays, alpha, beta, stream)
+    dispatcher.call(dispatcher.one_shots, keywords, arrays, alpha, beta, stream)
+    return c if d is None else d
 
 
 def _c_and_d(c: Any, d: Any, beta: Any) -> tuple[Any, Any]:
@@ -101,8 +103,11 @@ class _Planned:
     ) -> None:
         self._dispatcher = context_for(comm, arrays[0])._dispatcher
         self._shelf = self._dispatcher.prepare(keywords, arrays, alpha, beta)
-        self._alpha, self._beta, self._stream = alpha, beta, stream
-        self._scales = [scale if is_host_scalar(scale) else None for scale in arrays[-3:]]
+        self._alpha, self._beta, self._stream = copy(alpha), copy(beta), stream
+        assert self._shelf.latest and self._shelf.latest.problem
+        if beta is None and "c" in self._shelf.latest.problem.extras:
+            self._beta = 1  # so that a call which forgets c is an error
+        self._scales = [complex(scale) if is_host_scalar(scale) else None for scale in arrays[-3:]]
         self._has_scales = any(scale is not None for scale in self._scales)
         self._closed = False
 
@@ -184,7 +189,8 @@ class GemmPlan(_Planned):
     ) -> Any:
         """Multiplies buffers of the planned types. Alpha and beta default to the descriptor's."""
         beta = self._beta if beta is None else beta
-        return self._run((a, b, *_c_and_d(c, d, beta), bias), (a_scale, b_scale, d_scale), alpha, beta, stream)
+        self._run((a, b, *_c_and_d(c, d, beta), bias), (a_scale, b_scale, d_scale), alpha, beta, stream)
+        return c if d is None else d
 
 
 def plan(

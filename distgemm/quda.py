@@ -13,6 +13,7 @@ from distgemm.model.descriptor import GemmDesc
 from distgemm.model.layouts import whole_number
 from distgemm.runtime.arrays import READERS
 from distgemm.runtime.context import context_for, local_context
+from distgemm.runtime.requests import as_scalar
 
 __all__ = ["QudaBLASParam", "blas_gemm"]
 
@@ -77,7 +78,11 @@ class QudaBLASParam:
 
         zero = [0] * (self.struct_size == 120)
         try:
-            scalars = [part for each in map(complex, (self.alpha, self.beta)) for part in (each.real, each.imag)]
+            scalars = [
+                part
+                for each in (as_scalar(self.alpha, "alpha"), as_scalar(self.beta, "beta"))
+                for part in (each.real, each.imag)
+            ]
             leading, trailing = numbers(_LEADING_FIELDS + _PLACE_FIELDS), numbers(_TRAILING_FIELDS)
             return _STRUCTS[self.struct_size].pack(self.struct_size, *zero, *leading, *scalars, *zero, *trailing)
         except (struct.error, TypeError) as error:
@@ -99,13 +104,13 @@ class QudaBLASParam:
         return cls(**fields, alpha=complex(*values[14:16]), beta=complex(*values[16:18]), struct_size=len(data))
 
 
-def _descriptor(param: QudaBLASParam, stride_unit: str | None) -> GemmDesc:
+def _descriptor(param: QudaBLASParam, stride_unit: str | None, has_layouts: bool) -> GemmDesc:
     if not isinstance(param, QudaBLASParam):
         raise ArgumentError(f"param is {param!r}; pass a QudaBLASParam")
     if stride_unit not in (None, "matrices", "elements"):
         raise ArgumentError(f"stride_unit is {stride_unit!r}; use 'matrices' or 'elements'")
     sizes = {f: whole_number(getattr(param, f), f, 1) for f in (*_LEADING_FIELDS[2:], "batch_count")}
-    places = {f: whole_number(getattr(param, f), f) for f in _PLACE_FIELDS}
+    places: dict[str, Any] = {f: whole_number(getattr(param, f), f) for f in _PLACE_FIELDS}
     trans_a, trans_b, data_type, order = map(param._letter, _ENUMS)
     if stride_unit != "elements":
         m, n, k = sizes["m"], sizes["n"], sizes["k"]
@@ -113,8 +118,14 @@ def _descriptor(param: QudaBLASParam, stride_unit: str | None) -> GemmDesc:
         sizes["batch_count"] = max(1, sizes["batch_count"] // max(1, *(places[f"{x}_stride"] for x in "abc")))
         for x, (rows, columns) in stored.items():
             matrix = sizes[f"ld{x}"] * (rows if order == "row" else columns)
-            places[f"{x}_stride"] = max(places[f"{x}_stride"], 1) * matrix
-    alpha, beta = (each.real if data_type in "SD" else each for each in map(complex, (param.alpha, param.beta)))
+            count = max(places[f"{x}_stride"], 1)
+            if count > 1 and has_layouts:
+                raise ArgumentError("with layouts, a stride of several matrices needs stride_unit='elements'")
+            places[f"{x}_stride"] = count * matrix if count > 1 else None  # None is one of this rank's own matrices
+    alpha, beta = (
+        each.real if data_type in "SD" else each
+        for each in (as_scalar(param.alpha, "alpha"), as_scalar(param.beta, "beta"))
+    )
     return GemmDesc(**sizes, **places, alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b, order=order)
 
 
@@ -128,9 +139,10 @@ def blas_gemm(
     and `batch_count` products run. Other keywords are those of `distgemm.gemm`.
     """
     context = local_context(a) if comm is None else context_for(comm, a)
+    has_layouts = any(name.endswith("_layout") for name in keywords)
 
     def check() -> None:
-        _descriptor(param, stride_unit)
+        _descriptor(param, stride_unit, has_layouts)
         letter = param._letter("data_type")
         for name, array in zip("abc", (a, b, c)):
             if array is not None and (dtype := READERS[type(array)](array)[0].dtype) != _DTYPES[letter]:
@@ -143,4 +155,4 @@ def blas_gemm(
             "the largest; pass stride_unit='matrices' to confirm, or 'elements' if they count elements",
             stacklevel=2,
         )
-    return gemm(_descriptor(param, stride_unit), a, b, c, comm=context, **keywords)
+    return gemm(_descriptor(param, stride_unit, has_layouts), a, b, c, comm=context, **keywords)

@@ -41,6 +41,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_context_flags(parser)
 
 
+def _type_letter(role: str) -> str:
+    """A bias or a scale in plain bytes is taken to have the result's type."""
+    return role if role in ("a", "b", "c") else "d"
+
+
 def _open(path: Path, role: str, declared: ElementType | None) -> Array:
     array = open_npy(path)
     is_bits = array.dtype.kind == "V" or (array.dtype == "uint8" and declared in el.FP8)
@@ -48,7 +53,7 @@ def _open(path: Path, role: str, declared: ElementType | None) -> Array:
         array = array.view(declared.dtype)
     elif is_bits:
         raise ArgumentError(
-            f"{path} holds plain bytes, as NumPy stores bfloat16 and fp8; name the type with --type-{role[0]}"
+            f"{path} holds plain bytes, as NumPy stores bfloat16 and fp8; name its type: --type-{_type_letter(role)}"
         )
     element_type(array.dtype, f"the type of {path}")
     if array.ndim < 2 and role in ("a", "b"):
@@ -74,7 +79,7 @@ def execute(options: argparse.Namespace) -> Report:
         def open_inputs() -> str:
             for role, path in named.items():
                 if isinstance(path, Path):
-                    files[role] = _open(path, role, getattr(options, f"type_{'d' if role == 'bias' else role}", None))
+                    files[role] = _open(path, role, getattr(options, f"type_{_type_letter(role)}"))
             return str({role: (array.shape, array.dtype.name) for role, array in files.items()})
 
         unanimous(team.share(open_inputs, "opening the inputs"), "what the files hold")

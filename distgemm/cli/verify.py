@@ -39,6 +39,8 @@ class Verdict(NamedTuple):
 def verify(
     team: Team, problem: Problem, inputs: Mapping[str, Piece], result: Piece, scalars: Mapping[str, Any]
 ) -> Verdict:
+    if 0 in problem.extents[:-1]:
+        return Verdict(0.0, None)
     with np.errstate(all="ignore"):
         error, excess = _Check(team, problem, inputs, scalars).against(result)
     errors, excesses = zip(*team.share(lambda: (error, excess), "verification"))

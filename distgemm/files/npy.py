@@ -1,5 +1,6 @@
 """NumPy's .npy files, of which each rank reads and writes only its own part."""
 
+import io
 import os
 import secrets
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from distgemm.model.indices import Region, Shape, lengths
 from distgemm.model.view import View, merge_axes
 from distgemm.runtime.team import Team
 
+_HEADER_BYTES = 16384  # more than NumPy accepts
 _WRITE_BYTES = 1 << 30  # Linux writes less than 2 GiB in one call
 
 
@@ -25,10 +27,12 @@ def open_npy(path: Path) -> NDArray[Any]:
     """The file as a read-only memory map, so that nothing is read before it is used."""
     try:
         with path.open("rb") as file:
-            version = npy.read_magic(file)
+            # NumPy writes float8_e5m2 with a code that it cannot read back.
+            head = io.BytesIO(file.read(_HEADER_BYTES).replace(b"'<f1'", b"'|V1'", 1))
+            version = npy.read_magic(head)
             read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-            shape, is_fortran, dtype = read_header(file)
-            offset, size = file.tell(), os.fstat(file.fileno()).st_size
+            shape, is_fortran, dtype = read_header(head)
+            offset, size = head.tell(), os.fstat(file.fileno()).st_size
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, TypeError, SyntaxError, TokenError) as error:
@@ -79,12 +83,12 @@ def create_npy(team: Team, path: Path, shape: Shape, dtype: np.dtype[Any]) -> It
     final = Path(os.path.realpath(path))
 
     def create() -> tuple[Path, int]:
-        temporary = final.with_name(f".{final.name}.{secrets.token_hex(4)}.part")
-        if final.exists() and not final.is_file():
-            raise ArgumentError(f"cannot write {path}: it is not a regular file")
+        temporary = final.with_name(f".{final.name[:50]}.{secrets.token_hex(4)}.part")
         # NumPy has no code for the types of ml_dtypes, so their bits are stored as plain bytes.
         description = dtype.str if dtype.isbuiltin == 1 else f"|V{dtype.itemsize}"
         with _failing_clearly(path, ArgumentError):
+            if final.exists() and not final.is_file():
+                raise ArgumentError(f"cannot write {path}: it is not a regular file")
             file = temporary.open("xb")
         created.append(temporary)
         with _failing_clearly(path), file:

@@ -60,6 +60,7 @@ class Call(NamedTuple):
     overlapping: tuple[str, ...] = ()  # inputs that share memory with `out`
     c_is_out: bool = False  # the same elements in the same places
     pinned: tuple[Layout, Any] | None = None  # the layout and dtype that a plan's result was given
+    stated_sizes: tuple[int, ...] | None = None  # a descriptor's global ones
 
     def form(self, role: str) -> ArrayForm | None:
         return self.forms[ROLES.index(role)]

@@ -33,7 +33,10 @@ _TYPICAL_CARD = {
 
 @dataclass(frozen=True)
 class TensorCoreCapabilities:
-    """A flag says that the tensor cores take the type. `peak_tflops` is for dense float16."""
+    """A flag says that the tensor cores take the type, as the CUDA Programming Guide lists them.
+
+    `peak_tflops` is for dense float16.
+    """
 
     wmma_supported: bool = False
     fp16_supported: bool = False

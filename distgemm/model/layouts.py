@@ -24,6 +24,8 @@ def whole_number(value: Any, what: str, least: int | None = 0) -> int:
         raise ArgumentError(f"{what} must be an integer, not {value!r}") from None
     if least is not None and number < least:
         raise ArgumentError(f"{what} must be at least {least}, not {number}")
+    if abs(number) >= 2**63:
+        raise ArgumentError(f"{what} is {number}, which does not fit 64 bits")
     return number
 
 

@@ -79,17 +79,21 @@ def resolve_precision(
     *,
     partial_result: bool = False,
     needs_fractions: bool = False,
+    may_wrap: bool = False,
 ) -> Precision:
     """`a` and `b` are the types after `type_a` and `type_b`.
 
-    `needs_fractions` says that the epilog has a scale or a GELU, which integer arithmetic cannot do.
+    `needs_fractions` says that the epilog has parts that integer arithmetic cannot do, and `may_wrap` that
+    integer sums may leave the range of int32.
     """
     compute = _compute_type(a, b, options)
+    d = out if options.type_d is None else element_type(options.type_d)
+    if may_wrap and options.compute_type is None and d and not d.is_integer and not partial_result:
+        compute = ComputeType.COMPUTE_64F  # only an integer result is known to wrap
     is_complex = a.is_complex or b.is_complex
     sums = _REAL_SUMS.get(compute, el.FLOAT32)
     sums = sums.complex if is_complex else sums
 
-    d = out if options.type_d is None else element_type(options.type_d)
     if out is not None and d is not out:
         raise ArgumentError(f"type_d is {d}, but `out` is {out}; leave type_d out or make them agree")
     if partial_result and d not in (None, sums):

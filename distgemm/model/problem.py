@@ -84,6 +84,7 @@ class _Reader:
                 values = [str(getattr(options, field.name)) for options in everyone]
                 unanimous(values, f"options.{field.name}")
         unanimous([call.settings.split for call in calls], "split")
+        unanimous([call.stated_sizes for call in calls], "the descriptor's m, n, k and batch_count")
         self.options = everyone[0]
         self.scalars = _common_scalars(calls)
         self.ndims = {role: self._matrix_axes(role) for role in "ab"}
@@ -161,15 +162,7 @@ class _Reader:
         if pins and out_type is None:
             out_type = element_type(pins[0][1])
         epilogue = self._epilogue(isinstance(layouts[0], Partial))
-        has_scales = self.scalars.has_scales or any(self._is_passed(f"{role}_scale") for role in "abd")
-        precision = resolve_precision(
-            a.type,
-            b.type,
-            out_type,
-            self.options,
-            partial_result=isinstance(layouts[0], Partial),
-            needs_fractions=has_scales or epilogue.activation == "gelu",
-        )
+        precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilogue)
 
         extras = self._extras(shape, extents, precision)
         with about("out"):
@@ -198,6 +191,27 @@ class _Reader:
             self.options,
             _forced_grid(self.calls[0].settings.split, len(self.calls)),
             c_is_out if "c" in extras else frozenset(),
+        )
+
+    def _precision(
+        self, a: Operand, b: Operand, out: ElementType | None, partial_result: bool, epilogue: Epilogue
+    ) -> Precision:
+        has_scales = self.scalars.has_scales or any(self._is_passed(f"{role}_scale") for role in "abd")
+        needs_fractions, may_wrap = has_scales or epilogue.activation == "gelu", False
+        if a.type.is_integer and b.type.is_integer:
+            addends = [form.dtype for call in self.calls for role in ("c", "bias") if (form := call.form(role))]
+            needs_fractions |= any("int" not in str(name) for name in (*addends, self.options.type_c or "int"))
+            # The addends of a Partial operand may add up to more than its type holds.
+            counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
+            may_wrap = a.distribution.shape[-1] * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
+        return resolve_precision(
+            a.type,
+            b.type,
+            out,
+            self.options,
+            partial_result=partial_result,
+            needs_fractions=needs_fractions,
+            may_wrap=may_wrap,
         )
 
     def _epilogue(self, partial_result: bool) -> Epilogue:

@@ -47,7 +47,9 @@ def build_relayout(calls: Sequence[Call], has_device: bool) -> Relayout:
             type_ = element_type(name, "its type")
         except UnsupportedError:
             if distribution.holding is Holding.ADDENDS:
-                raise
+                raise UnsupportedError(
+                    f"addends of {name} cannot be summed; use float64, int32 or a narrower type"
+                ) from None
             type_ = opaque_type(np.dtype(str(name)))
     source = Operand("a", distribution, local_refs("a", forms, type_, has_device), type_, type_)
 

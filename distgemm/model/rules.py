@@ -163,22 +163,20 @@ class CublasRules(Rules):
         # cuBLASLt's GELU is computed to about the accuracy of a half type.
         if epilogue.activation == "gelu" and target.type.size > 2:
             return False
-        if (bias := epilogue.bias) and not (call.swapped and bias.type is target.type and self._is_vector(bias)):
+        if (bias := epilogue.bias) and not (call.swapped and bias.type is target.type and self._is_vector(bias, -1)):
             return False
         scales = [ref for ref in (epilogue.a_scale, epilogue.b_scale) if ref]
         if scales and (packing.a not in el.FP8 or any(ref.type is not el.FLOAT32 for ref in scales)):
             return False
-        lengths = [ref.view.distinct().size for ref in scales]
-        if max(lengths, default=1) == 1:
+        if all(ref.view.distinct().size == 1 for ref in scales):
             return all(alignment(ref, self.alignments) >= VECTOR_BYTES for ref in scales)
-        is_single = prod(product.extents[:-3]) == 1
-        return is_single and lengths == list(product.extents[-3:-1]) and all(map(self._is_vector, scales))
+        return len(scales) == 2 and prod(product.extents[:-3]) == 1 and all(map(self._is_vector, scales, (-2, -1)))
 
-    def _is_vector(self, ref: Ref) -> bool:
-        """Whether the ref repeats one aligned, contiguous run."""
-        low, high = ref.view.span
-        is_dense = high - low == ref.view.distinct().size
-        return is_dense and not ref.conjugated and alignment(ref, self.alignments) >= VECTOR_BYTES
+    def _is_vector(self, ref: Ref, axis: int) -> bool:
+        """Whether the ref is one aligned, contiguous run along all of `axis`, repeated along the others."""
+        (low, high), length = ref.view.span, ref.view.shape[axis]
+        is_run = high - low == length and (length == 1 or ref.view.strides[axis] == 1)
+        return is_run and not ref.conjugated and alignment(ref, self.alignments) >= VECTOR_BYTES
 
 
 def _repays_realignment(product: Multiply) -> bool:

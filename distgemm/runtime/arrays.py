@@ -173,7 +173,7 @@ def allocate(form: ArrayForm, stream: int) -> tuple[Any, int]:
         with nullcontext() if is_current else _cupy_stream(stream):
             array = cupy.empty(shape, _cupy_dtype(form.dtype))
         return array, array.data.ptr
-    except MemoryError as error:
+    except (MemoryError, ValueError) as error:
         raise MemoryLimitError(
             f"no memory for a result of shape {shape} and type {form.dtype} ({error}); pass `out`, which may be "
             "a memory map, or choose an out_layout that divides it"
@@ -205,7 +205,10 @@ def _allocate_torch(form: ArrayForm, stream: int) -> tuple[Any, int]:
 
     dtype = getattr(torch, form.dtype)
     if form.device is None:
-        tensor = torch.empty(form.view.shape, dtype=dtype)
+        try:
+            tensor = torch.empty(form.view.shape, dtype=dtype, device="cpu")
+        except RuntimeError as error:
+            raise MemoryError(str(error).splitlines()[0]) from None
         return tensor, tensor.data_ptr()
     is_current = torch.cuda.current_stream().cuda_stream == stream
     other = None if is_current else torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()

@@ -94,11 +94,10 @@ class Dispatcher:
             frame.addresses[role] = addresses[place] + shift
         if compiled.new_array:
             result, frame.addresses["out"] = allocate(compiled.new_array, streams[0])
-        if executor.workspace_bytes:
-            executor.place_buffers(engine.reserve(executor.workspace_bytes))
+        buffers = executor.place_buffers(engine.reserve(executor.workspace_bytes)) if executor.has_buffers else None
         engine.begin(frame, streams)
         self._launch(executor)
-        engine.end(frame, known.blocking, (arrays, result), compiled.operand_bytes)
+        engine.end(frame, known.blocking, (arrays, result, buffers), compiled.operand_bytes)
         return result
 
     def _launch(self, executor: Executor) -> None:
@@ -160,6 +159,10 @@ class Dispatcher:
             del shelf.compiled[next(iter(shelf.compiled))]
         if arguments.scalars != compiled.scalars:
             compiled.set_scalars(arguments.scalars)
+        new_array = compiled.new_array
+        if new_array and new_array.library == "torch" and new_array.device is not None and stream is None:
+            # A rank that passed no tensor still gets one, which belongs on PyTorch's stream.
+            streams = self.engine.stream(None, list(dict.fromkeys(("torch", *arguments.request.libraries))))
         return task, arguments, streams, compiled
 
     def _agree(self, own: int, common: tuple[object, ...], error: Exception | None) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Executor:
         self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0)))
         self._workspace: int | None = None
         self._host_sizes = program.host_buffers
+        self.has_buffers = bool(self.workspace_bytes or self._host_sizes)
 
     def place_buffers(self, workspace: int) -> list[object]:
         """Points the frame at the workspace. Returns the host buffers, which last for one run."""

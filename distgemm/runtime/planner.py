@@ -25,7 +25,7 @@ from distgemm.partition.relayout import choose_chunk, lower_relayout
 from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.protocols import Brief, Engine, Kernels, Transport
-from distgemm.runtime.requests import Request
+from distgemm.runtime.requests import Request, as_scalar
 from distgemm.runtime.team import Team
 
 Scalars = tuple[complex, complex, complex]
@@ -66,6 +66,7 @@ def _rounded(value: complex, name: str, type_: ElementType) -> complex:
         if not abs(value) <= type_.largest or value != int(value.real):
             raise ArgumentError(f"{name} is {value}, but scale_type is int32; set scale_type='float64'")
         return int(value.real)
+    value = as_scalar(value, name)
     with np.errstate(all="ignore"):
         rounded: complex = type_.dtype.type(value).item()
     if (cmath.isfinite(value) and not cmath.isfinite(rounded)) or (value and not rounded):

@@ -77,6 +77,7 @@ class _Shaped:
             _check_against_plan(forms, task.planned, is_flat=task.desc is not None)
         self.settings, self.rank = task.settings, rank
         self.pinned = None if task.desc else task.pinned
+        self.stated_sizes = (task.desc.m, task.desc.n, task.desc.k, task.desc.batch_count) if task.desc else None
         if task.desc:
             self.settings, forms = describe(task.desc, task.settings, forms, rank, ranks)
         # An offset counts as part of the address, so that a loop over offsets needs only one plan.
@@ -128,7 +129,15 @@ class _Shaped:
                 c_is_out = True
             elif share_memory(out.view, out.itemsize, form.view, form.itemsize, distance):
                 overlapping.append(ROLES[place])
-        call = Call(self.settings, self.forms, ScalarKinds(*key[0]), tuple(overlapping), c_is_out, self.pinned)
+        call = Call(
+            self.settings,
+            self.forms,
+            ScalarKinds(*key[0]),
+            tuple(overlapping),
+            c_is_out,
+            self.pinned,
+            self.stated_sizes,
+        )
         libraries = dict.fromkeys(form.library for form in self.forms if form and _is_on_device(form))
         kinds = tuple(dict.fromkeys("dlpack" if is_foreign(library) else library for library in libraries))
         return Request(call, alignments, digest((self.rank, call, alignments), 16), kinds, self.shifts, self.windows)
@@ -162,7 +171,9 @@ def _check_locations(forms: Forms, engine: Engine) -> None:
 
 def _check_against_plan(forms: Forms, planned: Forms, is_flat: bool) -> None:
     for role, form, old in zip(ROLES, forms, planned):
-        if old and not form and role not in ("c", "out"):
+        if form and form.view.size and not old and role in ("a", "b"):
+            raise ArgumentError(f"{role} was None when the plan was made; make another plan")
+        if old and old.view.size and not form and role not in ("c", "out"):
             raise ArgumentError(f"{role} is missing; the plan was made with it, and keeps no operand")
         if form and old and (form.dtype != old.dtype or (not is_flat and form.view.shape != old.view.shape)):
             raise ArgumentError(
@@ -190,12 +201,12 @@ def _without_scalars(desc: GemmDesc) -> GemmDesc:
 
 
 def as_scalar(value: Any, name: str) -> complex:
-    if type(value) in (float, int):
-        return value  # type: ignore[no-any-return]
+    if type(value) is float or (type(value) is int and -(2**63) < value < 2**63):
+        return value
     try:
         number = complex(None if isinstance(value, str | bytes) else value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, RuntimeError):
-        raise ArgumentError(f"{name} must be a number, not {value!r}") from None
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise ArgumentError(f"{name} must be a number within the range of float64, not {value!r:.60}") from None
     return number if number.imag else number.real
 
 

@@ -47,6 +47,7 @@ ON_THE_LAST_RANK = [
     ({"a": SQUARE.astype(np.float32)}, "disagree on the type"),
     ({"b": None}, "passed None"),
     ({"alpha": "two"}, "alpha must be a number"),
+    ({"alpha": 10**400}, "alpha must be a number"),
     ({"alpha": -2}, "disagree on alpha"),
     ({"split": "q"}, "split is 'q'"),
     ({"split": "k"}, "disagree on split"),
@@ -100,6 +101,12 @@ def test_descriptors_that_do_not_fit(world):
     world.refuses(ArgumentError, "not a flat buffer", dg.gemm, desc, np.ones((8, 8))[:, :4], flat, c)
     world.refuses(ArgumentError, "pass a GemmDesc", dg.gemm, (4, 4, 4), flat, flat, c)
     world.refuses(ArgumentError, "neither c nor d", dg.gemm, desc, flat, flat, None)
+    if world.size > 1:
+        mine, root = (flat, flat, c) if world.rank == 0 else (None,) * 3, dg.Root()
+        layouts = {"a_layout": root, "b_layout": root, "out_layout": root}
+        world.refuses(
+            ArgumentError, "disagree on the descriptor", dg.gemm, GemmDesc(4, 4, 4 - world.rank % 2), *mine, **layouts
+        )
     world.equal(c, 9)
 
 

@@ -140,3 +140,10 @@ def test_a_tiny_imaginary_part_keeps_its_digits(world, dtype, batch, m, n, k):
     """Three real products in place of four would lose it."""
     a, b = np.full((batch, m, k), 1 + 2.0**-60 * 1j, dtype), np.full((batch, k, n), 3, dtype)
     world.equal(dg.matmul(world.put(a), world.put(b)), 3 * k * (1 + 2.0**-60 * 1j))
+
+
+def test_a_bias_that_repeats_one_value(world):
+    memory = world.put([5, *[np.nan] * 400], np.float32)
+    a, b = world.put(np.ones((1, 256)), np.float32), world.put(np.ones((200, 256, 1)), np.float32)
+    world.equal(dg.matmul(a, b, bias=memory[:1]), 261)  # the batch folds into n, but the bias does not grow
+    world.equal(dg.matmul(a, b[..., 0].T, bias=np.broadcast_to(memory[:1], 200)), 261)

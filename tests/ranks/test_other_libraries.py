@@ -60,3 +60,21 @@ def test_a_host_array_known_only_by_dlpack():
     out = np.full((24, 24), np.nan)
     dg.matmul(Exported(A.T), Exported(B), out=Exported(out))
     np.testing.assert_array_equal(out, A.T @ B)
+
+
+def test_a_result_ignores_pytorchs_default_device(torch, device):
+    a = torch.ones(3, 3, device=device)
+    with torch.device("meta"):
+        d = dg.matmul(a, a)
+    assert d.device == a.device and (d == 3).all()
+
+
+def test_repeated_calls_that_copy_c_first(world, torch, device):
+    a, c = torch.tensor(A, device=device), torch.zeros(24, 24, dtype=torch.float64, device=device)
+    rows = c.tensor_split(world.size)[world.rank]
+    with dg.plan(a, a, c, out=rows, c_layout=dg.Replicated(), out_layout=dg.Sharded(0)) as plan:
+        for _ in range(3):
+            c.copy_(a)
+            np.testing.assert_array_equal(
+                plan(a, a, c, out=rows).cpu(), np.array_split(A @ A + A, world.size)[world.rank]
+            )

@@ -26,6 +26,7 @@ def test_a_plan_is_reused_with_other_data_scalars_and_strides(world):
         world.equal(plan(world.put(A + 1), b, c, alpha=2, beta=-1), 2 * (A + 1) @ B - C)
         world.equal(plan(world.put(A.T.copy()).T if world.is_last else a, b, c, alpha=1, beta=0), A @ B)
         world.equal(plan(a, b, c, alpha=0, out=c), C)
+        world.refuses(dg.ArgumentError, "no rank passed c", plan, a, b)
         world.refuses(dg.ArgumentError, "the plan was made for", plan, a[: 16 - world.is_last], b, c)
     world.refuses(dg.ArgumentError, "closed", plan, a, b, c)
 
@@ -48,6 +49,15 @@ def test_a_plans_result_does_not_depend_on_passing_out(world):
         result = plan(a, b, bias=C[0])
         world.refuses(dg.ArgumentError, "bias is missing", plan, a, b)
     assert (result.shape, result.dtype) == (out.shape, out.dtype)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_plan_with_empty_pieces(world):
+    scale, first = np.array(2.0), world.rank == 0
+    with dg.plan(A if first else None if world.is_last else A[:0], B, a_layout=dg.Sharded(0), a_scale=scale) as plan:
+        scale[...] = 3
+        world.equal(plan(A if first else None, B), 2 * A @ B)
+        world.refuses(dg.ArgumentError, "was None when", plan, A if first or world.is_last else None, B)
 
 
 def test_a_planned_gemm_and_its_offsets(world):

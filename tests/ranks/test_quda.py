@@ -67,3 +67,11 @@ def test_bad_parameters(world):
     ]:
         param = QudaBLASParam(**ONE | (fields if world.is_last or "k" in fields else {}))
         world.refuses(dg.ArgumentError, pattern, blas_gemm, flat, flat, flat.copy(), param, comm=world.comm)
+
+
+def test_strides_count_this_ranks_own_matrices(world):
+    a, b = np.arange(12.0 * world.size).reshape(2, -1, 3), np.arange(12.0).reshape(2, 3, 2)
+    mine, c, rows = world.shard(a, 1), world.put(np.zeros(8)), dg.Sharded("m")
+    param = QudaBLASParam(m=2 * world.size, n=2, k=3, lda=3, ldb=2, ldc=2, batch_count=2, data_type="D")
+    blas_gemm(mine.copy(), world.put(b), c, param, comm=world.comm, a_layout=rows, out_layout=rows)
+    world.equal(c.reshape(2, 2, 2), to_host(mine) @ b)

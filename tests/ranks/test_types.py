@@ -171,3 +171,16 @@ def test_narrow_types_cross_the_wire_narrow(world):
     assert planned(BF16, {}, split="k") == 4
     assert planned(BF16, {"reduce_type": "bf16"}, split="k") == 2
     assert planned(np.float32, {"reduce_type": "float16"}, split="k") == 2
+
+
+def test_integer_products_add_floating_terms_unrounded(world):
+    one, fraction = world.put([[1]], np.int8), world.put([[0.4]])
+    world.equal(dg.matmul(one, one, fraction, beta=100), 41)
+    world.equal(dg.matmul(one, one, fraction, bias=fraction[0]), 2)
+
+
+def test_integer_sums_do_not_wrap_into_a_floating_result(world):
+    a = world.put(np.full((1, 300_000), 127), np.int8)
+    world.equal(
+        dg.matmul(a, a.T, a_scale=2.0**-10, options=dg.MatmulOptions(type_d="float64")), 127**2 * 300_000 / 1024
+    )

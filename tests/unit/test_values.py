@@ -10,6 +10,7 @@ import pytest
 
 import distgemm as dg
 from distgemm.backends.cuda import tuning_cache
+from distgemm.files.npy import open_npy
 from distgemm.model import elements as el
 from distgemm.model.indices import IndexSet
 from distgemm.model.machine import H100_NODES, load_machine
@@ -198,3 +199,9 @@ def test_only_separate_one_rank_jobs_are_refused():
         check_world(1, {"SLURM_STEP_NUM_TASKS": "4"})
     check_world(1, {"SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "4"})
     check_world(4, {"SLURM_STEP_NUM_TASKS": "4"})
+
+
+def test_an_fp8_file_as_numpy_writes_it(tmp_path):
+    values = np.arange(4).astype(el.E5M2.dtype)
+    np.save(tmp_path / "a.npy", values)
+    assert open_npy(tmp_path / "a.npy").tobytes() == values.tobytes()
