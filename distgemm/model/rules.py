@@ -122,13 +122,7 @@ class CublasRules(Rules):
             or any(stride < 0 for ref in (product.a, product.b, *product.results) for stride in ref.view.strides)
         ):
             return None
-        # cuBLAS's fast kernels for many matrix-vector products do not conjugate.
-        *batch, m, n, k = product.extents
-        if (
-            (product.a.conjugated or product.b.conjugated)
-            and min(m, n) == 1 < min(max(m, n), k) // 4
-            and prod(batch) > 8
-        ):
+        if _conjugates_a_vector_product_slowly(product):
             return None
         # Kernels for misaligned narrow outputs round before the bias and the activation, not after.
         is_fused_narrow = product.target.type.size == 2 and bool(product.epilogue.bias or product.epilogue.activation)
@@ -184,3 +178,12 @@ def _repays_realignment(product: Multiply) -> bool:
     m, n, k = product.extents[-3:]
     operations_per_element = m * n * k / (m * k + k * n + m * n)
     return operations_per_element >= 128 and prod(product.extents) >= 2**32
+
+
+def _conjugates_a_vector_product_slowly(product: Multiply) -> bool:
+    """cuBLAS's fast kernels for many matrix-vector products conjugate only a matrix that is contiguous along k."""
+    *batch, m, n, k = product.extents
+    if not min(m, n) == 1 < min(max(m, n), k) // 4 or prod(batch) <= 8:
+        return False
+    matrix, vector, k_axis = (product.a, product.b, -1) if n == 1 else (product.b, product.a, -2)
+    return vector.conjugated or (matrix.conjugated and matrix.view.strides[k_axis] != 1)

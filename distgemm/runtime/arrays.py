@@ -229,4 +229,7 @@ def hand_over(array: Any, library: str) -> Any:
     if library == _FOREIGN:
         return array
     namespace = importlib.import_module(library.removeprefix(_FOREIGN))
-    return namespace.asarray(array) if isinstance(array, np.ndarray) else namespace.from_dlpack(array)
+    if isinstance(array, np.ndarray) and array.dtype.kind == "V":
+        # NumPy exports none of the types of ml_dtypes, so an empty export only serves to find the host device.
+        return namespace.asarray(array, device=namespace.from_dlpack(np.empty(1, np.float32)).device)
+    return namespace.from_dlpack(array)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distgemm.errors import ArgumentError, CommunicationError, DistGemmError
+from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError
 from distgemm.model.call import OUT
 from distgemm.model.operands import unanimous
 from distgemm.runtime.arrays import allocate, hand_over, is_foreign
@@ -79,6 +79,11 @@ class Dispatcher:
                 if blocking and not shelf.serial:
                     self.trim()
                 return result
+            except MemoryLimitError:
+                # Memory has run short since planning, so the next call plans for what is left.
+                shelf.compiled.clear()
+                shelf.known.clear()
+                raise
             finally:
                 self.engine.leave(previous)
 

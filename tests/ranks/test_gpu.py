@@ -222,3 +222,23 @@ def test_the_current_torch_stream_is_followed(world, cupy, delay, alone):
             delay()
         a.fill_(1)
         assert (plan(a, b) == 64).all()
+
+
+def test_phases_are_named_for_a_profiler(world, cupy, monkeypatch):
+    names, push = [], cupy.cuda.nvtx.RangePush
+    monkeypatch.setenv("NVTX_INJECTION64_PATH", "")
+    monkeypatch.setattr(cupy.cuda.nvtx, "RangePush", lambda name: (names.append(name), push(name)))
+    a = np.ones((32, 32))
+    world.equal(dg.plan(a, a, split="m")(a, a), 32)
+    assert {"distgemm move a", "distgemm multiply", "distgemm move result"} <= set(names)
+
+
+def test_jax_arrays(alone, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    values = np.random.default_rng(0).integers(-3, 4, (9, 9))
+    for device, dtype in ((jax.devices()[0], np.float32), (jax.devices()[0], BF16), (jax.devices("cpu")[0], BF16)):
+        a = jax.device_put(values.astype(dtype), device)
+        d = dg.matmul(a, a)
+        assert isinstance(d, jax.Array) and (d.dtype, d.device) == (dtype, device)
+        np.testing.assert_array_equal(exact(np.asarray(d)), values @ values)
