@@ -1,5 +1,6 @@
 """Rows of results, and fair timing."""
 
+import random
 import time
 from dataclasses import dataclass, field
 from statistics import median
@@ -29,10 +30,10 @@ class Row:
 
 
 def race(contenders, measure, rounds):
-    """Each contender's median. They take turns, in alternating order, since hardware slows as it heats up."""
-    times = {name: [] for name in contenders}
-    for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+    """Each contender's median. They take turns in a shuffled order, since hardware slows as it heats up."""
+    times, order = {name: [] for name in contenders}, random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
             times[name].append(measure(contenders[name]))
     return {name: median(each) for name, each in times.items()}
 

@@ -25,7 +25,7 @@ def square():
                 "type": gpu.name_of(dtype),
             }
             contenders = {"distgemm": lambda: plan(a, b, out=d), **gpu.usual_peers(a, b, d)}
-            times = gpu.race_on_device(contenders, 5 if dtype.itemsize > 2 else 25)
+            times = gpu.race_on_device(contenders, 15 if dtype.itemsize > 2 else 31)
         yield against_best_peer(
             "square", f"{gpu.name_of(dtype)} 8192³", times, 0.97, flops=gpu.flops(dtype, N, N, N), facts=facts
         )

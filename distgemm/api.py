@@ -111,13 +111,14 @@ class _Planned:
         self._has_scales = any(scale is not None for scale in self._scales)
         self._closed = False
 
-    def _run(self, arrays: tuple[Any, ...], scales: tuple[Any, ...], alpha: Any, beta: Any, stream: Any) -> Any:
+    def _run(self, arrays: tuple[Any, ...], alpha: Any, beta: Any, stream: Any) -> Any:
         if self._closed:
             raise ArgumentError("the plan is closed; make another")
         if self._has_scales:
-            scales = tuple(planned if scale is None else scale for scale, planned in zip(scales, self._scales))
+            scales = (planned if given is None else given for given, planned in zip(arrays[-3:], self._scales))
+            arrays = *arrays[:-3], *scales
         alpha, stream = self._alpha if alpha is None else alpha, self._stream if stream is None else stream
-        return self._dispatcher.call(self._shelf, None, arrays + scales, alpha, beta, stream)
+        return self._dispatcher.call(self._shelf, None, arrays, alpha, beta, stream)
 
     @property
     def stats(self) -> Stats:
@@ -166,7 +167,7 @@ class Plan(_Planned):
     ) -> Any:
         """Multiplies arrays of the planned shapes and types. Scalars and the stream default to the plan's."""
         beta = self._beta if beta is None else beta
-        return self._run((a, b, c, out, bias), (a_scale, b_scale, d_scale), alpha, beta, stream)
+        return self._run((a, b, c, out, bias, a_scale, b_scale, d_scale), alpha, beta, stream)
 
 
 class GemmPlan(_Planned):
@@ -189,7 +190,7 @@ class GemmPlan(_Planned):
     ) -> Any:
         """Multiplies buffers of the planned types. Alpha and beta default to the descriptor's."""
         beta = self._beta if beta is None else beta
-        self._run((a, b, *_c_and_d(c, d, beta), bias), (a_scale, b_scale, d_scale), alpha, beta, stream)
+        self._run((a, b, *_c_and_d(c, d, beta), bias, a_scale, b_scale, d_scale), alpha, beta, stream)
         return c if d is None else d
 
 

@@ -126,19 +126,19 @@ class CublasRules(Rules):
             return None
         # Kernels for misaligned narrow outputs round before the bias and the activation, not after.
         is_fused_narrow = product.target.type.size == 2 and bool(product.epilogue.bias or product.epilogue.activation)
-        strict = packing.k_fastest or is_fused_narrow or (packing.pads_extents and _repays_realignment(product))
         for call in blas_calls(product):
             if packing.k_fastest and (call.left.op, call.right.op) != ("T", "N"):
                 continue
-            if strict and not all(map(self._is_aligned, (call.left, call.right, call.d))):
-                continue
-            if self._fuses(product, call, packing, strict):
+            aligned = min(map(self._alignment, (call.left, call.right, call.d)))
+            strict = (
+                packing.k_fastest or is_fused_narrow or (packing.pads_extents and _repays_realignment(product, aligned))
+            )
+            if (aligned >= VECTOR_BYTES or not strict) and self._fuses(product, call, packing, strict):
                 return call
         return None
 
-    def _is_aligned(self, matrix: Matrix) -> bool:
-        strides = matrix.ld, matrix.rows, *batch_strides(matrix.ref)
-        return alignment(matrix.ref, self.alignments, *strides) >= VECTOR_BYTES
+    def _alignment(self, matrix: Matrix) -> int:
+        return alignment(matrix.ref, self.alignments, matrix.ld, matrix.rows, *batch_strides(matrix.ref))
 
     def _fuses(self, product: Multiply, call: BlasCall, packing: Packing, strict: bool) -> bool:
         epilogue, target = product.epilogue, product.target
@@ -150,7 +150,7 @@ class CublasRules(Rules):
             return False
         if epilogue.c:
             c = as_matrix(epilogue.c, call.swapped, "N")
-            if not c or c.ref.type is not target.type or (strict and not self._is_aligned(c)):
+            if not c or c.ref.type is not target.type or (strict and self._alignment(c) < VECTOR_BYTES):
                 return False
         if (epilogue.bias or epilogue.activation) and target.type.is_complex:
             return False
@@ -173,11 +173,13 @@ class CublasRules(Rules):
         return is_run and not ref.conjugated and alignment(ref, self.alignments) >= VECTOR_BYTES
 
 
-def _repays_realignment(product: Multiply) -> bool:
-    """Whether padded copies cost less than the slow kernels that misaligned narrow operands get."""
+def _repays_realignment(product: Multiply, aligned: int) -> bool:
+    """Whether padded copies and their launches cost less than the slow kernels for this alignment, on an H100."""
     m, n, k = product.extents[-3:]
-    operations_per_element = m * n * k / (m * k + k * n + m * n)
-    return operations_per_element >= 128 and prod(product.extents) >= 2**32
+    terms_per_element, terms = m * n * k / (m * k + k * n + m * n), prod(product.extents)
+    if aligned <= 2:
+        return terms_per_element >= 190 and terms >= 6e9
+    return terms_per_element >= 800 and terms >= 3e10
 
 
 def _conjugates_a_vector_product_slowly(product: Multiply) -> bool:

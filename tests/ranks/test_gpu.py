@@ -125,7 +125,7 @@ def test_a_plain_product_allocates_only_the_kernels_workspace(cupy, alone, dtype
 @pytest.mark.parametrize("limit", [None, 24 << 20])
 def test_large_misaligned_operands(world, limit_memory, alone, dtype, limit):
     limit_memory(limit)
-    m, n, k = 1801, 1795, 1803
+    m, n, k = 1901, 1895, 1903
     a, b = (np.random.default_rng(count).integers(-1, 2, count).astype(dtype) for count in (m * k + 1, k * n))
     options = dg.MatmulOptions(
         type_a=dtype, type_b=dtype, compute_type="32f_fast_tf32" if dtype is np.float32 else None

@@ -24,7 +24,7 @@ def force(monkeypatch, kernel):
         )
     monkeypatch.setattr("distgemm.backends.cuda.deep_design.SHORTEST_K", 128)
     if kernel == "realigned":
-        monkeypatch.setattr("distgemm.model.rules._repays_realignment", lambda product: True)
+        monkeypatch.setattr("distgemm.model.rules._repays_realignment", lambda product, aligned: True)
 
 
 def random_product(world, seed, dtype, extents, batch, plain=False):
@@ -62,6 +62,12 @@ def test_small_matrices(world, monkeypatch, kernel, seed):
     extents = random.choice([1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32], 3).tolist()
     stats = random_product(world, seed, TYPES[seed % 6], extents, int(random.choice([2, 37, 523])))
     assert stats.kernel == ("numpy" if not world.on_gpu else "small" if kernel == "small" else "cublaslt")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_many_thin_matrices(world, seed):
+    extents = [(61, 69, 1), (1, 44, 20), (3, 2, 300), (200, 5, 7)][seed % 4]
+    random_product(world, seed, TYPES[seed % 6], extents, 301)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,6 +1,6 @@
 """Strided-batched products through cuBLASLt, on the memory where the operands lie."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -208,29 +208,23 @@ class Descriptors:
             lt.matmul_preference_destroy(preference)
         return [_candidate(result) for result in results[: count[0]] if not result["state"]]
 
-    def run(self, algo: int, workspace: int, workspace_bytes: int, pointers: Sequence[int], stream: int) -> None:
-        """`pointers` go with the signature's operands. Without C, its pointer is D's."""
-        for slot, attribute in self._vectors:
-            self._set(attribute, pointers[slot], np.uint64)
-        left, right, c, d = self._layouts
-        lt.matmul(
+    def runner(self, candidate: Candidate) -> Callable[..., None]:
+        """A function of the stream, the workspace and a pointer for each operand. Without C, its pointer is D's."""
+        matmul, handle, operation, alpha, beta = (
+            lt.matmul,
             self._handle.pointer,
             self._operation,
             self._alpha,
-            pointers[0],
-            left,
-            pointers[1],
-            right,
             self._beta,
-            pointers[2],
-            c,
-            pointers[3],
-            d,
-            algo,
-            workspace,
-            workspace_bytes,
-            stream,
         )
+        (left, right, c, d), algo, size = self._layouts, candidate.algo.ctypes.data, candidate.workspace
+
+        def run(stream: int, workspace: int, x: int, y: int, z: int, out: int, *vectors: int) -> None:
+            for slot, attribute in self._vectors:
+                self._set(attribute, vectors[slot - 4], np.uint64)
+            matmul(handle, operation, alpha, x, left, y, right, beta, z, c, out, d, algo, workspace, size, stream)
+
+        return run
 
 
 def _is_suspect(candidate: Candidate) -> bool:

@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import Any
 
 import cupy
-from cupy.cuda import nvtx, runtime
+from cupy.cuda import get_current_stream, nvtx, runtime
 
 from distgemm.backends.cuda import cublaslt
 from distgemm.backends.cuda.card import current_card
@@ -85,21 +85,23 @@ class CudaEngine:
             runtime.setDevice(previous)
 
     def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
-        if stream is None:
-            current = [_current_stream(library) for library in libraries or ("cupy",)]
-        else:
+        if stream is not None:
             # CuPy imports foreign arrays, and orders them before its own current stream.
-            current = [stream, *(_current_stream(library) for library in libraries if library == "dlpack")]
-        return [*map(_handle_of, current)]
+            return [_handle_of(stream), *(_current_stream(library) for library in libraries if library == "dlpack")]
+        if len(libraries) > 1:
+            return [*map(_current_stream, libraries)]
+        return [_current_stream(libraries[0] if libraries else "cupy")]
 
     def begin(self, frame: Frame, streams: Sequence[int]) -> None:
         stream = streams[0]
         if not frame.streams:
             frame.streams.update((queue, side.ptr) for queue, side in self._side_streams.items())
         frame.streams[_COMPUTE] = stream
-        self._pending.continue_on(stream)
-        for other in streams[1:]:
-            self._marker.record(other).delay(stream)
+        if stream or self._pending.stream:
+            self._pending.continue_on(stream)
+        if len(streams) > 1:
+            for other in streams[1:]:
+                self._marker.record(other).delay(stream)
 
     def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
         if blocking:
@@ -204,8 +206,11 @@ class CudaEngine:
         self._side_streams.clear()
 
 
-def _current_stream(library: str) -> Any:
-    return sys.modules["torch"].cuda.current_stream() if library == "torch" else cupy.cuda.get_current_stream()
+def _current_stream(library: str) -> int:
+    handle: int = (
+        sys.modules["torch"].cuda.current_stream().cuda_stream if library == "torch" else get_current_stream().ptr
+    )
+    return handle
 
 
 def _handle_of(stream: Any) -> int:

@@ -86,23 +86,19 @@ class LibraryKernel:
     def _bind_calls(self, product: Multiply, descriptors: Descriptors | None, calls: Calls) -> Launch:
         assert descriptors is not None
         candidate = self._choose(descriptors)
-        run, scalars, algo, workspace = (
-            descriptors.run,
-            descriptors.scalars,
-            candidate.algo.ctypes.data,
-            candidate.workspace,
-        )
+        run, scalars, queue = descriptors.runner(candidate), descriptors.scalars, Queue.COMPUTE
         is_scaled, has_c, accumulates = product.epilogue.scaled, product.epilogue.c is not None, int(product.accumulate)
-        self.workspace_bytes = max(self.workspace_bytes, workspace)
-        queue = Queue.COMPUTE
+        self.workspace_bytes = max(self.workspace_bytes, candidate.workspace)
+        needs_workspace = candidate.workspace > 0
 
         def launch(frame: Frame) -> None:
-            addresses, stream = frame.addresses, frame.streams[queue]
+            at = frame.addresses
+            stream, workspace = frame.streams[queue], at[KERNEL_BUFFER] if needs_workspace else 0
             wanted = frame.alpha if is_scaled else 1, frame.beta if has_c else accumulates
             if wanted != descriptors.scalars_set:
                 scalars[:] = descriptors.scalars_set = wanted
-            for places in calls:
-                pointers = [addresses[buffer] + offset for buffer, offset in places]
-                run(algo, addresses[KERNEL_BUFFER] if workspace else 0, workspace, pointers, stream)
+            for (a, i), (b, j), (c, p), (d, q), *vectors in calls:
+                more = [at[buffer] + offset for buffer, offset in vectors] if vectors else vectors
+                run(stream, workspace, at[a] + i, at[b] + j, at[c] + p, at[d] + q, *more)
 
         return launch

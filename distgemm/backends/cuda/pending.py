@@ -20,18 +20,18 @@ class PendingCalls:
         self._unmarked: list[Any] = []
         self._unmarked_bytes = 0
         self._spare_events: list[Event] = []
-        self._stream = 0
+        self.stream = 0
 
     def continue_on(self, stream: int) -> None:
-        if (stream != self._stream or stream == _PER_THREAD_STREAM) and (end := self.end()):
+        if (stream != self.stream or stream == _PER_THREAD_STREAM) and (end := self.end()):
             end.delay(stream)
-        self._stream = stream
+        self.stream = stream
 
     def add(self, operands: Any, nbytes: int) -> None:
         self._unmarked.append(operands)
         self._unmarked_bytes += nbytes
         is_due = len(self._unmarked) >= _CALLS_PER_EVENT or self._unmarked_bytes >= _BYTES_PER_EVENT
-        if is_due or self._stream != _DEFAULT_STREAM:
+        if is_due or self.stream != _DEFAULT_STREAM:
             self.end()
 
     def end(self) -> Event | None:
@@ -40,7 +40,7 @@ class PendingCalls:
             self._spare_events.append(self._marked.popleft()[0])
         if self._unmarked:
             event = self._spare_events.pop() if self._spare_events else Event()
-            self._marked.append((event.record(self._stream), self._unmarked))
+            self._marked.append((event.record(self.stream), self._unmarked))
             self._unmarked, self._unmarked_bytes = [], 0
         return self._marked[-1][0] if self._marked else None
 

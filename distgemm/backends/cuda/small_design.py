@@ -18,6 +18,7 @@ from distgemm.model.view import View
 THREADS = 128
 FEWEST_MATRICES = 256  # below this cuBLAS takes little more than a launch, and compiling would not pay
 _LARGEST_EXTENT = 32
+_MOST_TERMS_PER_ELEMENT = 12  # beyond this the kernel is bound by arithmetic, at which cuBLAS is better
 _GROUP_BYTES = 16 << 10  # small enough for many blocks on an SM, so that some load while others multiply
 _MOST_SHARED_BYTES = 60 << 10
 _ACCUMULATOR_BYTES = 256  # of one thread's tile
@@ -73,7 +74,14 @@ def is_fastest(product: Multiply) -> bool:
         return False
     if max(m, n, k) <= _LARGEST_EXTENT:
         return True
-    return 1 < min(m, n) <= 8 and max(m, n) <= 2 * _LARGEST_EXTENT and k <= 4 * _LARGEST_EXTENT
+    # Each block would load a shared operand anew, where a folded product loads it once.
+    shared = sum(size for size, ref in ((m * k, product.a), (k * n, product.b)) if not ref.view.strides[0])
+    elements = m * k + k * n + m * n
+    if 2 * shared > elements or m * n * k > _MOST_TERMS_PER_ELEMENT * elements:
+        return False
+    if product.a.type in _HALVES:  # here cuBLAS has tensor cores, at their best on multiples of 8
+        return k <= 24 or (k <= 64 and min(m, n) > 1 and any(extent % 8 for extent in (m, n, k)) and max(m, n) <= 96)
+    return k <= 48 or min(m, n) <= 8
 
 
 def shape_of(product: Multiply, alignments: Alignments) -> Shape:

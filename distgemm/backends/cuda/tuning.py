@@ -54,7 +54,7 @@ class _Trial:
 
     def __init__(self, descriptors: Descriptors, room: int) -> None:
         self.descriptors, signature = descriptors, descriptors.signature
-        self.workspace_bytes = max(each.workspace for each in descriptors.candidates)
+        workspace_bytes = max(each.workspace for each in descriptors.candidates)
         self.counts = [
             each.batch_stride * (signature.batch - 1) + each.ld * (each.columns - 1) + each.rows if each else 0
             for each in signature.operands
@@ -63,7 +63,7 @@ class _Trial:
             aligned(n * each.type.size) + BUFFER_ALIGNMENT if each else 0
             for n, each in zip(self.counts, signature.operands)
         ]
-        if (need := sum(sizes) + self.workspace_bytes) > room:
+        if (need := sum(sizes) + workspace_bytes) > room:
             raise MemoryLimitError(
                 f"autotune needs {need} bytes for scratch operands, but the limit is {room}; raise memory_limit, "
                 "or use algo='default'"
@@ -80,13 +80,14 @@ class _Trial:
         self.pointers[2] = self.pointers[2 if has_c else 3]
         descriptors.scalars[:] = 1, has_c
 
-    def _run(self, candidate: Candidate) -> None:
-        self.descriptors.run(candidate.algo.ctypes.data, self.workspace, self.workspace_bytes, self.pointers, _STREAM)
+    def _run(self, candidate: Candidate, repeats: int = 1) -> None:
+        run = self.descriptors.runner(candidate)
+        for _ in range(repeats):
+            run(_STREAM, self.workspace, *self.pointers)
 
     def _milliseconds(self, candidate: Candidate, repeats: int) -> float:
         start = Event(runtime.eventDefault).record(_STREAM)
-        for _ in range(repeats):
-            self._run(candidate)
+        self._run(candidate, repeats)
         stop = Event(runtime.eventDefault).record(_STREAM)
         stop.synchronize()
         return float(runtime.eventElapsedTime(start.handle, stop.handle)) / repeats
