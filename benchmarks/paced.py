@@ -16,7 +16,7 @@ from benchmarks.harness import Row, race, wall_seconds
 from distgemm.model.call import ScalarKinds, checked_settings
 from distgemm.model.elements import BFLOAT16
 from distgemm.model.operations import Exchange, received_bytes
-from distgemm.model.problem import build_problem
+from distgemm.model.reading import build_problem
 from distgemm.partition.bills import Site
 from distgemm.partition.dry_run import imagined_calls
 from distgemm.partition.explain import format_grid

@@ -45,7 +45,7 @@ def _dry_run(options: argparse.Namespace, ranks: int) -> DryRun:
     settings = flags.settings_of(options, ranks)
     arrays = flags.generated_arrays(options, precision_of(options.dtype, options.dtype, settings).d)
     a_scale, b_scale, gain = (1 if (each := getattr(options, name)) is None else each for name in flags.SCALES)
-    alpha, has_scales = (options.alpha * a_scale * b_scale, any(getattr(options, name) for name in flags.SCALES))
+    alpha, has_scales = options.alpha * a_scale * b_scale, any(getattr(options, name) for name in flags.SCALES)
     scalars = ScalarKinds(alpha == 0, alpha == 1, not options.beta, gain == 1, has_scales)
     calls = imagined_calls(arrays, settings, scalars, ranks, machine.has_device and options.operands == "device")
     return dry_run(calls, machine, limit)

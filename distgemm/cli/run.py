@@ -20,8 +20,8 @@ from distgemm.model.elements import ElementType, element_type
 from distgemm.model.indices import Shape
 from distgemm.model.layouts import Layout, Replicated, Root, Sharded
 from distgemm.model.operands import about, unanimous
-from distgemm.model.problem import build_problem
 from distgemm.model.quantities import format_bytes, parse_scalar
+from distgemm.model.reading import build_problem
 from distgemm.partition.dry_run import distribution_of, imagined_calls
 from distgemm.runtime.context import Context
 

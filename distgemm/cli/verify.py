@@ -97,13 +97,13 @@ class _Check:
     ) -> tuple[Array, Array]:
         """This rank's addends of M·vectors, and of each row's sum of |M|²·weights."""
         added = self.ndim - array.ndim
-        array, shape, members = (array[(None,) * added], (1,) * added + shape, [np.zeros(1, int)] * added + members)
+        array, shape, members = array[(None,) * added], (1,) * added + shape, [np.zeros(1, int)] * added + members
         rows = (*np.broadcast_shapes(shape[:-2], vectors.shape[:-2]), shape[-2])
         products, squares = np.zeros((*rows, vectors.shape[-1]), self.wide), np.zeros(rows, self.real)
 
         def multiply(box: tuple[Shape, Shape]) -> tuple[Any, Array, Array]:
             index = tuple(slice(start, start + n) for start, n in zip(*box))
-            block, (*batch, own_rows, columns) = (array[index], (each[part] for each, part in zip(members, index)))
+            block, (*batch, own_rows, columns) = array[index], (each[part] for each, part in zip(members, index))
             if rounded_to:
                 block, stored = np.empty(block.shape, rounded_to.dtype), block
                 store(block, rounded_to, stored)

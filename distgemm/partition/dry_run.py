@@ -15,8 +15,9 @@ from distgemm.model.indices import Shape
 from distgemm.model.layouts import Root
 from distgemm.model.machine import Machine
 from distgemm.model.operands import about
-from distgemm.model.problem import Problem, axis_names, build_problem
+from distgemm.model.problem import Problem, axis_names
 from distgemm.model.quantities import format_bytes
+from distgemm.model.reading import build_problem
 from distgemm.model.rules import CublasRules, NumpyRules
 from distgemm.model.view import View
 from distgemm.partition.bills import Site

@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 from math import prod
 
-from distgemm.model.indices import Region, Shape, intersect, lengths, volume
+from distgemm.model.indices import Region, Shape, lengths, volume
 from distgemm.model.operands import Operand
 from distgemm.model.operations import PLAIN, Epilogue, Finish, Multiply, Queue, Ref, Transfer
-from distgemm.model.picks import strided_pieces
 from distgemm.model.problem import Problem
-from distgemm.model.view import View
 from distgemm.partition.moves import Move
 from distgemm.partition.program import Builder, Held, Program
 from distgemm.partition.schedule import Conclusion, Schedule, Step, Stepper
+from distgemm.partition.stripes import into_stripes, stripes
 from distgemm.partition.transfers import Mover, fetch, own_piece, result_store, write_back
-
-NARROWEST_STRIPE = 64
 
 
 @dataclass
@@ -57,41 +54,6 @@ def _mark_crowded(program: Program) -> None:
                 follows_result = True
             elif latest is not None:
                 instructions[latest] = instructions[latest]._replace(is_crowded=True)
-
-
-def _stripes(store: Held, part: Region) -> View | None:
-    """`part` of the store as evenly spaced stripes of rows and of columns, if it is that and they are wide.
-
-    The view has two axes for each of the store's: the stripe, and the place in it.
-    """
-    if intersect(store.region, part) != part:
-        return None
-    ref, picks = store.select(part)
-    pieces = strided_pieces(ref.view, picks, View.dense(lengths(part)), None) or []
-    if len(pieces) != 1:
-        return None
-    counts, widths = pieces[0][0].shape[::2], pieces[0][0].shape[1::2]
-    is_wide = all(count == 1 or width >= NARROWEST_STRIPE for count, width in zip(counts, widths))
-    return pieces[0][0] if is_wide and prod(counts[:-2]) == 1 and 1 in counts[-2:] else None
-
-
-def _into_stripes(a: Ref, b: Ref, store: Held, part: Region, epilogue: Epilogue) -> Multiply:
-    """Stripes become batch axes, so that a chunk woven from every owner's slice is written where it belongs."""
-    striped = _stripes(store, part)
-    assert striped is not None
-    *_, down, height, across, width = striped.shape
-
-    def cut(ref: Ref, cuts_rows: bool, cuts_columns: bool) -> Ref:
-        *batch, rows, columns = ref.view.shape
-        *steps, row, column = ref.view.strides
-        shape = *batch, down, across, height if cuts_rows else rows, width if cuts_columns else columns
-        strides = *steps, height * row * cuts_rows, width * column * cuts_columns, row, column
-        return ref.seen_as(View(ref.view.offset, shape, strides))
-
-    end = len(striped.shape)
-    target = store.ref.seen_as(striped.permute([*range(1, end - 4, 2), end - 4, end - 2, end - 3, end - 1]))
-    refs = {name: cut(ref, True, True) for name, ref in epilogue.refs.items()}
-    return Multiply(cut(a, True, False), cut(b, False, True), target, epilogue.with_refs(refs))
 
 
 def _strided(held: Held | None, region: Region) -> Ref:
@@ -182,7 +144,7 @@ class _Lowering:
         if volume(here):
             is_direct = self.schedule.steps[-1] == 1 and self.problem.extents[-1] and not (plan.fold or plan.carry)
             in_store = store and (
-                store.view(here) or (is_direct and _stripes(store, here) and not self.stepper.is_partial)
+                store.view(here) or (is_direct and stripes(store, here) and not self.stepper.is_partial)
             )
             finished = store if in_store else self.builder.scratch(f"out.finished{slot}", d.type, here, d.order)
         return _Output(plan, zone, slot, store, finished)
@@ -210,7 +172,7 @@ class _Lowering:
             if target := output.finished.view(tile[:-1]):
                 product = Multiply(a, b, target, output.epilogue)
             else:
-                product = _into_stripes(a, b, output.finished, tile[:-1], output.epilogue)
+                product = into_stripes(a, b, output.finished, tile[:-1], output.epilogue)
             output.is_finished = True
         else:
             product = Multiply(a, b, _strided(self._sums(output), tile[:-1]), accumulate=output.has_sums)

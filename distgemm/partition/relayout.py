@@ -21,7 +21,7 @@ from distgemm.partition.transfers import fetch, own_piece, result_store, write_b
 
 
 def _moves(relayout: Relayout, chunk_elements: int) -> Iterator[Move]:
-    operand, source, target = (relayout.source, relayout.source.distribution, relayout.result.operand.distribution)
+    operand, source, target = relayout.source, relayout.source.distribution, relayout.result.operand.distribution
     if target.holding is Holding.ADDENDS:
         # What a rank holds is its addend already. Of replicas, one counts.
         first = np.arange(source.ranks) == 0

@@ -12,7 +12,8 @@ from distgemm.model.distribution import Counts, Holding
 from distgemm.model.elements import ElementType
 from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
-from distgemm.model.problem import Problem, build_problem
+from distgemm.model.problem import Problem
+from distgemm.model.reading import build_problem
 from distgemm.model.relayout import Relayout, build_relayout
 from distgemm.model.result import Result
 from distgemm.model.rules import Alignments
@@ -51,7 +52,7 @@ class Compiled:
 
     def set_scalars(self, scalars: Scalars) -> None:
         if self.problem:
-            frame, scale, finish = (self.executor.frame, self.problem.precision.scale, self.problem.precision.finish)
+            frame, scale, finish = self.executor.frame, self.problem.precision.scale, self.problem.precision.finish
             names = "alpha", "beta", "d_scale"
             frame.alpha, frame.beta, frame.gain = map(_rounded, scalars, names, (scale, scale, finish))
         self.scalars = scalars

@@ -63,7 +63,7 @@ def test_a_plan_with_empty_pieces(world):
 def test_a_planned_gemm_and_its_offsets(world):
     count = world.size
     desc = dg.GemmDesc(2, 2, 2, a_offset=3, lda=5, a_stride=11, b_stride=0, batch_count=count, alpha=2)
-    a, b, c = (world.put(np.arange(11.0 * count)), world.put([1, 0, 0, 1]), world.put(poisoned([4 * count], float)))
+    a, b, c = world.put(np.arange(11.0 * count)), world.put([1, 0, 0, 1]), world.put(poisoned([4 * count], float))
     with dg.plan_gemm(desc, a, b, c, split="batch") as plan:
         world.equal(plan(a, b, c), [2 * (11 * i + j) for i in range(count) for j in (3, 4, 8, 9)])
         text = plan.explain()

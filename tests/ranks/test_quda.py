@@ -28,7 +28,7 @@ TWO = dict.fromkeys(ONE, 2) | {"data_order": "col", "a_stride": 4, "b_stride": 4
 )
 def test_strides_and_batch_counts(world, fields, unit, due, warns):
     # The call is local, so the ranks may have different data.
-    a, b = (world.put(np.arange(1, 9) * (world.rank + 1), np.float32), world.put(np.arange(10, 90, 10), np.float32))
+    a, b = world.put(np.arange(1, 9) * (world.rank + 1), np.float32), world.put(np.arange(10, 90, 10), np.float32)
     c = world.put(np.zeros(len(due), np.float32))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

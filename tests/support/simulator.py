@@ -15,7 +15,7 @@ from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import array_maker
 from distgemm.model.call import ROLES
 from distgemm.model.operations import Collective, Copy, Exchange, Finish, Multiply, Queue, Ref, accesses
-from distgemm.model.problem import build_problem
+from distgemm.model.reading import build_problem
 from distgemm.model.rules import CublasRules, NumpyRules
 from distgemm.model.view import View
 from distgemm.partition.legalise import legalise

@@ -17,7 +17,7 @@ from distgemm.partition.search import choose, engine_reserve
 
 @pytest.fixture(autouse=True)
 def narrow_stripes(monkeypatch):
-    monkeypatch.setattr("distgemm.partition.lowering.NARROWEST_STRIPE", 1)
+    monkeypatch.setattr("distgemm.partition.stripes.NARROWEST_STRIPE", 1)
 
 
 def run_scenario(seed, ranks, has_device, limit=None, **shape):

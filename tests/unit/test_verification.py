@@ -8,7 +8,7 @@ import distgemm as dg
 from distgemm.cli.verify import Piece, verify
 from distgemm.model.call import ScalarKinds, Settings
 from distgemm.model.elements import element_type
-from distgemm.model.problem import build_problem
+from distgemm.model.reading import build_problem
 from distgemm.partition.dry_run import distribution_of, imagined_calls
 from distgemm.runtime.team import Team
 

@@ -68,7 +68,7 @@ class _Passage:
 
     def __init__(self, host: Ref, picks: Region | None, device: Ref, threads: int) -> None:
         order = device.view.order
-        self.host, self.device = (host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order)))
+        self.host, self.device = host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order))
         self.picks = picks and tuple(picks[axis] for axis in order)
         self.chunk_bytes = min(CHUNK_BYTES, max(_SMALLEST_CHUNK_BYTES, device.nbytes // 8))
         self.workers = min(threads, -(-device.nbytes // self.chunk_bytes))

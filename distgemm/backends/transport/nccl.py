@@ -137,7 +137,7 @@ def _collective(collective: Collective) -> _Call:
     if collective.kind in ("broadcast", "reduce"):
         middle += (collective.root,)
     function = getattr(nccl, collective.kind)
-    source, source_offset, target, target_offset = (send.buffer, send.byte_offset, receive.buffer, receive.byte_offset)
+    source, source_offset, target, target_offset = send.buffer, send.byte_offset, receive.buffer, receive.byte_offset
 
     def call(addresses: dict[str, int], communicator: Any, stream: int) -> None:
         function(addresses[source] + source_offset, addresses[target] + target_offset, *middle, communicator, stream)
