@@ -96,10 +96,10 @@ def to_device(array: Array, device: int) -> Any:
 
     # CuPy holds fp8 as bytes, and int4 as int8.
     type_ = element_type(array.dtype)
-    with cupy.cuda.Device(device):
-        return cupy.asarray(
-            array.view(np.uint8) if type_ in el.FP8 else array.astype(np.int8) if type_ is el.INT4 else array
-        )
+    cupy.cuda.Device(device).use()
+    return cupy.asarray(
+        array.view(np.uint8) if type_ in el.FP8 else array.astype(np.int8) if type_ is el.INT4 else array
+    )
 
 
 def run_product(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from math import sqrt
+from math import prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from distgemm.runtime.team import Team
 _BLOCK_ELEMENTS = 1 << 19
 _SAMPLED_COLUMNS = 6
 _SAFETY = 6  # a residual is a random projection of a row's errors, so it may be several times their norm
+_MOST_TOLERATED = 0.25  # of a row's typical size, however much rounding could explain
 _FP8_SUM_ROUNDOFF = 2.0**-13  # fp8 tensor cores keep about this many bits of a running sum
 
 
@@ -57,7 +58,9 @@ class _Check:
     def __init__(self, team: Team, problem: Problem, inputs: Mapping[str, Piece], scalars: Mapping[str, Any]) -> None:
         self.team, self.problem, self.inputs, self.scalars = team, problem, inputs, scalars
         precision = problem.precision
-        self.real = np.dtype(np.longdouble if el.FLOAT64 in (precision.d.real, precision.sums.real) else np.float64)
+        self.real = np.dtype(
+            np.longdouble if {el.FLOAT64, el.INT32} & {precision.d.real, precision.sums.real} else np.float64
+        )
         self.wide = np.result_type(self.real, np.complex64) if precision.d.is_complex else self.real
         self.roundoff = float(np.spacing(np.ones(1, self.real))[0])
         self.ndim = len(problem.extents) - 1
@@ -135,8 +138,14 @@ class _Check:
         """The relative error, and the largest ratio of a row's residual to its tolerance."""
         problem, precision, random = self.problem, self.problem.precision, np.random.default_rng(0)
         n, k = problem.extents[-2:]
-        # Activations and saturation are not linear, so with them whole columns are sampled instead.
-        is_linear = not problem.epilogue.activation and precision.d.size > 1
+        # Activations, saturation and wrapping are not linear, so with them whole columns are sampled instead.
+        largest = (
+            2**14
+            * k
+            * prod(np.abs(self._vector(role, 1)).max(initial=0) for role in ("alpha", "a_scale", "b_scale", "d_scale"))
+        )
+        may_wrap = precision.d is el.INT32 and largest >= 2**31
+        is_linear = not problem.epilogue.activation and precision.d.size > 1 and not may_wrap
         x = np.zeros((n, 2 if is_linear else min(n, _SAMPLED_COLUMNS)))
         if is_linear:
             x[:] = random.choice([-1, 1], x.shape) * random.integers(512, 1024, x.shape) / 1024
@@ -158,7 +167,12 @@ class _Check:
             factor = self._vector("alpha", 1) * self._vector("a_scale", 1)
             due += factor[:, None] * z
             bound = np.abs(factor) * np.sqrt(a_squares * b_squares.sum(axis=-1, keepdims=True))
-            slack += (self._sum_roundoff(k) + finish) * bound
+            # Errors mostly add up like √k. On data of one sign a part of them adds up like k, but then D is large.
+            rounding = (self._sum_roundoff(k) + finish) * bound + k / 16 * self._term_roundoff() * np.sqrt(sizes)
+            typical = np.maximum(bound / sqrt(k), np.sqrt(sizes))
+            slack += np.minimum(rounding, _MOST_TOLERATED / _SAFETY * typical)
+            if not precision.sums.is_integer:
+                slack += np.abs(factor) * np.sqrt(k * seen.sum()) * self.real.type(precision.sums.smallest)
         if "c" in problem.extras:
             z, c_squares = self._input_times(problem.extras["c"], x, seen)
             due += self._vector("beta", 1) * z
@@ -173,8 +187,10 @@ class _Check:
         due = gain * _activated(due, problem.epilogue.activation)
         if precision.d.size == 1:
             due = due.clip(-precision.d.largest - precision.d.is_integer, precision.d.largest)
+        if may_wrap:
+            due = (due + 2**31) % 2**32 - 2**31
         is_exact = precision.d.is_integer and problem.epilogue.activation != "gelu" and _are_whole(self)
-        quantum = 0 if is_exact else precision.d.smallest / 2 * sqrt(seen.sum())
+        quantum = 0 if is_exact else self.real.type(precision.d.smallest) / 2 * sqrt(seen.sum())
         tolerance = _SAFETY * (np.abs(gain) * slack + precision.d.roundoff * np.sqrt(sizes) + quantum)
         residual = np.abs(found - due)
         excess = np.where(residual == 0, 0, residual / tolerance[..., None]).max(initial=0)
@@ -183,13 +199,15 @@ class _Check:
         error = np.sqrt((residual**2).sum() / (np.abs(due) ** 2).sum()) if residual.any() else 0
         return float(error), float(excess if np.isnan(excess) else min(excess, 1e300))
 
+    def _term_roundoff(self) -> float:
+        """The relative error of adding one term to a running sum."""
+        is_coarse = self.problem.options.fast_accum
+        return _FP8_SUM_ROUNDOFF if is_coarse else max(self.problem.precision.sums.roundoff, self.roundoff)
+
     def _sum_roundoff(self, k: int) -> float:
-        """Errors mostly add up like √k. On data of one sign, a part of them adds up like k."""
-        precision, ranks = self.problem.precision, self.team.size
-        roundoff = (2 + sqrt(k) + k / 16) * max(precision.sums.roundoff, self.roundoff)
-        if precision.rate_key == "fp8":
-            roundoff += _FP8_SUM_ROUNDOFF * (sqrt(k) + k / 64 if self.problem.options.fast_accum else 4)
-        return roundoff + 2 * precision.operand_roundoff + sqrt(ranks) * precision.wire.roundoff
+        precision = self.problem.precision
+        roundoff = (2 + sqrt(k)) * self._term_roundoff() + 4 * _FP8_SUM_ROUNDOFF * (precision.rate_key == "fp8")
+        return roundoff + 2 * precision.operand_roundoff + sqrt(self.team.size) * precision.wire.roundoff
 
 
 def _are_whole(check: _Check) -> bool:

@@ -8,6 +8,8 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
+_MANY_EDGES = 64  # from here on NumPy is faster than a loop
+
 
 class IndexSet:
     """Ascending indices, kept as the edges of half-open intervals that do not touch.
@@ -90,6 +92,11 @@ class IndexSet:
             return few
         if few.is_interval and few.edges[0] <= many.edges[0] and many.edges[-1] <= few.edges[1]:
             return many
+        if len(few.edges) > _MANY_EDGES:
+            x, y = np.array(few.edges), np.array(many._clip(few.first, few.edges[-1]), np.int64)
+            points = np.union1d(x, y)
+            inside = np.searchsorted(x, points, "right") & np.searchsorted(y, points, "right") & 1
+            return IndexSet(tuple(points[np.diff(inside, prepend=0) != 0].tolist()))
         edges: list[int] = []
         for start, stop in few.intervals():
             edges += many._clip(start, stop)
@@ -121,6 +128,13 @@ class IndexSet:
         if self.holds_in_one_run(subset):
             first = self.position(subset.first)
             return IndexSet.span(first, first + subset.size)
+        if len(subset.edges) > _MANY_EDGES:
+            # Only the part of this set that the subset spans matters, and a step's subset is short.
+            own, edges = np.array(self._clip(subset.first, subset.edges[-1])), np.array(subset.edges)
+            skipped = own[::2] - np.cumsum([self.position(subset.first), *(own[1:-1:2] - own[:-2:2])])
+            edges -= np.repeat(skipped[np.searchsorted(own[::2], edges[::2], "right") - 1], 2)
+            apart = np.repeat(edges[1:-1:2] != edges[2::2], 2)
+            return IndexSet(tuple(edges[np.concatenate([[True], apart, [True]])].tolist()))
         places = ((self.position(start), stop - start) for start, stop in subset.intervals())
         return IndexSet.of((place, place + length) for place, length in places)
 

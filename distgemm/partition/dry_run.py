@@ -28,7 +28,7 @@ from distgemm.partition.lowering import lower
 from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
 
 _KERNEL_WORKSPACE = {"cuda": 32 << 20, "cpu": 2 << 20}
-_STEPS_LOWERED = 1024  # beyond this many over all ranks, the bound on memory stands in for the programs
+_MESSAGES_LOWERED = 2048  # beyond about this many over all ranks, the bound on memory stands in for the programs
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,12 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
 
     hopper = TensorCoreCapabilities.for_compute_capability(9, 0)
     rules = CublasRules(problem.precision, hopper, {}) if machine.has_device else NumpyRules(problem.precision)
-    lowers_all = problem.ranks * schedule.step_count <= _STEPS_LOWERED
+    lowers_all = problem.ranks**2 * schedule.step_count <= _MESSAGES_LOWERED
     peak = 0
     for rank in range(problem.ranks) if lowers_all else [int(schedule.tiles.sizes.argmax())]:
         program = lower(problem, schedule, rank)
         unseen = 0 if lowers_all else choice.memory - program.workspace_bytes
-        legalise(program, rules, memory_limit - workspace - unseen)
+        legalise(program, rules, memory_limit, workspace + unseen)
         peak = max(peak, program.workspace_bytes + unseen + workspace)
     kernel = ("cublaslt" if machine.has_device else "numpy") if prod(problem.extents) else "none"
     stats = Stats(schedule.split, list(cost.collectives), int(cost.received.max()), peak, kernel)

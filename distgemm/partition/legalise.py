@@ -17,9 +17,9 @@ _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
 _PART_GRANULE = 128
 
 
-def legalise(program: Program, rules: Rules, limit: int) -> None:
-    """Rewrites the program so that `rules` accept each product and its buffers stay within `limit`."""
-    legaliser = _Legaliser(program, rules, limit)
+def legalise(program: Program, rules: Rules, limit: int, set_aside: int = 0) -> None:
+    """Rewrites the program so that `rules` accept each product, and its buffers leave `set_aside` of `limit`."""
+    legaliser = _Legaliser(program, rules, limit, set_aside)
     program.instructions = [
         instruction._replace(operation=operation)
         for instruction in program.instructions
@@ -35,9 +35,9 @@ def legalise(program: Program, rules: Rules, limit: int) -> None:
 class _Legaliser:
     """All packed tiles lie in one buffer, which only the compute queue uses."""
 
-    def __init__(self, program: Program, rules: Rules, limit: int) -> None:
+    def __init__(self, program: Program, rules: Rules, limit: int, set_aside: int) -> None:
         self.program, self.rules, self.limit = program, rules, limit
-        self.taken = program.workspace_bytes
+        self.taken = program.workspace_bytes + set_aside
         self.room = min(limit - self.taken, rules.staging_cap)
         self.splits = 0
 

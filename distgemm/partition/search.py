@@ -18,6 +18,7 @@ from distgemm.partition.schedule import Schedule
 from distgemm.partition.stepping import MOST_STEPS, StepEstimates
 
 _GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
+_LEAST_RESERVE = 32 << 10  # enough for the smallest packed tiles of any type
 _TENSOR_TILE = 256
 _WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
 # Links are shared with other jobs, so this much of a schedule's time on them counts against it once more.
@@ -35,7 +36,9 @@ class Choice(NamedTuple):
         return int(self.cost.workspace.max())
 
 
-def over_limit(need: int, limit: int) -> str:
+def over_limit(buffers: int, limit: int) -> str:
+    """The need that is stated leaves room for the engine's reserve beside `buffers`."""
+    need = max(-(-buffers * 4 // 3), buffers + _LEAST_RESERVE)
     return (
         f"the smallest workable step needs {need} bytes ({format_bytes(need)}) of workspace on a rank, but the "
         f"limit is {limit} bytes ({format_bytes(limit)}); raise memory_limit, free some memory, or use more ranks"
@@ -60,12 +63,12 @@ def choose(problem: Problem, site: Site, reserve: int) -> Choice:
     while True:
         schedule, cost = best = search.best(starts)
         if best.memory > site.memory_limit - reserve:
-            raise MemoryLimitError(over_limit(-(-best.memory * 4 // 3), site.memory_limit))
+            raise MemoryLimitError(over_limit(best.memory, site.memory_limit))
         exact = Choice(schedule, price(problem, schedule, site, exact=True) if schedule.step_count > 1 else cost)
         if exact.memory <= site.memory_limit - reserve:
             return exact
         if best.memory > search.budget:
-            raise MemoryLimitError(over_limit(-(-exact.memory * 4 // 3), site.memory_limit))
+            raise MemoryLimitError(over_limit(exact.memory, site.memory_limit))
         # A later step is larger than the first, by which the search went.
         search.budget = best.memory * (site.memory_limit - reserve) // exact.memory
 

@@ -22,7 +22,8 @@ from distgemm.runtime.protocols import Engine
 from distgemm.runtime.team import Team
 
 DEFAULT_TIMEOUT = 1800.0
-_open_contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
+# In the order of opening, which is the same on all ranks: NCCL's communicators must be destroyed in step.
+_open_contexts: "weakref.WeakValueDictionary[object, Context]" = weakref.WeakValueDictionary()
 
 
 class _Wishes(NamedTuple):
@@ -117,7 +118,7 @@ class Context:
         self.device: int | None = engines[0].device
         self.rank: int = team.rank
         self.size: int = team.size
-        _open_contexts.add(self)
+        _open_contexts[object()] = self
         _close_all_at_exit()
 
     def close(self) -> None:
@@ -187,7 +188,7 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
 @cache
 def _close_all_at_exit() -> None:
     def close_all() -> None:
-        for context in list(_open_contexts):
+        for context in list(_open_contexts.values()):
             context.close()
 
     atexit.register(close_all)

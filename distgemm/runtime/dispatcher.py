@@ -134,9 +134,13 @@ class Dispatcher:
 
     def trim(self) -> None:
         """Gives a large workspace back. Ranks need not do so together."""
-        if self.engine.workspace_bytes > _WORKSPACE_KEPT and not self.closed:
-            self.engine.release()
-            self._released = True
+        with self._lock:
+            if self.engine.workspace_bytes > _WORKSPACE_KEPT and not self.closed:
+                previous, self._released = self.engine.enter(), True
+                try:
+                    self.engine.release()
+                finally:
+                    self.engine.leave(previous)
 
     def _find(
         self, shelf: Shelf, keywords: Keywords | None, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any

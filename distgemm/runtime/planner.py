@@ -163,6 +163,6 @@ def rank_program(
     limit, program = site.memory_limit, lower(problem, choice.schedule, rank)
     workspace = kernel_allowance(problem, limit, engine.default_kernel_workspace)
     kernels = engine.kernels(Brief(problem.precision, problem.options, alignments, workspace, limit))
-    legalise(program, kernels.rules, limit - workspace)
+    legalise(program, kernels.rules, limit, workspace)
     kernels.notes += local_products(program)
     return program, kernels

@@ -1,6 +1,7 @@
 """Streams, host operands, kernel choice and other libraries' arrays on the GPU."""
 
 import gc
+import signal
 import weakref
 
 import numpy as np
@@ -242,3 +243,16 @@ def test_jax_arrays(alone, monkeypatch):
         d = dg.matmul(a, a)
         assert isinstance(d, jax.Array) and (d.dtype, d.device) == (dtype, device)
         np.testing.assert_array_equal(exact(np.asarray(d)), values @ values)
+
+
+def test_an_interrupted_call_leaves_no_thread_on_the_callers_arrays(alone, monkeypatch):
+    from distgemm.backends.cuda.driver import is_in_use
+
+    a, b = np.ones((8192, 4096)), np.ones((4096, 2))
+    with dg.Context(alone) as context, dg.plan(a, b, comm=context) as plan:
+        link = context._dispatcher.engine._link
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(link, "_finish", lambda work: signal.raise_signal(signal.SIGINT))
+            plan(a, b)
+        assert link._uploaders.working and all(future.done() for future in link._uploaders.working)
+        assert (plan(a, b) == 4096).all() and is_in_use(context.device)

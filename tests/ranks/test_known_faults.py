@@ -1,5 +1,7 @@
 """Small inputs, each standing for a kind of fault that distributed GEMMs are prone to."""
 
+import re
+
 import numpy as np
 import pytest
 from support.memory import to_host
@@ -144,3 +146,12 @@ def test_a_limit_below_the_smallest_step(world, limit_memory):
     a, held = ones((64, 64), BF16), world.context._dispatcher.engine.workspace_bytes
     world.refuses(dg.MemoryLimitError, r"needs \d+ bytes.*limit is \d+ bytes", dg.matmul, a, a, split="k")
     assert world.context._dispatcher.engine.workspace_bytes == held
+
+
+def test_the_stated_need_is_enough(world, limit_memory):
+    a = ones((7, 7), np.int8)
+    limit_memory(100)
+    with pytest.raises(dg.MemoryLimitError, match="limit is 100 bytes") as caught:
+        dg.matmul(a, a, split="k")
+    limit_memory(int(re.search(r"needs (\d+)", str(caught.value))[1]))
+    world.equal(dg.matmul(a, a, split="k"), 7)

@@ -23,8 +23,8 @@ from distgemm.quda import QudaBLASParam
 from distgemm.runtime.launcher import check_world, device_for, place_on_node
 
 
-def random_set(random, extent=60):
-    members = np.flatnonzero(random.random(extent) < random.random()).tolist()
+def random_set(random):
+    members = np.flatnonzero(random.random(random.choice([60, 600])) < random.random()).tolist()
     return IndexSet.of((i, i + 1) for i in members), members
 
 

@@ -46,3 +46,19 @@ def test_an_integer_result_must_be_exact():
     assert verdict(a, a, d) == (0, None)
     d[0, 0] += 1
     assert verdict(a, a, d).failure
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "options"), [(np.float32, 400_000, {}), (np.float16, 1024, {"compute_type": "16f"})]
+)
+def test_a_long_sum_does_not_excuse_a_blank_result(dtype, k, options):
+    a = np.random.default_rng(0).standard_normal((2, 8, k)).astype(dtype)
+    assert verdict(a[0], a[1].T, np.zeros((8, 8), dtype), **options).failure
+
+
+def test_wrapped_and_subnormal_results_pass():
+    a = np.full((2, 200_000), 127, np.int8)
+    assert verdict(a, a.T, a.astype(np.int32) @ a.T).failure is None
+    assert verdict(a, a.T, a.astype(np.int32) @ a.T + 1).failure
+    tiny = np.random.default_rng(0).standard_normal((40, 5)) * 1e-156
+    assert verdict(tiny, tiny.T, tiny @ tiny.T).failure is None

@@ -1,9 +1,10 @@
 """Thin owners of CUDA resources, which work with raw addresses and stream handles."""
 
+import ctypes
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import cupy
@@ -115,3 +116,20 @@ class KernelCall:
 
     def launch(self, stream: int) -> None:
         driver.launchKernel(*self._head, stream, self._parameters, 0)
+
+
+@cache
+def libcuda() -> Any:
+    """For what CuPy lacks, and for calls so short that letting go of the interpreter lock would cost more."""
+    library = ctypes.PyDLL("libcuda.so.1")
+    library.cuMemcpyAsync.argtypes = [ctypes.c_void_p] * 4
+    library.cuEventRecord.argtypes = [ctypes.c_void_p] * 2
+    return library
+
+
+def is_in_use(device: int) -> bool:
+    """Whether this process has a CUDA context on the device. Selecting a device would create one."""
+    handle, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    libcuda().cuDeviceGet(ctypes.byref(handle), device)
+    libcuda().cuDevicePrimaryCtxGetState(handle, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)

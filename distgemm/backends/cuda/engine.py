@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent import futures
+from contextlib import suppress
 from typing import Any
 
 import cupy
@@ -12,7 +13,7 @@ from cupy.cuda import get_current_stream, nvtx, runtime
 
 from distgemm.backends.cuda import cublaslt
 from distgemm.backends.cuda.card import current_card
-from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes
+from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use
 from distgemm.backends.cuda.elementwise import bind_copy
 from distgemm.backends.cuda.kernels import CudaKernels
 from distgemm.backends.cuda.pending import PendingCalls
@@ -81,7 +82,8 @@ class CudaEngine:
         return previous
 
     def leave(self, previous: int | None) -> None:
-        if previous is not None:
+        # Going back to a GPU that was never used would give every rank of a node a context on GPU 0.
+        if previous is not None and is_in_use(previous):
             runtime.setDevice(previous)
 
     def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
@@ -112,6 +114,8 @@ class CudaEngine:
 
     def abandon(self) -> None:
         self._link.quiesce()
+        with suppress(runtime.CUDARuntimeError):  # the error that ended the run is the one to report
+            runtime.deviceSynchronize()
 
     def signal(self, number: int, queue: Queue) -> Launch:
         if queue is Queue.DOWNLOAD:

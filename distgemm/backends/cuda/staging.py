@@ -1,16 +1,17 @@
 """Copies between callers' host arrays and the device, through small pinned buffers that many threads fill."""
 
-import ctypes
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import wait as wait_for_all
+from itertools import takewhile
 from math import prod
 from typing import Any
 
 import numpy as np
 from cupy.cuda import runtime
 
-from distgemm.backends.cuda.driver import Event, PinnedMemory
+from distgemm.backends.cuda.driver import Event, PinnedMemory, libcuda
 from distgemm.backends.host import array_maker, copier
 from distgemm.errors import DistGemmError
 from distgemm.model.indices import Region, Shape
@@ -25,15 +26,6 @@ MOST_THREADS = 16
 Chunk = tuple[Shape, Shape]  # starts and shape, with axes in the device's order
 
 
-@cache
-def _driver_holding_the_lock() -> Any:
-    """CuPy lets go of the interpreter lock in each call, and getting it back takes longer than these calls do."""
-    driver = ctypes.PyDLL("libcuda.so.1")
-    driver.cuMemcpyAsync.argtypes = [ctypes.c_void_p] * 4
-    driver.cuEventRecord.argtypes = [ctypes.c_void_p] * 2
-    return driver
-
-
 class _Slot:
     """A pinned buffer, and the end of the last DMA that used it."""
 
@@ -43,10 +35,8 @@ class _Slot:
         self.event = Event(runtime.eventDisableTiming | runtime.eventBlockingSync)
 
     def transfer(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        driver = _driver_holding_the_lock()
-        if status := driver.cuMemcpyAsync(target, source, nbytes, stream) or driver.cuEventRecord(
-            self.event.handle, stream
-        ):
+        status = libcuda().cuMemcpyAsync(target, source, nbytes, stream)
+        if status := status or libcuda().cuEventRecord(self.event.handle, stream):
             raise DistGemmError(f"a copy between host and GPU failed with CUDA error {status}")
 
 
@@ -57,6 +47,7 @@ class _Crew:
         self.threads, self._slots_each = threads, slots_each
         self.pool = ThreadPoolExecutor(threads, "distgemm-copy", runtime.setDevice, (device,))
         self.slots: list[list[_Slot]] = []
+        self.working: list[Future[None]] = []  # on the latest copy
 
     def equip(self, workers: int) -> None:
         while len(self.slots) < workers:
@@ -110,6 +101,7 @@ class HostLink:
         self._uploaders, self._downloaders = _Crew(device, threads, 2), _Crew(device, threads, 1)
         self.download_queue = ThreadPoolExecutor(1, "distgemm-download", runtime.setDevice, (device,))
         self._downloads: list[Future[Any]] = []
+        self._stopping = threading.Event()
 
     def bind(self, copy: Copy, queue: Queue) -> Launch:
         source, target = copy.source, copy.target
@@ -125,13 +117,14 @@ class HostLink:
         crew.equip(passage.workers)
 
         def run(host: int, device: int, stream: int) -> None:
-            job = passage, passage.chunks(), passage.host_copier(host, target.on_host), device, stream
+            chunks = takewhile(lambda _: not self._stopping.is_set(), passage.chunks())
+            job = passage, chunks, passage.host_copier(host, target.on_host), device, stream
             if passage.workers == 1:
                 return work(*job, crew.slots[0], self._finish)
-            futures = [
-                crew.pool.submit(work, *job, slots, Event.synchronize) for slots in crew.slots[: passage.workers]
-            ]
-            for future in futures:
+            crew.working = []
+            for slots in crew.slots[: passage.workers]:
+                crew.working.append(crew.pool.submit(work, *job, slots, Event.synchronize))
+            for future in crew.working:
                 self._finish(future)
 
         def launch(frame: Frame) -> None:
@@ -188,9 +181,10 @@ class HostLink:
 
     def quiesce(self) -> None:
         """Returns when no thread can touch a caller's array any more, whatever has failed."""
-        for future in self.downloads_so_far():
-            future.exception()
+        self._stopping.set()
         self.download_queue.submit(int).result()
+        wait_for_all([*self.downloads_so_far(), *self._uploaders.working, *self._downloaders.working])
+        self._stopping.clear()
 
     def close(self) -> None:
         self.download_queue.shutdown()
