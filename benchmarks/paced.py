@@ -5,6 +5,7 @@ so these products cannot be verified; the test suite verifies the same programs 
 """
 
 from dataclasses import replace
+from statistics import median
 
 import cupy
 import numpy as np
@@ -129,13 +130,18 @@ SHAPES = {
 }
 
 
+def _blocking_seconds(rank):
+    """A call's time depends on how hot its predecessor left the card, so it follows calls of its own."""
+    return median([wall_seconds(lambda: (rank(), torch.cuda.synchronize())) for _ in range(5)][2:])
+
+
 def auto_paced():
     for label, (batch, m, n, k) in SHAPES.items():
         for bandwidth in BANDWIDTHS:
             splits = ["auto", "m", "n", "k", {"m": 2, "n": 2, "k": 2}, {"m": 4, "n": 2}, *["batch"] * len(batch)]
             shapes = (*batch, m, k), (*batch, k, n)
             ranks = {str(split): PacedRank(shapes, [dg.Sharded(0)] * 3, bandwidth, split) for split in splits}
-            times = race(ranks, lambda rank: wall_seconds(lambda: (rank(), torch.cuda.synchronize())), 11)
+            times = race(ranks, _blocking_seconds, 21)
             best = min(list(times)[1:], key=times.get)
             facts = {
                 "plan": str(ranks["auto"]),

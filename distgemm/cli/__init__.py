@@ -1,10 +1,12 @@
 """The command line. Rank 0 prints; bad usage or input exits 2, and a failure 1."""
 
+import ctypes
 import json
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from distgemm import __version__
 from distgemm.cli import bench, demo, flags, info, plan, run
@@ -37,6 +39,19 @@ def _is_printer() -> bool:
     return mpi.COMM_WORLD.rank == 0 if mpi and mpi.Is_initialized() else is_first_rank()
 
 
+@contextmanager
+def _output_as_notes() -> Iterator[None]:
+    """NCCL and MPI libraries log to standard output, which belongs to the report."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def _end_the_job(status: int) -> int:
     """This rank has failed alone, and the others would wait for it."""
     mpi = sys.modules.get("mpi4py.MPI")
@@ -50,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = flags.join_negative_values(sys.argv[1:] if arguments is None else arguments)
     try:
         options = _parser(arguments).parse_args(arguments)
-        report = options.execute(options)
+        with _output_as_notes():
+            report = options.execute(options)
         if _is_printer():
             print(json.dumps(report.facts, allow_nan=False) if options.json else report.text, flush=True)
         if report.failure:
