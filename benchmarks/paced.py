@@ -132,7 +132,7 @@ SHAPES = {
 
 def _blocking_seconds(rank):
     """A call's time depends on how hot its predecessor left the card, so it follows calls of its own."""
-    return median([wall_seconds(lambda: (rank(), torch.cuda.synchronize())) for _ in range(5)][2:])
+    return median([wall_seconds(lambda: (rank(), torch.cuda.synchronize())) for _ in range(4)][1:])
 
 
 def auto_paced():
@@ -141,7 +141,7 @@ def auto_paced():
             splits = ["auto", "m", "n", "k", {"m": 2, "n": 2, "k": 2}, {"m": 4, "n": 2}, *["batch"] * len(batch)]
             shapes = (*batch, m, k), (*batch, k, n)
             ranks = {str(split): PacedRank(shapes, [dg.Sharded(0)] * 3, bandwidth, split) for split in splits}
-            times = race(ranks, _blocking_seconds, 21)
+            times = race(ranks, _blocking_seconds, 7)
             best = min(list(times)[1:], key=times.get)
             facts = {
                 "plan": str(ranks["auto"]),

@@ -131,7 +131,7 @@ class _Check:
         if self.team.size > 1:
             for array in (products, squares):
                 flat = array.reshape(-1).view(self.real)
-                self.team.wait([self.team.comm.Iallreduce(flat.copy(), flat)], "verification", is_data=True)
+                flat[:] = self.team.add_up(flat, "verification")
         return products, squares
 
     def against(self, result: Piece) -> tuple[float, float]:

@@ -148,6 +148,8 @@ class CublasRules(Rules):
             return False
         if packing.sums is not self.precision.sums or not packing.sums.holds(self.precision.scale):
             return False
+        if _has_a_separate_vector_c(product):
+            return False
         if epilogue.c:
             c = as_matrix(epilogue.c, call.swapped, "N")
             if not c or c.ref.type is not target.type or (strict and self._alignment(c) < VECTOR_BYTES):
@@ -189,3 +191,9 @@ def _conjugates_a_vector_product_slowly(product: Multiply) -> bool:
         return False
     matrix, vector, k_axis = (product.a, product.b, -1) if n == 1 else (product.b, product.a, -2)
     return vector.conjugated or (matrix.conjugated and matrix.view.strides[k_axis] != 1)
+
+
+def _has_a_separate_vector_c(product: Multiply) -> bool:
+    """cuBLASLt 13.1 has faulted on a matrix-vector product with C apart from D. Adding a vector later costs little."""
+    c = product.epilogue.c
+    return c is not None and c.buffer != product.target.buffer and 1 in product.extents[-3:-1]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distgemm import errors
 from distgemm.errors import CommunicationError, DistGemmError, MemoryLimitError
@@ -14,6 +15,7 @@ from distgemm.model.operands import name_ranks
 
 _Value = TypeVar("_Value")
 _WORD = 2**64
+_abandoned: list[Any] = []  # requests that timed out, and the buffers that MPI may yet write to
 _PATIENCE = 0.02  # seconds of polling before a rank that waits for the others starts to sleep
 
 
@@ -26,7 +28,6 @@ class Team:
         self.size: int = comm.size if comm else 1
         self.failure: str | None = None  # why the ranks can no longer be trusted to be in step
         self.comm: Any = None
-        self._abandoned: list[Any] = []
         if self.size > 1:
             from mpi4py import MPI
 
@@ -35,16 +36,18 @@ class Team:
             self.wait([request], "the start of a context")
             self._words = np.zeros((2, 4), np.uint64)
 
-    def wait(self, requests: Sequence[Any], phase: str, *, is_data: bool = False) -> None:
-        """Polls, and yields the core: a blocking MPI call has no deadline, and starves ranks that share cores."""
+    def wait(self, requests: Sequence[Any], phase: str, *, is_data: bool = False, buffers: Any = None) -> None:
+        """Polls, and yields the core: a blocking MPI call has no deadline, and starves ranks that share cores.
+
+        mpi4py does not keep every request's buffers alive, so the caller names them.
+        """
         if self._test_all(requests):
             return
         start = time.monotonic()
         while not self._test_all(requests):
             waited = time.monotonic() - start
             if waited > self.timeout:
-                # MPI may still write to the requests' buffers, which the requests keep alive.
-                self._abandoned += requests
+                _abandoned.append((requests, buffers))
                 raise self.fail(self.overdue(phase))
             if waited > (1 if is_data else _PATIENCE):
                 time.sleep(1e-5 if is_data else min(waited / 50, 0.01))
@@ -82,17 +85,30 @@ class Team:
         return [value for _, value in outcomes]
 
     def _gather(self, message: bytes, phase: str) -> list[bytes]:
-        sizes = np.zeros(self.size, np.int64)
-        self.wait([self.comm.Iallgather(np.array([len(message)], np.int64), sizes)], phase)
-        everything = bytearray(int(sizes.sum()))
-        self.wait([self.comm.Iallgatherv(message, (everything, sizes.tolist()))], phase)
-        ends = np.cumsum(sizes).tolist()
-        return [bytes(everything[end - size : end]) for end, size in zip(ends, sizes.tolist())]
+        """Messages are padded to the second longest, and the longest is broadcast: often only one says much.
+
+        MPI_Iallgatherv would do, but mpi4py frees its counts while the request may still need them.
+        """
+        size, sizes = np.array([len(message)], np.int64), np.zeros(self.size, np.int64)
+        self.wait([self.comm.Iallgather(size, sizes)], phase, buffers=(size, sizes))
+        longest, width = int(sizes.argmax()), int(np.sort(sizes)[-2])
+        mine, everyone = message[:width].ljust(width), bytearray(width * self.size)
+        tail = bytearray(message[width:] if self.rank == longest else int(sizes[longest]) - width)
+        requests = [self.comm.Iallgather(mine, everyone), *([self.comm.Ibcast(tail, longest)] if tail else [])]
+        self.wait(requests, phase, buffers=(mine, everyone, tail))
+        messages = [bytes(everyone[rank * width : (rank + 1) * width][:length]) for rank, length in enumerate(sizes)]
+        messages[longest] += tail
+        return messages
+
+    def add_up(self, values: NDArray[Any], phase: str) -> NDArray[Any]:
+        total = np.empty_like(values)
+        self.wait([self.comm.Iallreduce(values, total)], phase, is_data=True, buffers=(values, total))
+        return total
 
     def tally(self, own: int, common: int, alarm: bool) -> tuple[tuple[int, int], bool]:
         """One small sum: a key for everyone's `own`, and whether all have one `common` and no alarm."""
         self._words[0] = own % _WORD, own // _WORD, common, alarm
-        self.wait([self.comm.Iallreduce(self._words[0], self._words[1])], "the start of a call")
+        self.wait([self.comm.Iallreduce(self._words[0], self._words[1])], "the start of a call", buffers=self._words)
         low, high, total, alarms = self._words[1].tolist()
         return (low, high), not alarms and total == common * self.size % _WORD
 
