@@ -8,30 +8,10 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from distgemm import __version__
-from distgemm.cli import bench, demo, flags, info, plan, run
+from distgemm.cli import flags
+from distgemm.cli.commands import parser_for
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, UnsupportedError
 from distgemm.runtime.launcher import is_first_rank
-
-_COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info}
-
-
-def _parser(arguments: Sequence[str]) -> flags.Parser:
-    parser = flags.Parser(
-        prog="distgemm",
-        description="Matrix products on many GPUs. Without a command: a verified product with each split.",
-    )
-    parser.add_argument("--version", action="version", version=f"distgemm {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_flags(command)
-        command.set_defaults(execute=module.execute)
-    # A command would overwrite flags that stand before it with its defaults, so there they are refused.
-    if not set(arguments) & set(_COMMANDS):
-        flags.add_context_flags(parser)
-    parser.set_defaults(execute=demo.execute)
-    return parser
 
 
 def _is_printer() -> bool:
@@ -64,7 +44,7 @@ def _end_the_job(status: int) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = flags.join_negative_values(sys.argv[1:] if arguments is None else arguments)
     try:
-        options = _parser(arguments).parse_args(arguments)
+        options = parser_for(arguments).parse_args(arguments)
         with _output_as_notes():
             report = options.execute(options)
         if _is_printer():
