@@ -4,19 +4,41 @@ import ctypes
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, UnsupportedError
 from distgemm.runtime.launcher import is_first_rank
+from distgemm.runtime.lifetime import has_failed
+
+_SECONDS_TO_AGREE = 5
+
+
+def _world() -> Any:
+    """None unless MPI is running."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi.COMM_WORLD if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
 def _is_printer() -> bool:
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD.rank == 0 if mpi and mpi.Is_initialized() else is_first_rank()
+    return world.rank == 0 if (world := _world()) else is_first_rank()
+
+
+def _all_ranks_failed() -> bool:
+    """Most errors are raised on every rank, and then one prints and all end in good order."""
+    if not (world := _world()):
+        return True
+    barrier, deadline = world.Ibarrier(), time.monotonic() + _SECONDS_TO_AGREE
+    while not barrier.Test():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.001)
+    return True
 
 
 @contextmanager
@@ -34,10 +56,9 @@ def _output_as_notes() -> Iterator[None]:
 
 def _end_the_job(status: int) -> int:
     """This rank has failed alone, and the others would wait for it."""
-    mpi = sys.modules.get("mpi4py.MPI")
     sys.stderr.flush()
-    if mpi and mpi.Is_initialized() and mpi.COMM_WORLD.size > 1:
-        mpi.COMM_WORLD.Abort(status)
+    if (world := _world()) and world.size > 1:
+        world.Abort(status)
     return status
 
 
@@ -51,13 +72,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(json.dumps(report.facts, allow_nan=False) if options.json else report.text, flush=True)
         if report.failure:
             raise DistGemmError(report.failure)
-    except CommunicationError as error:
-        print(f"distgemm: {error}", file=sys.stderr)
-        return _end_the_job(1)
     except DistGemmError as error:
-        if _is_printer():
-            print(f"distgemm: {error}", file=sys.stderr, flush=True)
-        return 2 if isinstance(error, ArgumentError | UnsupportedError) else 1
+        status = 2 if isinstance(error, ArgumentError | UnsupportedError) else 1
+        is_alone = isinstance(error, CommunicationError) or has_failed() or not _all_ranks_failed()
+        if is_alone or _is_printer():
+            sys.stderr.write(f"distgemm: {error}\n")  # in one piece, since other ranks may be writing too
+        return _end_the_job(status) if is_alone else status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import sys
 import weakref
+from contextlib import ExitStack, suppress
 from functools import cache
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -14,7 +16,7 @@ from distgemm.model.layouts import whole_number
 from distgemm.model.machine import Machine, load_machine
 from distgemm.model.operands import unanimous
 from distgemm.model.quantities import parse_bytes
-from distgemm.runtime import launcher, selection
+from distgemm.runtime import launcher, lifetime, selection
 from distgemm.runtime.arrays import device_of
 from distgemm.runtime.dispatcher import Dispatcher
 from distgemm.runtime.planner import Planner
@@ -23,7 +25,8 @@ from distgemm.runtime.team import Team
 
 DEFAULT_TIMEOUT = 1800.0
 # In the order of opening, which is the same on all ranks: NCCL's communicators must be destroyed in step.
-_open_contexts: "weakref.WeakValueDictionary[object, Context]" = weakref.WeakValueDictionary()
+_open_dispatchers: "weakref.WeakValueDictionary[object, Dispatcher]" = weakref.WeakValueDictionary()
+_open_teams: dict[Team, None] = {}  # also of contexts that were dropped unclosed
 
 
 class _Wishes(NamedTuple):
@@ -53,9 +56,21 @@ def _seconds(timeout: Any) -> float:
     try:
         if float(timeout) > 0:
             return float(timeout)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise ArgumentError(f"{name} is {timeout!r}; give a positive number of seconds")
+
+
+def _patience(timeout: Any) -> float:
+    """A bad timeout is reported later, when the other ranks can be told."""
+    with suppress(ArgumentError):
+        return _seconds(timeout)
+    return DEFAULT_TIMEOUT
+
+
+def _communicator(comm: Any, timeout: Any = None) -> Any:
+    with lifetime.starting_mpi(_patience(timeout)):
+        return launcher.communicator(comm)
 
 
 def _limit(memory_limit: Any) -> int | None:
@@ -84,11 +99,11 @@ class Context:
         machine: str | os.PathLike[str] | None = None,
         check_replicas: str = "first",
     ) -> None:
-        comm = launcher.communicator(comm)
-        try:
-            team = Team(comm, _seconds(timeout))
-        except ArgumentError:
-            team = Team(comm, DEFAULT_TIMEOUT)  # to tell the other ranks, below
+        comm = _communicator(comm, timeout)
+        _close_all_at_exit()
+        if comm and comm.size > 1:
+            _close_all_at_finalize()
+        team = Team(comm, _patience(timeout))
 
         def wish() -> _Wishes:
             _seconds(timeout)
@@ -108,41 +123,29 @@ class Context:
         try:
             wishes = team.share(wish, "the start of a context")
             self._dispatcher = _assemble(team, wishes, device, engines)
-        except BaseException:
+        except BaseException as error:
+            team.close(error)
             for engine in engines:
                 engine.close()
-            team.close()
             raise
         self.backend: str = engines[0].name
         self.transport: str = self._dispatcher.planner.transport.name
         self.device: int | None = engines[0].device
         self.rank: int = team.rank
         self.size: int = team.size
-        _open_contexts[object()] = self
-        _close_all_at_exit()
+        _open_dispatchers[object()] = self._dispatcher
+        if team.size > 1:
+            _open_teams[team] = None
 
     def close(self) -> None:
         """Waits for queued work and frees everything. Closing twice is harmless."""
-        dispatcher = self._dispatcher
-        if dispatcher.closed:
-            return
-        dispatcher.closed = True
-        dispatcher.one_shots.compiled.clear()
-        previous = dispatcher.engine.enter()
-        try:
-            if not dispatcher.team.failure:
-                dispatcher.engine.synchronize()
-        finally:
-            dispatcher.planner.transport.close()
-            dispatcher.engine.close()
-            dispatcher.engine.leave(previous)
-            dispatcher.team.close()
+        _close(self._dispatcher, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
+        _close(self._dispatcher, error)
 
     def __repr__(self) -> str:
         return (
@@ -185,13 +188,62 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
     return Dispatcher(planner, mine.check_replicas)
 
 
+def _close(dispatcher: Dispatcher, error: BaseException | None) -> None:
+    """The other ranks hear that this one has left before NCCL's communicators go, which may wait for them."""
+    if dispatcher.closed:
+        return
+    team, engine, transport = dispatcher.team, dispatcher.engine, dispatcher.planner.transport
+    try:
+        if not team.failure:
+            dispatcher.synchronize()
+    finally:
+        dispatcher.closed = True
+        dispatcher.one_shots.compiled.clear()
+        _open_teams.pop(team, None)
+        team.close(error)
+        previous = engine.enter()
+        try:
+            transport.close()
+            if team.failure and transport.name == "mpi":
+                lifetime.keep(dispatcher)  # MPI cannot call off a transfer that has begun
+            else:
+                engine.close()
+        finally:
+            engine.leave(previous)
+
+
+def _close_all(is_exit: bool) -> None:
+    """A context of one rank needs no MPI, and may outlive it."""
+    error = getattr(sys, "last_value", None) if is_exit else None
+    with ExitStack() as stack:  # runs last to first, and all of it whatever fails
+        if (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
+            stack.callback(lifetime.wind_down)
+        for team in _open_teams:
+            stack.callback(team.close, error)
+        for dispatcher in reversed(list(_open_dispatchers.values())):
+            if is_exit or dispatcher.team.size > 1:
+                stack.callback(_close, dispatcher, error)
+
+
 @cache
 def _close_all_at_exit() -> None:
-    def close_all() -> None:
-        for context in list(_open_contexts.values()):
-            context.close()
+    process = os.getpid()  # a forked child must not speak for this rank
+    atexit.register(lambda: _close_all(is_exit=True) if os.getpid() == process else None)
 
-    atexit.register(close_all)
+
+@cache
+def _close_all_at_finalize() -> None:
+    """MPI_Finalize first deletes the attributes of COMM_SELF, also when a C or Fortran host calls it."""
+    mpi = launcher.load_mpi()
+
+    def finalize(*_: object) -> None:
+        try:
+            _close_all(is_exit=False)
+        finally:
+            if lifetime.has_failed():
+                mpi.COMM_WORLD.Abort(1)
+
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=finalize), True)
 
 
 @cache
@@ -210,7 +262,7 @@ def context_for(comm: Any, operand: Any = None) -> Context:
         return comm
     if comm is None and _world_context:
         return _world_context[0]
-    resolved = launcher.communicator(comm)
+    resolved = _communicator(comm)
     context: Context | None = resolved.Get_attr(_attribute_key()) if resolved else None
     if context is None:
         context = Context(resolved, device=device_of(operand))
@@ -223,5 +275,6 @@ def context_for(comm: Any, operand: Any = None) -> Context:
 
 def local_context(operand: Any) -> Context:
     """The default context of this rank alone."""
-    mpi = launcher.load_mpi()
+    with lifetime.starting_mpi(_patience(None)):
+        mpi = launcher.load_mpi()
     return context_for(mpi and mpi.COMM_SELF, operand)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError
+from distgemm.errors import ArgumentError, DistGemmError, MemoryLimitError
 from distgemm.model.call import OUT
 from distgemm.model.operands import unanimous
+from distgemm.runtime import lifetime
 from distgemm.runtime.arrays import allocate, hand_over, is_foreign
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.planner import Compiled, Planner, Scalars
@@ -56,6 +57,9 @@ class Dispatcher:
                 task.pin(arguments.forms, result.layouts[self.team.rank], result.operand.type.dtype)
                 shelf.task = task
                 return shelf
+            except BaseException as error:
+                self._break_off(error, "planning")
+                raise
             finally:
                 self.engine.leave(previous)
 
@@ -79,10 +83,14 @@ class Dispatcher:
                 if blocking and not shelf.serial:
                     self.trim()
                 return result
-            except MemoryLimitError:
-                # Memory has run short since planning, so the next call plans for what is left.
-                shelf.compiled.clear()
-                shelf.known.clear()
+            except BaseException as error:
+                self._break_off(error, "a call")
+                if isinstance(error, MemoryError | MemoryLimitError):
+                    # Memory has run short since planning, so the next call plans for what is left.
+                    shelf.compiled.clear()
+                    shelf.known.clear()
+                if isinstance(error, MemoryError):
+                    raise MemoryLimitError(f"rank {self.team.rank} ran out of memory: {error}") from error
                 raise
             finally:
                 self.engine.leave(previous)
@@ -101,27 +109,36 @@ class Dispatcher:
             result, frame.addresses["out"] = allocate(compiled.new_array, streams[0])
         buffers = executor.place_buffers(engine.reserve(executor.workspace_bytes)) if executor.has_buffers else None
         engine.begin(frame, streams)
-        self._launch(executor)
+        self._launch(executor, arrays)
         engine.end(frame, known.blocking, (arrays, result, buffers), compiled.operand_bytes)
         return result
 
-    def _launch(self, executor: Executor) -> None:
+    def _launch(self, executor: Executor, operands: Any) -> None:
         frame = executor.frame
+        launch = None
         try:
             for launch in executor.launches:
                 launch(frame)
         except BaseException as error:
             if self.team.size > 1:
-                self.team.fail(f"rank {self.team.rank} left a product unfinished: {error!r}")
+                lifetime.keep(operands)
+                self.team.give_up(error, executor.phases[executor.launches.index(launch)] if launch else "a call")
                 self.planner.transport.close()
             self.engine.abandon()
             raise
+
+    def _break_off(self, error: BaseException, phase: str) -> None:
+        """Outside a launch, distgemm raises its own errors on all ranks together. Any other is this rank's alone."""
+        if self.team.size > 1 and not isinstance(error, DistGemmError):
+            self.team.give_up(error, phase)
+        if self.team.failure:
+            self.planner.transport.close()
 
     def _enter(self) -> Any:
         if self.closed:
             raise ArgumentError("the context is closed; open another")
         if self.team.failure:
-            raise CommunicationError(f"the context failed earlier and cannot be used: {self.team.failure}")
+            raise self.team.refusal()
         return self.engine.enter()
 
     def synchronize(self) -> None:
@@ -129,13 +146,16 @@ class Dispatcher:
             previous = self._enter()
             try:
                 self.engine.synchronize()
+            except BaseException as error:
+                self._break_off(error, "queued work")
+                raise
             finally:
                 self.engine.leave(previous)
 
     def trim(self) -> None:
         """Gives a large workspace back. Ranks need not do so together."""
         with self._lock:
-            if self.engine.workspace_bytes > _WORKSPACE_KEPT and not self.closed:
+            if self.engine.workspace_bytes > _WORKSPACE_KEPT and not self.closed and not self.team.failure:
                 previous, self._released = self.engine.enter(), True
                 try:
                     self.engine.release()
@@ -218,7 +238,7 @@ class Dispatcher:
         if checks and compiled.replicas and self.team.size > 1:
             check_replicas(compiled.replicas, frame, engine, self.team)
         compiled.has_run = True
-        self._launch(executor)
+        self._launch(executor, owners)
         is_wrapped = new_array is not None and is_foreign(new_array.library)
         engine.end(frame, blocking or is_wrapped, owners, compiled.operand_bytes)
 

@@ -26,8 +26,10 @@ class Executor:
             return [launch for launch in launches if launch]
 
         self.launches: list[Launch] = []
+        self.phases: list[str] = []  # of each launch
         for phase, numbered in groupby(enumerate(program.instructions), lambda each: each[1].phase):
             self.launches += engine.annotate(phase, [launch for each in numbered for launch in resolve(*each)])
+            self.phases += [phase] * (len(self.launches) - len(self.phases))
 
         sizes = {**program.buffers, KERNEL_BUFFER: aligned(kernels.buffer_bytes)}
         self.workspace_bytes = sum(sizes.values())

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 from distgemm import errors
 from distgemm.errors import CommunicationError, DistGemmError, MemoryLimitError
 from distgemm.model.operands import name_ranks
+from distgemm.runtime import lifetime
+from distgemm.runtime.notices import Kind, Notice, Notices
 
 _Value = TypeVar("_Value")
 _WORD = 2**64
-_abandoned: list[Any] = []  # requests that timed out, and the buffers that MPI may yet write to
 _PATIENCE = 0.02  # seconds of polling before a rank that waits for the others starts to sleep
+_THEN = "\0"  # between a symptom and its remedy in a notice
+_USUAL_REMEDY = "check that every rank makes this call and is alive, or raise `timeout`"
 
 
 class Team:
@@ -28,41 +31,104 @@ class Team:
         self.size: int = comm.size if comm else 1
         self.failure: str | None = None  # why the ranks can no longer be trusted to be in step
         self.comm: Any = None
+        self._steps = 0  # the collectives that this rank has begun
         if self.size > 1:
             from mpi4py import MPI
 
-            self._test_all = MPI.Request.Testall
-            self.comm, request = comm.Idup()
-            self.wait([request], "the start of a context")
+            self._test_all, self.mpi_error = MPI.Request.Testall, MPI.Exception
             self._words = np.zeros((2, 4), np.uint64)
+            # Until the team has a communicator of its own, only the caller's can tell who is absent.
+            self._notices = Notices(comm)
+            try:
+                self.comm, request = comm.Idup()
+            except MPI.Exception as error:
+                raise self.ended_by(error, "the start of a context") from None
+            self.wait([request], "the start of a context")
+            self.watch(0, "the start of a context")
+            self._notices.stop()
+            self.comm.Set_errhandler(MPI.ERRORS_RETURN)
+            self._notices = Notices(self.comm)
 
     def wait(self, requests: Sequence[Any], phase: str, *, is_data: bool = False, buffers: Any = None) -> None:
         """Polls, and yields the core: a blocking MPI call has no deadline, and starves ranks that share cores.
 
         mpi4py does not keep every request's buffers alive, so the caller names them.
         """
-        if self._test_all(requests):
-            return
-        start = time.monotonic()
-        while not self._test_all(requests):
-            waited = time.monotonic() - start
-            if waited > self.timeout:
-                _abandoned.append((requests, buffers))
-                raise self.fail(self.overdue(phase))
-            if waited > (1 if is_data else _PATIENCE):
-                time.sleep(1e-5 if is_data else min(waited / 50, 0.01))
-            else:
-                os.sched_yield()
+        try:
+            if not self._test_all(requests):
+                start = time.monotonic()
+                while not self._test_all(requests):
+                    waited = time.monotonic() - start
+                    if waited > _PATIENCE:
+                        self.watch(waited, phase)
+                    if waited > (1 if is_data else _PATIENCE):
+                        time.sleep(1e-5 if is_data else min(waited / 50, 0.01))
+                    else:
+                        os.sched_yield()
+            if is_data:
+                self.watch(0, phase)  # a sender that has given up may have reused its buffer
+        except BaseException as error:
+            lifetime.keep(requests, buffers)
+            raise self.ended_by(error, phase) from None
 
-    def overdue(self, phase: str) -> str:
-        return (
-            f"rank {self.rank} waited {self.timeout:g} s for the other ranks in {phase}; check that every rank "
-            "makes this call and is alive, or raise `timeout`"
-        )
+    def ended_by(self, error: BaseException, phase: str) -> BaseException:
+        """Fails the team, and returns what to raise."""
+        if isinstance(error, self.mpi_error):
+            return self.fail_and_ask(f"MPI failed on rank {self.rank} in {phase} ({error})", "see the launcher's log")
+        self.give_up(error, phase)
+        return error
+
+    def watch(self, waited: float, phase: str) -> None:
+        """Ends a wait if another rank has failed or left, or if the time is up."""
+        if self.failure:
+            raise self.refusal()
+        if self._notices.listen() or self._notices.heard:
+            if cause := self._cause():
+                self.fail(cause)
+                raise CommunicationError(f"{cause}; rank {self.rank} gave up in {phase}")
+            for kind, _, text in list(self._notices.heard.values()):
+                if kind is Kind.ASKING:
+                    raise self.fail_and_ask(*text.split(_THEN, 1))
+        if waited > self.timeout:
+            raise self.fail_and_ask(f"rank {self.rank} waited {self.timeout:g} s for the other ranks in {phase}")
+
+    def _cause(self) -> str | None:
+        """A rank may leave while the others finish a step that it has done its part in."""
+        for kind, steps, text in self._notices.heard.values():
+            if kind in (Kind.FAILED, Kind.EXITING) or (kind is Kind.LEFT and steps < self._steps):
+                return text
+        return None
+
+    def fail_and_ask(self, symptom: str, remedy: str = _USUAL_REMEDY) -> CommunicationError:
+        """Fails the team for a fault that may lie with another rank, and names those that do not answer."""
+        notices = self._notices
+        notices.tell_all(Notice(Kind.ASKING, self._steps, symptom + _THEN + remedy))
+        notices.listen_until(lambda: len(notices.heard) == self.size - 1 or self._cause() is not None)
+        silent = notices.silent_ranks()
+        verdict = f"{name_ranks(silent)} did not answer" if silent else "every rank is alive"
+        return self.fail(self._cause() or f"{symptom}, and {verdict}; {remedy}")
 
     def fail(self, reason: str) -> CommunicationError:
-        self.failure = self.failure or reason
+        """Ends the team's use on every rank. The process will exit through MPI_Abort."""
+        if not self.failure:
+            self.failure = reason
+            lifetime.note_failure(self._notices, reason)
+            self._notices.tell_all(Notice(Kind.FAILED, self._steps, reason))
         return CommunicationError(reason)
+
+    def give_up(self, error: BaseException, phase: str) -> None:
+        """To be called when this rank alone leaves something that the ranks do together."""
+        self.fail(f"rank {self.rank} failed in {phase} ({_summary(error)})")
+
+    def refusal(self) -> CommunicationError:
+        return CommunicationError(f"the context failed earlier and cannot be used: {self.failure}")
+
+    def _begin(self) -> Any:
+        """The communicator, for one more step."""
+        if self.failure:
+            raise self.refusal()
+        self._steps += 1
+        return self.comm
 
     def share(self, work: Callable[[], _Value], phase: str = "planning") -> list[_Value]:
         """Every rank's result of `work`. If it fails anywhere, the same error is raised everywhere."""
@@ -74,7 +140,10 @@ class Team:
         cause = None
         try:
             message = pickle.dumps((None, work()))
-        except Exception as error:
+        except BaseException as error:
+            if self.failure or not isinstance(error, Exception):
+                self.give_up(error, phase)
+                raise
             cause, message = error, pickle.dumps((_describe(error), None))
         outcomes = [pickle.loads(each) for each in self._gather(message, phase)]
         if failure := next((failure for failure, _ in outcomes if failure), None):
@@ -90,7 +159,7 @@ class Team:
         MPI_Iallgatherv would do, but mpi4py frees its counts while the request may still need them.
         """
         size, sizes = np.array([len(message)], np.int64), np.zeros(self.size, np.int64)
-        self.wait([self.comm.Iallgather(size, sizes)], phase, buffers=(size, sizes))
+        self.wait([self._begin().Iallgather(size, sizes)], phase, buffers=(size, sizes))
         longest, width = int(sizes.argmax()), int(np.sort(sizes)[-2])
         mine, everyone = message[:width].ljust(width), bytearray(width * self.size)
         tail = bytearray(message[width:] if self.rank == longest else int(sizes[longest]) - width)
@@ -102,21 +171,26 @@ class Team:
 
     def add_up(self, values: NDArray[Any], phase: str) -> NDArray[Any]:
         total = np.empty_like(values)
-        self.wait([self.comm.Iallreduce(values, total)], phase, is_data=True, buffers=(values, total))
+        self.wait([self._begin().Iallreduce(values, total)], phase, is_data=True, buffers=(values, total))
         return total
 
     def tally(self, own: int, common: int, alarm: bool) -> tuple[tuple[int, int], bool]:
         """One small sum: a key for everyone's `own`, and whether all have one `common` and no alarm."""
-        self._words[0] = own % _WORD, own // _WORD, common, alarm
-        self.wait([self.comm.Iallreduce(self._words[0], self._words[1])], "the start of a call", buffers=self._words)
-        low, high, total, alarms = self._words[1].tolist()
+        comm, words = self._begin(), self._words
+        words[0] = own % _WORD, own // _WORD, common, alarm
+        self.wait([comm.Iallreduce(words[0], words[1])], "the start of a call", buffers=words)
+        low, high, total, alarms = words[1].tolist()
         return (low, high), not alarms and total == common * self.size % _WORD
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is why this rank leaves, for any rank that goes on to wait for it."""
         if self.comm is not None and not self.failure:
             from mpi4py import MPI
 
             if not MPI.Is_finalized():
+                how = "closed the context or exited" if error is None else f"left the context ({_summary(error)})"
+                self._notices.leave(Notice(Kind.LEFT, self._steps, f"rank {self.rank} {how}"))
+                lifetime.note_leaving(self._notices)
                 self.comm.Free()
             self.comm = None
 
@@ -126,4 +200,8 @@ def _describe(error: Exception) -> tuple[str, str]:
         return type(error).__name__, str(error)
     if isinstance(error, MemoryError):
         return MemoryLimitError.__name__, f"out of memory: {error}"
-    return DistGemmError.__name__, f"{type(error).__name__}: {error}"
+    return DistGemmError.__name__, _summary(error)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

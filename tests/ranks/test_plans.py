@@ -1,14 +1,13 @@
 """Plans, their figures, and contexts."""
 
 import gc
-import time
 import tracemalloc
 import weakref
 from collections import Counter
 
 import numpy as np
 import pytest
-from support.memory import poisoned, to_host
+from support.memory import poisoned
 from support.pieces import piece
 from support.scenarios import BF16, Scenario
 
@@ -208,19 +207,3 @@ def test_a_context_of_ones_own(world):
 def test_the_check_of_replicas_can_be_turned_off(world):
     with dg.Context(backend="cpu", transport="mpi", check_replicas="never") as context:
         world.equal(dg.matmul(A + world.rank, B, split={}, comm=context), A @ B)
-
-
-@pytest.mark.mpi(min_size=2)
-def test_an_absent_rank_ends_the_call_at_the_timeout(world):
-    with dg.Context(backend="cpu", transport="mpi") as context:
-        context._dispatcher.team.timeout = 0.3
-        if world.is_last:
-            context._dispatcher.team.fail("absent on purpose")
-            time.sleep(0.5)
-        else:
-            with pytest.raises(dg.CommunicationError, match=r"waited 0\.3 s .* start of a call"):
-                dg.matmul(A, B, comm=context)
-            with pytest.raises(dg.CommunicationError, match="failed earlier"):
-                dg.matmul(A, B, comm=context)
-        world.gather(None)
-    world.equal(to_host(dg.matmul(A, B)), A @ B)

@@ -6,6 +6,7 @@ rank the same bits.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from distgemm.runtime.team import Team
 
 MESSAGE_BYTES = 1 << 30  # some MPI libraries refuse counts from 2³¹ on
 _INBOX_BYTES = 1 << 20  # small enough that arriving addends are still in cache when they are added
+_DATA_TAG = 0
 Messages = Iterable[tuple[int, Array]]
 
 
@@ -51,12 +53,23 @@ class MpiTransport:
         return lambda frame: run(transfer, send(frame), receive(frame))
 
     def _exchange(self, sends: Messages, receives: Messages, phase: str) -> None:
-        comm, requests = self._team.comm, []
-        for start, messages in ((comm.Irecv, receives), (comm.Isend, sends)):
-            for peer, array in messages:
-                data = array.view(np.uint8)
-                requests += [start(data[i : i + MESSAGE_BYTES], peer) for i in range(0, len(data), MESSAGE_BYTES)]
-        self._team.wait(requests, phase, is_data=True)
+        team, comm = self._team, self._team.comm
+        incoming: list[Any] = []
+        outgoing: list[Any] = []
+        try:
+            for start, messages, requests in ((comm.Irecv, receives, incoming), (comm.Isend, sends, outgoing)):
+                for peer, array in messages:
+                    data = array.view(np.uint8)
+                    for i in range(0, len(data), MESSAGE_BYTES):
+                        requests.append(start(data[i : i + MESSAGE_BYTES], peer, _DATA_TAG))
+            team.wait(incoming + outgoing, phase, is_data=True)
+        except BaseException as error:
+            for request in filter(None, incoming):
+                with suppress(team.mpi_error):
+                    request.Cancel()  # or a rank that comes late would write to the caller's array
+            if isinstance(error, team.mpi_error):
+                raise team.ended_by(error, phase) from None
+            raise
 
     def _peers(self, members: tuple[int, ...]) -> tuple[int, list[int]]:
         """This rank's place, and the others' from the next one round, so that not all start on one peer."""

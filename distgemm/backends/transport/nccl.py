@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from cupy.cuda import runtime
 from nccl.bindings import nccl
 
+from distgemm.backends.transport.groups import GroupUse
+from distgemm.backends.transport.watchdog import watched
 from distgemm.model import elements as el
 from distgemm.model.operations import Collective, Exchange, Queue, Ref, Transfer
 from distgemm.runtime.protocols import Frame, Launch, Watch
@@ -21,16 +25,18 @@ _SUMMED_AS = {
 }
 _BYTES, _SUM = nccl.DataType.Uint8, nccl.RedOp.Sum
 _ID_TAG = 1
+_PER_THREAD_STREAM = 2
 
 
 class NcclTransport:
-    """Keeps one communicator for each group of ranks that has had a collective."""
+    """Keeps one communicator for each group of ranks that a plan uses, and a few more."""
 
     name = "nccl"
 
     def __init__(self, team: Team, shares_gpu: bool) -> None:
         self._team, self._everyone = team, tuple(range(team.size))
         self._communicators: dict[tuple[int, ...], Any] = {}
+        self._use = GroupUse(team)
         self.watch: Watch | None = self._watch if team.size > 1 else None
         if shares_gpu:
             # NCCL refuses two ranks on one GPU unless it takes them for separate hosts. It reads these once.
@@ -44,8 +50,11 @@ class NcclTransport:
         groups = {each.members for each in transfers if isinstance(each, Collective)}
         if any(self._team.share(lambda: any(isinstance(each, Exchange) for each in transfers))):
             groups.add(self._everyone)
+        surplus = self._use.surplus(self._communicators)
 
         def join_all() -> None:
+            for members in surplus:
+                self._watched(partial(nccl.comm_destroy, self._communicators.pop(members)), "the start of NCCL")
             # Every rank joins its groups in the same order, so none waits for a rank that is waiting for it.
             for members in sorted(groups - set(self._communicators)):
                 self._join(members)
@@ -61,41 +70,62 @@ class NcclTransport:
         else:
             requests = [team.comm.Irecv(identifier, members[0], _ID_TAG)]
         team.wait(requests, "the start of NCCL")
+        place = members.index(team.rank)
+        start = partial(nccl.comm_init_rank_scalable, len(members), place, 1, bytearray(identifier), 0)
+        self._communicators[members] = self._watched(start, "the start of NCCL")
+
+    def _watched(self, call: Callable[[], Any], phase: str) -> Any:
+        """For the calls in which NCCL waits on the host for other ranks. Its binding frees the interpreter lock."""
+        device = runtime.getDevice()
+
+        def on_device() -> Any:
+            runtime.setDevice(device)
+            return call()
+
         try:
-            place = members.index(team.rank)
-            self._communicators[members] = nccl.comm_init_rank_scalable(
-                len(members), place, 1, bytearray(identifier), 0
-            )
+            return watched(on_device, lambda waited: self._team.watch(waited, phase))
         except nccl.NCCLError as error:
-            raise team.fail(
-                f"NCCL did not start ({error}); NCCL_DEBUG=WARN tells why, and transport='mpi' avoids it"
-            ) from None
+            raise self._failure(phase, error) from None
 
     def bind(self, transfer: Transfer, queue: Queue) -> Launch:
-        is_exchange = isinstance(transfer, Exchange)
+        phase = transfer.kind if isinstance(transfer, Collective) else "send_recv"
         members = transfer.members if isinstance(transfer, Collective) else self._everyone
         call = _exchange(transfer) if isinstance(transfer, Exchange) else _collective(transfer)
+        is_connected = False  # NCCL connects to a peer when it first needs to, and waits for it on the host
 
         def launch(frame: Frame) -> None:
+            nonlocal is_connected
+            communicator, stream = self._communicators[members], frame.streams[queue]
             try:
-                call(frame.addresses, self._communicators[members], frame.streams[queue])
+                if is_connected or stream == _PER_THREAD_STREAM:
+                    call(frame.addresses, communicator, stream)
+                else:
+                    self._watched(partial(call, frame.addresses, communicator, stream), phase)
+                    is_connected = True
             except nccl.NCCLError as error:
-                phase = "send_recv" if is_exchange else getattr(transfer, "kind", "")
-                raise self._abort(f"NCCL failed on rank {self._team.rank} in {phase}: {error}") from None
+                raise self._failure(phase, error) from None
 
+        self._use.add(launch, members)
         return launch
 
     def _watch(self, waited: float) -> None:
-        for communicator in list(self._communicators.values()):
-            if status := nccl.comm_get_async_error(communicator):
-                raise self._abort(f"NCCL failed on rank {self._team.rank}: {nccl.get_error_string(status)}")
-        if waited > self._team.timeout:
-            raise self._abort(self._team.overdue("a transfer over NCCL"))
+        """Aborts before it raises, which ends the kernels that the caller's operands would otherwise not outlive."""
+        phase = "a transfer over NCCL"
+        try:
+            self._team.watch(waited, phase)
+            for communicator in list(self._communicators.values()):
+                if status := nccl.comm_get_async_error(communicator):
+                    raise self._failure(phase, nccl.get_error_string(status))
+        finally:
+            if self._team.failure:
+                self.close()
 
-    def _abort(self, reason: str) -> Exception:
-        error = self._team.fail(reason)
-        self.close()
-        return error
+    def _failure(self, phase: str, error: object) -> Exception:
+        """NCCL reports a dead peer as an error of the ranks that are alive."""
+        return self._team.fail_and_ask(
+            f"NCCL failed on rank {self._team.rank} in {phase} ({error})",
+            "NCCL_DEBUG=WARN tells why, and transport='mpi' avoids NCCL",
+        )
 
     def close(self) -> None:
         """Destroying lets data that is on its way arrive. Aborting never waits for another rank."""

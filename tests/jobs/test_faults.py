@@ -1,0 +1,46 @@
+"""One rank's fault ends the others' call, and then the job. tests/long has each fault at each moment."""
+
+import pytest
+from support.failing_jobs import NEVER, check_the_others_are_told, run_with_fault
+
+NCCL = {"DISTGEMM_BACKEND": "cuda", "DISTGEMM_TRANSPORT": "nccl"}
+# The launcher takes a rank under this shell for alive, as srun without -K takes a killed one.
+UNNOTICED = ("sh", "-c", '"$@"; status=$?; [ $status != 137 ] || sleep 600; exit $status', "sh")
+
+
+def test_an_error_in_mid_call_is_named_without_waiting_for_the_timeout(tmp_path):
+    pattern = r"rank 1 failed in multiply \(RuntimeError: the device fell off the bus\); rank \d gave up in"
+    own, _ = check_the_others_are_told(tmp_path, "error", "multiply", NEVER, pattern)
+    assert own == "RuntimeError: the device fell off the bus"
+
+
+def test_a_rank_that_exits_early_is_named_without_waiting_for_the_timeout(tmp_path):
+    check_the_others_are_told(tmp_path, "exit", "call", NEVER, "rank 1 closed the context or exited")
+
+
+def test_a_stopped_rank_is_named_at_the_timeout(tmp_path):
+    check_the_others_are_told(tmp_path, "stopped", "multiply", 1, r"waited 1 s .* in \w+.*, and rank 1 did not answer")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("moment", ["nccl", "first-multiply", "multiply", "call"])
+def test_an_absent_rank_over_nccl(tmp_path, moment):
+    check_the_others_are_told(tmp_path, "absent", moment, 20, "waited 20 s .* rank 1 did not answer", environment=NCCL)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("moment", ["nccl", "first-multiply", "multiply"])
+def test_an_error_on_one_rank_over_nccl(tmp_path, moment):
+    check_the_others_are_told(tmp_path, "interrupted", moment, NEVER, "rank 1 failed in", environment=NCCL)
+
+
+@pytest.mark.gpu
+def test_a_killed_rank_over_nccl(tmp_path):
+    outcomes, _ = run_with_fault(tmp_path, "killed", "multiply", NEVER, environment=NCCL)
+    assert all(outcome.startswith("CommunicationError") for outcome in outcomes.values())
+
+
+@pytest.mark.gpu
+def test_a_killed_rank_over_nccl_that_the_launcher_misses(tmp_path):
+    pattern = "rank 1 did not answer"
+    check_the_others_are_told(tmp_path, "killed", "multiply", 20, pattern, wrapper=UNNOTICED, environment=NCCL)

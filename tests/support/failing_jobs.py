@@ -1,0 +1,72 @@
+"""Jobs that are meant to fail: each must end by itself, and leave no process behind."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PROGRAM = Path(__file__).with_name("faulty.py")
+PATIENCE = 90  # far below the timeout of the jobs that have to end without it
+NEVER = 600
+
+
+def marked_processes(mark):
+    """Launchers put ranks in process groups of their own, but pass the environment on."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if mark.encode() in path.read_bytes():
+                found.append(int(path.parent.name))
+    return found
+
+
+@contextmanager
+def watched_job(command, folder, ranks=3, environment=None):
+    """Yields the launcher. Afterwards it has `returncode`, and its output in `log`."""
+    mark, log = uuid.uuid4().hex, folder / "log"
+    environment = os.environ | {"JOB_MARK": mark} | (environment or {})
+    with log.open("w") as file:
+        arguments = ["mpirun", "-n", str(ranks), *map(str, command)]
+        job = subprocess.Popen(
+            arguments, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT
+        )
+    try:
+        yield job
+        with suppress(subprocess.TimeoutExpired):
+            job.wait(PATIENCE)
+        job.log = log.read_text()
+        assert job.returncode is not None, f"the job hangs\n{job.log}"
+        wait_until(lambda: not marked_processes(mark), "the job's processes to end")
+    finally:
+        for process in marked_processes(mark):
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+        job.wait()
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.05)
+
+
+def run_with_fault(folder, fault, moment, timeout, *, wrapper=(), environment=None):
+    """How the calls ended on each rank that got to say so, and the job's output."""
+    with watched_job([*wrapper, sys.executable, PROGRAM, fault, moment, timeout], folder, 3, environment) as job:
+        pass
+    assert job.returncode != 0, job.log
+    return {int(path.stem): json.loads(path.read_text()) for path in folder.glob("*.json")}, job.log
+
+
+def check_the_others_are_told(folder, fault, moment, timeout, pattern, **keywords):
+    outcomes, log = run_with_fault(folder, fault, moment, timeout, **keywords)
+    for rank in (0, 2):
+        assert re.match(f"CommunicationError: .*{pattern}", outcomes.get(rank, "")), (outcomes, log)
+    return outcomes.get(1), log
