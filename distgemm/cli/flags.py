@@ -118,16 +118,16 @@ def open_context(options: argparse.Namespace) -> Context:
 
 def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scale: Callable[[str], Any]) -> None:
     group, scalar = parser.add_argument_group("product"), value(parse_scalar)
-    group.add_argument("--alpha", type=scalar, default=1, help="such as 2, -0.5 or 1+2i (default: 1)")
+    group.add_argument("--alpha", type=scalar, default=1.0, help="such as 2, -0.5 or 1+2i (default: 1)")
     group.add_argument("--beta", type=scalar, help="the factor of C")
     for x in "ab":
         group.add_argument(f"--trans-{x}", type=str.upper, choices="NTC", default="N")
-        for flag, letter in ((f"--transpose-{x}", "T"), (f"--conjugate-transpose-{x}", "C")):
+        for spelling, letter in ((f"--transpose-{x}", "T"), (f"--conjugate-transpose-{x}", "C")):
             group.add_argument(
-                flag, dest=f"trans_{x}", action="store_const", const=letter, help=f"--trans-{x} {letter}"
+                spelling, dest=f"trans_{x}", action="store_const", const=letter, help=f"--trans-{x} {letter}"
             )
     for name in SCALES:
-        group.add_argument(_flag(name), type=value(scale), metavar="X")
+        group.add_argument(flag(name), type=value(scale), metavar="X")
     group.add_argument("--epilog", default="default", help=", ".join(Epilog))
     group.add_argument("--split", type=value(parse_split), default="auto", help="auto, batch, m, n, k, or m=2,k=4")
 
@@ -137,7 +137,7 @@ def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scal
 
     group = parser.add_argument_group("precision and kernels")
     for name in TYPE_FIELDS:
-        group.add_argument(_flag(name), type=value(element_type), metavar="TYPE")
+        group.add_argument(flag(name), type=value(element_type), metavar="TYPE")
     group.add_argument("--compute-type", help=", ".join(ComputeType))
     group.add_argument("--algo", default="default", help="default, algo0 to algo17, their _tensor_op forms, autotune")
     group.add_argument("--max-workspace-bytes", type=value(lambda text: parse_bytes(text, "the size")), metavar="SIZE")
@@ -145,7 +145,7 @@ def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scal
     group.add_argument("--reproducible", action="store_true", help="the same bits on any ranks and back end")
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

@@ -14,7 +14,6 @@ from distgemm.backends.host import Array
 from distgemm.cli.verify import Piece, Verdict, verify
 from distgemm.model import elements as el
 from distgemm.model.call import Settings
-from distgemm.model.distribution import Distribution, Holding
 from distgemm.model.elements import ElementType, element_type
 from distgemm.model.indices import Shape, lengths
 from distgemm.model.layouts import AXIS_NAMES, Partial, Root
@@ -26,7 +25,6 @@ from distgemm.runtime.context import Context
 
 @dataclass(frozen=True)
 class Outcome:
-    result: Piece
     stats: Stats
     extents: Shape
     seconds: float
@@ -81,16 +79,6 @@ def precision_of(a: ElementType, b: ElementType, settings: Settings) -> Precisio
     )
 
 
-def own_part(whole: Array, distribution: Distribution, rank: int) -> Array:
-    """A view where the layout allows it, so that a memory map is read only as the product needs it."""
-    region = distribution.region(rank)
-    if distribution.holding is Holding.ADDENDS and rank:
-        return np.zeros(lengths(region), whole.dtype)
-    if all(indices.is_interval for indices in region):
-        return whole[tuple(slice(indices.first, indices.first + indices.size) for indices in region)]
-    return whole[np.ix_(*(indices.members() for indices in region))]
-
-
 def to_device(array: Array, device: int) -> Any:
     import cupy
 
@@ -108,11 +96,10 @@ def run_product(
     settings: Settings,
     scalars: Mapping[str, Any],
     *,
-    on_device: bool = False,
-    repeats: int = 0,
-    verifies: bool = True,
+    on_device: bool,
+    repeats: int,
 ) -> Outcome:
-    """Without `repeats`, the one call is timed with its warm-up. A time is that of the slowest rank."""
+    """Times `repeats` calls after a warm-up, and verifies the last. A time is that of the slowest rank."""
     team, options = context._dispatcher.team, settings.options
     held: dict[str, Any] = {role: piece.array for role, piece in inputs.items()}
     if on_device and context.device is not None:
@@ -123,22 +110,20 @@ def run_product(
             options, **{name: dtype for name, dtype in declared.items() if getattr(options, name) is None}
         )
     arrays: dict[str, Any] = {
-        role: None if _is_absent(settings, role, team.rank) else array for role, array in held.items()
+        role: None if is_absent(settings, role, team.rank) else array for role, array in held.items()
     }
-    split = settings.split if isinstance(settings.split, str) else dict(zip(AXIS_NAMES, settings.split))
-    layouts: dict[str, Any] = {f"{role}_layout": settings.layout(role) for role in ("a", "b", "c", "out")}
     # A result of fp8 comes back from CuPy as bytes, and then has to be declared.
     type_a, type_b = (element_type(inputs[role].array.dtype) for role in "ab")
     options = replace(options, type_d=precision_of(type_a, type_b, settings).d)
 
-    with plan(**arrays, **scalars, **layouts, options=options, split=split, comm=context) as product:
+    with plan(**arrays, **scalars, **keywords_of(replace(settings, options=options)), comm=context) as product:
         out, times = None, []
         for _ in range(repeats + 1):
             team.share(lambda: None, "timing")
             start = time.perf_counter()
             out = product(**arrays, out=out)
             times.append(time.perf_counter() - start)
-        seconds = median(map(max, zip(*team.share(lambda: times[bool(repeats) :], "timing"))))
+        seconds = median(map(max, zip(*team.share(lambda: times[1:], "timing"))))
         compiled = product._shelf.latest
     assert compiled is not None and compiled.problem is not None
     problem = compiled.problem
@@ -148,10 +133,16 @@ def run_product(
     elif not isinstance(out, np.ndarray):
         out = out.get().view(problem.precision.d.dtype)
     result = Piece(out.reshape(lengths(distribution.region(team.rank))), distribution)
-    verdict = verify(team, problem, inputs, result, scalars) if verifies else None
-    return Outcome(result, compiled.stats, problem.extents, seconds, problem.flops / seconds / 1e12, verdict)
+    verdict = verify(team, problem, inputs, result, scalars)
+    return Outcome(compiled.stats, problem.extents, seconds, problem.flops / seconds / 1e12, verdict)
 
 
-def _is_absent(settings: Settings, role: str, rank: int) -> bool:
+def keywords_of(settings: Settings) -> dict[str, Any]:
+    split = settings.split if isinstance(settings.split, str) else dict(zip(AXIS_NAMES, settings.split))
+    layouts = {f"{role}_layout": settings.layout(role) for role in ("a", "b", "c", "out")}
+    return {**layouts, "options": settings.options, "split": split}
+
+
+def is_absent(settings: Settings, role: str, rank: int) -> bool:
     layout = settings.layout(role)
     return isinstance(layout, Root) and layout.rank != rank

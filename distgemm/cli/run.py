@@ -1,148 +1,233 @@
-"""Multiplies .npy files. Each rank reads and writes only its part."""
+"""Multiplies files: .npy, .npz, HDF5, safetensors or raw. The result may be larger than memory."""
 
 import argparse
+import os
+import time
+from contextlib import ExitStack
 from math import prod
 from pathlib import Path
-from typing import Any
 
-from distgemm.api import redistribute
-from distgemm.backends.cpu.engine import available_host_bytes
-from distgemm.backends.host import Array
 from distgemm.cli import flags
-from distgemm.cli.job import headline, own_part, run_product
+from distgemm.cli.cuts import elements_in, parts_of
+from distgemm.cli.inputs import RAW_FIELDS, RAW_ROLES, ROLES, Input, add_raw_flags, open_inputs, parse_order, real_paths
+from distgemm.cli.job import Outcome, headline
+from distgemm.cli.parts import FileProduct
 from distgemm.cli.report import Report, table
-from distgemm.cli.verify import Piece
+from distgemm.cli.watch import STYLES, Stopped, Watch, noted_signals
 from distgemm.errors import ArgumentError, DistGemmError, MemoryLimitError
-from distgemm.files.npy import create_npy, open_npy
-from distgemm.model import elements as el
-from distgemm.model.call import ScalarKinds, Settings
-from distgemm.model.elements import ElementType, element_type
-from distgemm.model.indices import Shape
-from distgemm.model.layouts import Layout, Replicated, Root, Sharded
-from distgemm.model.operands import about, unanimous
+from distgemm.files.formats import Address, parse_address, target_for
+from distgemm.files.output import Output, check_room
+from distgemm.files.record import identity, stamp
+from distgemm.files.stored import Array, Box, Encoded, Plain, reading, writing
+from distgemm.model.operands import unanimous
+from distgemm.model.options import TYPE_FIELDS
 from distgemm.model.quantities import format_bytes, parse_scalar
-from distgemm.model.reading import build_problem
-from distgemm.partition.dry_run import distribution_of, imagined_calls
 from distgemm.runtime.context import Context
 
+_LOADED_BYTES = 1 << 20  # an input that needs converting is held in memory up to this size
+_SAVE_SECONDS = (0.1, 30)  # the least and most between two saves; between them, saving gets a tenth of the time
+# Everything that says what the result is. How it is computed (ranks, layouts, memory, kernels) may change on resuming.
+_DECISIVE = (
+    *ROLES,
+    *("alpha", "beta", "trans_a", "trans_b", "epilog", "compute_type", "fast_accum", "reproducible", *TYPE_FIELDS),
+    *(f"{role}_{field}" for role in RAW_ROLES for field in RAW_FIELDS),
+    *("output", "out_order"),
+)
 
-def _number_or_file(text: str) -> complex | Path:
-    return Path(text) if text.lower().endswith(".npy") else parse_scalar(text)
+
+def _number_or_file(text: str) -> complex | Address:
+    try:
+        return parse_scalar(text)
+    except ArgumentError:
+        address = parse_address(text)
+        if address.format or os.path.exists(address.path):
+            return address
+        raise
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", type=Path, metavar="A")
-    parser.add_argument("b", type=Path, metavar="B")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="D")
-    parser.add_argument("--c", type=Path, metavar="C", help="added times beta, which is then 1 by default")
-    parser.add_argument("--bias", type=Path, metavar="FILE", help="a vector of length n")
+    address = flags.value(parse_address)
+    parser.add_argument("a", type=address, metavar="A", help="a file, or FILE:NAME for one of its arrays")
+    parser.add_argument("b", type=address, metavar="B")
+    parser.add_argument(
+        "-o", "--output", type=address, required=True, metavar="D", help=".npy, .h5, .safetensors or .raw"
+    )
+    parser.add_argument("--c", type=address, metavar="C", help="added times beta, which is then 1 by default")
+    parser.add_argument("--bias", type=address, metavar="FILE", help="a vector of length n")
     parser.add_argument("--verify", action="store_true", help="check the result before it gets its name")
-    flags.add_product_flags(parser, "consecutive parts of each file", _number_or_file)
+    parser.add_argument("--resume", action="store_true", help="go on from the parts that an earlier run saved, if any")
+    parser.add_argument("--progress", type=str.lower, choices=STYLES, default="auto", help="on standard error")
+    parser.add_argument(
+        "--out-order", type=flags.value(parse_order), default="row", metavar="ORDER", help="row (default) or col"
+    )
+    parser.add_argument("--scratch", type=Path, metavar="DIR", help="for converted inputs (default: beside D)")
+    add_raw_flags(parser)
+    flags.add_product_flags(parser, "chosen for the files", _number_or_file)
     flags.add_context_flags(parser)
 
 
-def _type_letter(role: str) -> str:
-    """A bias or a scale in plain bytes is taken to have the result's type."""
-    return role if role in ("a", "b", "c") else "d"
-
-
-def _open(path: Path, role: str, declared: ElementType | None) -> Array:
-    array = open_npy(path)
-    is_bits = array.dtype.kind == "V" or (array.dtype == "uint8" and declared in el.FP8)
-    if is_bits and declared and declared.size == array.itemsize:
-        array = array.view(declared.dtype)
-    elif is_bits:
-        raise ArgumentError(
-            f"{path} holds plain bytes, as NumPy stores bfloat16 and fp8; name its type: --type-{_type_letter(role)}"
-        )
-    element_type(array.dtype, f"the type of {path}")
-    if array.ndim < 2 and role in ("a", "b"):
-        raise ArgumentError(f"{path} has shape {array.shape}, but a matrix needs two or more axes")
-    return array.reshape(array.shape or 1)
-
-
-def _consecutive(shape: Shape, ranks: int, is_fortran: bool = False) -> Sharded:
-    """The layout that gives each rank long runs of a file."""
-    axes = sorted(range(len(shape)), reverse=is_fortran)
-    return Sharded(max(axes, key=lambda axis: min(shape[axis], ranks)))
-
-
 def execute(options: argparse.Namespace) -> Report:
-    with flags.open_context(options) as context:
-        team, files = context._dispatcher.team, dict[str, Array]()
-        named = {role: getattr(options, role) for role in ("a", "b", "c", "bias", *flags.SCALES)}
-        scalars: dict[str, Any] = {"alpha": options.alpha, "beta": options.beta}
-        scalars |= {
-            role: value for role, value in named.items() if role in flags.SCALES and not isinstance(value, Path)
+    with noted_signals() as signals, flags.open_context(options) as context, ExitStack() as cleanup:
+        signals.listen()  # again, because MPICH takes SIGUSR1 as it starts
+        job = _Job(context, options, Watch(context._dispatcher.team, signals, options.progress), cleanup)
+        try:
+            return job.run()
+        except Stopped as reason:
+            signals.received = str(reason)
+            job.watch.note(
+                f"stopped by {reason} with {job.finished:.1%} of the result saved; --resume goes on from there"
+            )
+    raise SystemExit(os.EX_TEMPFAIL)
+
+
+class _Job:
+    def __init__(self, context: Context, options: argparse.Namespace, watch: Watch, cleanup: ExitStack) -> None:
+        self.context, self.options, self.watch, self.cleanup = context, options, watch, cleanup
+        self.inputs = inputs = watch.alone(lambda: open_inputs(options), "opening the inputs")
+        contents = str({role: (each.stored.shape, each.type) for role, each in inputs.items()})
+        unanimous(watch.share(lambda: contents, "opening the inputs"), "what the files hold")
+        self.product = FileProduct(context, options, inputs, watch)
+        cleanup.callback(self.product.close)
+        self.scratch = options.scratch or Path(os.path.realpath(options.output.path)).parent
+        self.unfinished: list[Box] = []
+        self.parts = 0
+
+    @property
+    def finished(self) -> float:
+        return 1 - elements_in(self.unfinished) / max(prod(self.product.shape), 1)
+
+    def run(self) -> Report:
+        watch, product, options = self.watch, self.product, self.options
+        opened = watch.on_first_rank(self._open_output, "creating the output")
+        resumed, seconds, verdict = 1.0, 0.0, None
+        if opened is None:
+            watch.note(f"an earlier run has finished {options.output}; without --resume it is computed again")
+        else:
+            result, self.unfinished, prefix = opened
+            if (resumed := self.finished) and prod(product.shape):
+                watch.note(f"resuming with {resumed:.1%} of the result saved")
+            watch.stop_if_asked()
+            arrays = self._read_inputs(prefix)
+            start = time.perf_counter()
+            self._multiply(arrays, result)
+            seconds = time.perf_counter() - start
+            product.close()
+            if options.verify:
+                verdict = product.verify(arrays, watch.alone(result.map, "verification"))
+                if verdict.failure:
+                    watch.on_first_rank(lambda: self.output.discard(), "verification")
+                    raise DistGemmError(f"{verdict.failure}; {options.output} was not written")
+            watch.on_first_rank(self._publish, "writing the output")
+
+        tflops = product.problem.flops * (1 - resumed) / seconds / 1e12 if seconds else 0.0
+        outcome = Outcome(product.stats, product.problem.extents, seconds, tflops, verdict)
+        rows = [*outcome.columns().items(), ("parts", f"{self.parts} of shape {product.part}")]
+        rows.append(("wrote", f"{options.output}: {product.type} of shape {product.shape}"))
+        facts = outcome.facts(self.context) | {"parts": self.parts, "resumed": resumed * bool(prod(product.shape))}
+        return Report(facts, f"{headline(self.context, outcome, self.inputs['a'].type)}\n{table(rows)}")
+
+    def _copied(self) -> dict[str, Input]:
+        """The inputs that go through scratch files."""
+        return {
+            role: each for role, each in self.inputs.items() if not each.is_mappable and each.nbytes > _LOADED_BYTES
         }
 
-        def open_inputs() -> str:
-            for role, path in named.items():
-                if isinstance(path, Path):
-                    files[role] = _open(path, role, getattr(options, f"type_{_type_letter(role)}"))
-            return str({role: (array.shape, array.dtype.name) for role, array in files.items()})
+    def _open_output(self) -> tuple[Plain, list[Box], Path] | None:
+        options, product = self.options, self.product
+        for each in self.inputs.values():
+            if isinstance(each.stored, Encoded) and each.stored.block_bytes > product.host_bytes:
+                raise MemoryLimitError(
+                    f"decoding a chunk of {each.address} takes {format_bytes(each.stored.block_bytes)}, but a rank has "
+                    f"{format_bytes(product.host_bytes)}; store it in smaller chunks, or use fewer ranks on a node"
+                )
+        if options.scratch and not options.scratch.is_dir():
+            raise ArgumentError(f"--scratch {options.scratch} is not a folder")
+        target = target_for(options.output, product.type.dtype, options.out_order == "col")
+        with reading("an input", "readable"):
+            files = {str(path): identity(path) for path in real_paths(self.inputs)}
+            self.stamps = {path: (path.stat().st_ino, stamp(path)) for path in real_paths(self.inputs)}
+            result = Plain(target.address.path, product.shape, product.type.dtype, 0, target.is_fortran)
+            self.output = Output(target, result, self._decisive_options(), files, self.scratch)
+        self.cleanup.callback(self.output.close)
+        opened = self.output.open(options.resume)
+        for note in self.output.notes:
+            self.watch.note(note)
+        if opened and (copied := self._copied()):
+            what = f"converting {', '.join(str(each.address) for each in copied.values())}"
+            with writing(self.scratch):
+                check_room(self.scratch, sum(each.nbytes for each in copied.values()), what, "name another --scratch")
+        return opened and (*opened, self.output.scratch_prefix)
 
-        unanimous(team.share(open_inputs, "opening the inputs"), "what the files hold")
-        arrays = {role: (array.shape, element_type(array.dtype)) for role, array in files.items()}
-        settings, shape, type_ = _settle(options, context, files, arrays)
-        writing = _consecutive(shape, context.size)
-        region = writing._distribute(shape, [writing] * context.size).region(context.rank)
-        team.share(lambda: _check_room(context, shape, type_), "opening the inputs")
+    def _decisive_options(self) -> dict[str, str]:
+        settled = flags.settings_of(self.options, self.context.size).options
+        values = vars(self.options) | {"epilog": settled.epilog, "compute_type": settled.compute_type}
+        words = {}
+        for name in _DECISIVE:
+            if isinstance(value := values[name], Address):
+                value = value._replace(path=Path(os.path.realpath(value.path)))
+            if value is not None and value is not False:
+                words[name.upper() if name in ("a", "b") else flags.flag(name)] = str(value)
+        return words
 
-        with create_npy(team, options.output, shape, type_.dtype) as writer:
-            inputs: dict[str, Piece] = {}
+    def _read_inputs(self, prefix: Path) -> dict[str, Array]:
+        arrays, copies = {}, dict[tuple[object, ...], Array]()
+        for role, each in self.inputs.items():
+            if role not in self._copied():
+                arrays[role] = self.watch.alone(each.map if each.is_mappable else each.load, "reading the inputs")
+                continue
+            # A Gram matrix has one file for both operands.
+            key = (each.address, each.type, each.stored if isinstance(each.stored, Plain) else None)
+            if key not in copies:
+                copies[key] = each.copy(Path(f"{prefix}{role}"), self.watch)
+            arrays[role] = copies[key]
+        return arrays
 
-            def read_parts() -> None:
-                for role, array in files.items():
-                    distribution = distribution_of(role, array.shape, settings, context.size)
-                    inputs[role] = Piece(own_part(array, distribution, context.rank), distribution)
+    def _multiply(self, arrays: dict[str, Array], result: Plain) -> None:
+        watch, name, total = self.watch, self.options.output.path, prod(result.shape)
+        if not self.unfinished:
+            return
 
-            team.share(read_parts, "reading the inputs")
-            outcome = run_product(context, inputs, settings, scalars, verifies=options.verify)
-            if outcome.failure:
-                raise DistGemmError(f"{outcome.failure}; {options.output} was not written")
-            part = _in_layout(context, outcome.result, settings, shape, writing).astype(type_.dtype, copy=False)
-            team.share(lambda: writer.write(part, region), "writing the output")
+        def open_result() -> int:
+            if not result.path.exists():
+                raise ArgumentError(f"cannot write {name}: its folder must be one that all ranks share")
+            with writing(name):
+                descriptor = os.open(result.path, os.O_WRONLY)
+            self.cleanup.callback(os.close, descriptor)
+            return descriptor
 
-        rows = [*outcome.columns().items(), ("wrote", f"{options.output}: {type_} of shape {shape}")]
-        return Report(outcome.facts(context), f"{headline(context, outcome, arrays['a'][1])}\n{table(rows)}")
+        def sync() -> None:
+            with writing(name):
+                os.fsync(descriptor)
 
+        descriptor = watch.alone(open_result, "creating the output")
+        self.product.prepare(self.scratch)
+        next_save = time.monotonic() + _SAVE_SECONDS[0]
+        with watch.progress("multiplying", total, total - elements_in(self.unfinished)) as show:
+            for part, rest in parts_of(self.unfinished, self.product.part):
+                starts, values = self.product.multiply(arrays, part)
 
-def _settle(
-    options: argparse.Namespace, context: Context, files: dict[str, Array], arrays: dict[str, tuple[Shape, ElementType]]
-) -> tuple[Settings, Shape, ElementType]:
-    """The layouts, and the result's shape and type, before anything is read or written."""
-    alone = Settings(options=flags.settings_of(options, context.size).options)
-    scalars = ScalarKinds(beta_is_zero=None if options.beta is None else options.beta == 0)
-    with about(f"{options.a} times {options.b}"):
-        problem = build_problem(imagined_calls(arrays, alone, scalars, 1, on_device=False), has_device=False)
-    shape = problem.extents[:-1][-max(files["a"].ndim, files["b"].ndim) :]
-    defaults: dict[str, Layout] = {"out": _consecutive(shape, context.size)}
-    for role in ("a", "b", "c"):
-        if role in files:
-            array = files[role]
-            is_broadcast = role == "c" and array.shape != shape
-            defaults[role] = Replicated() if is_broadcast else _consecutive(array.shape, context.size, array.flags.fnc)
-    settings = flags.settings_of(options, context.size, defaults)
-    return settings, shape, problem.precision.d
+                def write(starts: tuple[int, ...] = starts, values: Array = values, due: float = next_save) -> bool:
+                    with writing(name):
+                        result.write(descriptor, starts, values)
+                    return time.monotonic() > due
 
+                is_due = any(watch.share(write, "writing the output"))
+                self.parts += 1
+                if is_due or watch.stop_reason or not rest:
+                    start = time.monotonic()
+                    watch.share(sync, "writing the output")
+                    self.unfinished = rest
+                    watch.on_first_rank(lambda: self.output.save(self.unfinished), "saving the record")
+                    pause = min(max(10 * (time.monotonic() - start), _SAVE_SECONDS[0]), _SAVE_SECONDS[1])
+                    next_save = time.monotonic() + pause
+                    if rest or self.options.verify:
+                        watch.stop_if_asked()
+                show(total - elements_in(rest))
 
-def _check_room(context: Context, shape: Shape, type_: ElementType) -> None:
-    nodes = context._dispatcher.planner.nodes
-    need = prod(shape) * type_.size * int((nodes == nodes[context.rank]).sum()) // context.size
-    if need > available_host_bytes():
-        raise MemoryLimitError(
-            f"this node's part of the result takes {format_bytes(need)}, but it has "
-            f"{format_bytes(available_host_bytes())} free; use more nodes"
-        )
-
-
-def _in_layout(context: Context, result: Piece, settings: Settings, shape: Shape, wanted: Sharded) -> Array:
-    layout, part = settings.out_layout, result.array.reshape(result.array.shape[-len(shape) :])
-    if isinstance(layout, Sharded):
-        layout = layout._numbered(len(shape), {"batch": 0, "m": len(shape) - 2, "n": len(shape) - 1})
-    if layout == wanted:
-        return part
-    is_absent = isinstance(layout, Root) and layout.rank != context.rank
-    moved: Array = redistribute(None if is_absent else part, layout, wanted, comm=context)
-    return moved
+    def _publish(self) -> None:
+        for path, (inode, before) in self.stamps.items():
+            # A file that was removed or replaced lives on in the ranks' maps.
+            if path.exists() and path.stat().st_ino == inode and stamp(path) != before:
+                self.output.discard()
+                raise DistGemmError(f"{path} was written to during the job; {self.options.output} was not written")
+        self.output.publish()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from math import prod, sqrt
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from distgemm.backends.host import Array, store
 from distgemm.model import elements as el
 from distgemm.model.distribution import Distribution, Holding
 from distgemm.model.elements import ElementType
-from distgemm.model.indices import Shape
+from distgemm.model.indices import IndexSet, Shape
 from distgemm.model.operands import Operand
 from distgemm.model.problem import Problem
 from distgemm.model.view import blocks
 from distgemm.runtime.team import Team
 
-_BLOCK_ELEMENTS = 1 << 19
+_BLOCK_ELEMENTS = 1 << 17
+_BLOCKS_QUEUED = 256
 _SAMPLED_COLUMNS = 6
 _SAFETY = 6  # a residual is a random projection of a row's errors, so it may be several times their norm
 _MOST_TOLERATED = 0.25  # of a row's typical size, however much rounding could explain
@@ -38,12 +40,18 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    team: Team, problem: Problem, inputs: Mapping[str, Piece], result: Piece, scalars: Mapping[str, Any]
+    team: Team,
+    problem: Problem,
+    inputs: Mapping[str, Piece],
+    result: Piece,
+    scalars: Mapping[str, Any],
+    k_step: int | None = None,
 ) -> Verdict:
+    """Collective. Its memory grows with the result's rows and columns, and with `k_step`, by default all of k."""
     if 0 in problem.extents[:-1]:
         return Verdict(0.0, None)
     with np.errstate(all="ignore"):
-        error, excess = _Check(team, problem, inputs, scalars).against(result)
+        error, excess = _Check(team, problem, inputs, scalars).against(result, k_step or problem.extents[-1])
     errors, excesses = zip(*team.share(lambda: (error, excess), "verification"))
     if not np.isfinite(excesses).all():
         return Verdict(float("nan"), "verification failed: the result or an input holds NaN or infinity")
@@ -71,20 +79,31 @@ class _Check:
             np.complex128 if self.wide.kind == "c" else float
         )
 
-    def _input_times(self, operand: Operand, vectors: Array, weights: Array) -> tuple[Array, Array]:
+    def _input_times(
+        self, operand: Operand, vectors: Array, weights: Array, terms: IndexSet | None = None
+    ) -> tuple[Array, Array]:
+        """Of A or B only the indices `terms` along k count, and they are numbered from 0."""
         array, distribution = self.inputs[operand.name]
         options, name = self.problem.options, operand.name
         transposed = name != "c" and any(getattr(options, f"{kind}transpose_{name}") for kind in ("", "conjugate_"))
         region, shape = list(distribution.region(self.team.rank)), list(distribution.shape)
         if transposed:
             array, region[-2:], shape[-2:] = array.swapaxes(-1, -2), region[:-3:-1], shape[:-3:-1]
+        if terms:
+            axis = -1 if name == "a" else -2
+            held = region[axis].positions(region[axis] & terms)
+            array = array[_along(axis, held)]
+            region[axis] = IndexSet(tuple(edge - terms.first for edge in (region[axis] & terms).edges))
+            shape[axis] = terms.size
         members = [indices.members() for indices in region]
         if name == "c" and tuple(shape[-2:]) != self.problem.extents[-3:-1]:
             shape = list(np.broadcast_shapes(tuple(shape), self.problem.extents[-3:-1]))
             array, members = np.broadcast_to(array, shape), [np.arange(extent) for extent in shape]
         if distribution.holding is Holding.REPLICAS:
-            mine = slice(self.team.rank, None, self.team.size)
-            array, members[-2] = array[..., mine, :], members[-2][mine]
+            # Each rank takes consecutive memory, along the slowest axis that has enough for all.
+            axis = max(range(-array.ndim, 0), key=lambda i: (min(array.shape[i], 4 * self.team.size), array.strides[i]))
+            mine = IndexSet.span(0, array.shape[axis]).piece(self.team.rank, self.team.size)
+            array, members[axis] = array[_along(axis, mine)], members[axis][_along(-1, mine)]
         rounded_to = None if operand.type.holds(operand.stored) else operand.type
         return self._summed(*self._times(array, members, tuple(shape), vectors, weights, rounded_to, operand.conjugate))
 
@@ -121,10 +140,12 @@ class _Check:
             return np.ix_(*batch, own_rows), product, square
 
         threads = max(1, len(os.sched_getaffinity(0)) // self.team.size)
+        pending = blocks(array.shape, _BLOCK_ELEMENTS)
         with ThreadPoolExecutor(threads) as pool:
-            for where, product, square in pool.map(multiply, blocks(array.shape, _BLOCK_ELEMENTS)):
-                products[where] += product
-                squares[where] += square
+            while queued := list(islice(pending, _BLOCKS_QUEUED)):
+                for where, product, square in pool.map(multiply, queued):
+                    products[where] += product
+                    squares[where] += square
         return products, squares
 
     def _summed(self, products: Array, squares: Array) -> tuple[Array, Array]:
@@ -134,7 +155,20 @@ class _Check:
                 flat[:] = self.team.add_up(flat, "verification")
         return products, squares
 
-    def against(self, result: Piece) -> tuple[float, float]:
+    def _product_times(self, x: Array, weights: Array, k_step: int) -> list[Array]:
+        """A·(B·x), the sum of squares in each row of A, and the weighted one of each matrix of B."""
+        k, totals = self.problem.extents[-1], [np.zeros(())] * 3
+        for first in range(0, k, k_step):
+            terms = IndexSet.span(first, min(first + k_step, k))
+            y, b_squares = self._input_times(self.problem.b, x, weights, terms)
+            addends = (
+                *self._input_times(self.problem.a, y, np.ones(terms.size), terms),
+                b_squares.sum(-1, keepdims=True),
+            )
+            totals = [total + addend for total, addend in zip(totals, addends)]
+        return totals
+
+    def against(self, result: Piece, k_step: int) -> tuple[float, float]:
         """The relative error, and the largest ratio of a row's residual to its tolerance."""
         problem, precision, random = self.problem, self.problem.precision, np.random.default_rng(0)
         n, k = problem.extents[-2:]
@@ -162,11 +196,10 @@ class _Check:
         finish = 8 * max(precision.finish.roundoff, precision.scale.roundoff, self.roundoff)
         if k:
             b_scale = np.broadcast_to(self._vector("b_scale", 1), n)
-            y, b_squares = self._input_times(problem.b, x * b_scale[:, None], seen * np.abs(b_scale) ** 2)
-            z, a_squares = self._input_times(problem.a, y, np.ones(k))
+            z, a_squares, b_squares = self._product_times(x * b_scale[:, None], seen * np.abs(b_scale) ** 2, k_step)
             factor = self._vector("alpha", 1) * self._vector("a_scale", 1)
             due += factor[:, None] * z
-            bound = np.abs(factor) * np.sqrt(a_squares * b_squares.sum(axis=-1, keepdims=True))
+            bound = np.abs(factor) * np.sqrt(a_squares * b_squares)
             # Errors mostly add up like √k. On data of one sign a part of them adds up like k, but then D is large.
             rounding = (self._sum_roundoff(k) + finish) * bound + k / 16 * self._term_roundoff() * np.sqrt(sizes)
             typical = np.maximum(bound / sqrt(k), np.sqrt(sizes))
@@ -208,6 +241,11 @@ class _Check:
         precision = self.problem.precision
         roundoff = (2 + sqrt(k)) * self._term_roundoff() + 4 * _FP8_SUM_ROUNDOFF * (precision.rate_key == "fp8")
         return roundoff + 2 * precision.operand_roundoff + sqrt(self.team.size) * precision.wire.roundoff
+
+
+def _along(axis: int, interval: IndexSet) -> tuple[Any, ...]:
+    """An index that takes `interval` along an axis, which counts from the end."""
+    return ..., slice(interval.first, interval.first + interval.size), *[slice(None)] * (-1 - axis)
 
 
 def _are_whole(check: _Check) -> bool:

@@ -1,114 +1,95 @@
-"""NumPy's .npy files, of which each rank reads and writes only its own part."""
+"""NumPy's .npy files, and .npz archives of them. Nothing is ever unpickled."""
 
 import io
-import os
-import secrets
+import struct
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from dataclasses import replace
 from math import prod
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
-from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.model.indices import Region, Shape, lengths
-from distgemm.model.view import View, merge_axes
-from distgemm.runtime.team import Team
+from distgemm.errors import ArgumentError
+from distgemm.files.stored import (
+    BLOCK_ELEMENTS,
+    Block,
+    Encoded,
+    Plain,
+    Stored,
+    check_whole,
+    checked_shape,
+    chosen_name,
+    reading,
+)
+from distgemm.model.view import blocks
 
 _HEADER_BYTES = 16384  # more than NumPy accepts
-_WRITE_BYTES = 1 << 30  # Linux writes less than 2 GiB in one call
+_MOST_DEFLATION = 1032
+_ALWAYS_DECODED = 4 << 20  # a small member goes through zipfile, which checks its CRC
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a member's name and of its extra field
 
 
-def open_npy(path: Path) -> NDArray[Any]:
-    """The file as a read-only memory map, so that nothing is read before it is used."""
-    try:
-        with path.open("rb") as file:
-            # NumPy writes float8_e5m2 with a code that it cannot read back.
-            head = io.BytesIO(file.read(_HEADER_BYTES).replace(b"'<f1'", b"'|V1'", 1))
-            version = npy.read_magic(head)
-            read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-            shape, is_fortran, dtype = read_header(head)
-            offset, size = head.tell(), os.fstat(file.fileno()).st_size
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, SyntaxError, TokenError) as error:
-        raise ArgumentError(f"{path} is not a whole .npy file ({error}); write it with numpy.save") from None
-    if dtype.hasobject or dtype.fields or dtype.subdtype or min(shape, default=0) < 0:
-        raise ArgumentError(f"{path} holds {dtype} of shape {shape}, not plain numbers")
-    if (due := offset + prod(shape) * dtype.itemsize) > size:
-        raise ArgumentError(f"{path} is cut short: it has {size} bytes, but {dtype} of shape {shape} needs {due}")
-    if not prod(shape) * dtype.itemsize:
-        return np.empty(shape, dtype)
-    return np.memmap(path, dtype, "r", offset, shape, "F" if is_fortran else "C")
+def _parse(file: IO[bytes], path: Path, size: int, label: object) -> Plain:
+    # NumPy writes float8_e5m2 with a code that it cannot read back.
+    head = io.BytesIO(file.read(_HEADER_BYTES).replace(b"'<f1'", b"'|V1'", 1))
+    version = npy.read_magic(head)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"its version is {version[0]}.{version[1]}, and those known are 1.0, 2.0 and 3.0")
+    # Version 3 differs from 2 only in how the names of fields are encoded, and fields are refused.
+    shape, is_fortran, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(head)
+    if dtype.hasobject:
+        raise ArgumentError(f"{label} holds Python objects, which are never unpickled; save an array of numbers")
+    return check_whole(
+        Plain(path, checked_shape(shape, dtype.itemsize, label), dtype, head.tell(), is_fortran), size, label
+    )
 
 
-class NpyWriter:
-    """Writes parts of an array at their places in a file that `create_npy` has made."""
+def open_npy(path: Path) -> Plain:
+    with reading(path, "a whole .npy file, as numpy.save writes it"), path.open("rb") as file:
+        return _parse(file, path, path.stat().st_size, path)
 
-    def __init__(self, path: Path, shape: Shape, offset: int) -> None:
-        self._path, self._shape, self._offset = path, shape, offset
 
-    def write(self, part: NDArray[Any], region: Region) -> None:
-        """Plain writes, unlike a shared map, are safe when ranks on other nodes write to the same page."""
-        if not part.size:
+def open_npz(path: Path, name: str | None) -> Stored:
+    expected = "a whole .npz file, as numpy.savez writes it"
+    with reading(path, expected), zipfile.ZipFile(path) as archive:
+        members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
+        name = chosen_name(path, name if name is None or name in members else name.removesuffix(".npy"), list(members))
+        member, label = members[name], f"{path}:{name}"
+        most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MOST_DEFLATION}.get(member.compress_type)
+        if most and member.file_size > most * min(member.compress_size, path.stat().st_size):
+            raise ArgumentError(f"{label} is cut short: the archive is too small for its {member.file_size} bytes")
+        with archive.open(member) as stream:
+            array = _parse(stream, path, member.file_size, label)
+        if member.compress_type == zipfile.ZIP_STORED and member.file_size > _ALWAYS_DECODED:
+            with path.open("rb") as file:
+                file.seek(member.header_offset)
+                skipped = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+                array = replace(array, offset=file.tell() + skipped + array.offset)
+            return check_whole(array, path.stat().st_size, path)
+
+    def decode(rank: int, ranks: int) -> Iterator[Block]:
+        """A compressed stream can only be read from its start, so one rank reads it all."""
+        step = -1 if array.is_fortran else 1
+        if rank:
             return
-        window = View.dense(self._shape).window([indices.first for indices in region], lengths(region))
-        (view,) = merge_axes([window])
-        outer = len(view.shape) - (view.strides[-1] == 1)
-        starts = list(view.permute(range(outer)).offsets())
-        runs = np.ascontiguousarray(part).reshape(len(starts), -1).view(np.uint8)
-        with _failing_clearly(self._path), self._path.open("r+b", buffering=0) as file:
-            for start, run in zip(starts, runs):
-                file.seek(self._offset + start * part.itemsize)
-                while len(run):
-                    run = run[file.write(run[:_WRITE_BYTES].data) :]
-            os.fsync(file.fileno())
+        with reading(path, expected), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+            stream.read(array.offset)
+            for starts, shape in blocks(array.shape[::step], BLOCK_ELEMENTS):
+                values = np.frombuffer(stream.read(prod(shape) * array.dtype.itemsize), array.dtype)
+                yield starts[::step], values.reshape(shape[::step], order="F" if array.is_fortran else "C")
+
+    return Encoded((path,), array.shape, array.dtype, array.is_fortran, decode)
 
 
-@contextmanager
-def _failing_clearly(path: Path, kind: type[DistGemmError] = DistGemmError) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise kind(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def create_npy(team: Team, path: Path, shape: Shape, dtype: np.dtype[Any]) -> Iterator[NpyWriter]:
-    """Collective. The file gets its name only when the block ends well, so an older one stays whole till then."""
-    final = Path(os.path.realpath(path))
-
-    def create() -> tuple[Path, int]:
-        temporary = final.with_name(f".{final.name[:50]}.{secrets.token_hex(4)}.part")
-        # NumPy has no code for the types of ml_dtypes, so their bits are stored as plain bytes.
-        description = dtype.str if dtype.isbuiltin == 1 else f"|V{dtype.itemsize}"
-        with _failing_clearly(path, ArgumentError):
-            if final.exists() and not final.is_file():
-                raise ArgumentError(f"cannot write {path}: it is not a regular file")
-            file = temporary.open("xb")
-        created.append(temporary)
-        with _failing_clearly(path), file:
-            npy.write_array_header_1_0(file, {"descr": description, "fortran_order": False, "shape": shape})
-            file.flush()
-            os.posix_fallocate(file.fileno(), 0, file.tell() + prod(shape) * dtype.itemsize)
-            return temporary, file.tell()
-
-    def publish() -> None:
-        with _failing_clearly(path):
-            for temporary in created:
-                os.replace(temporary, final)
-
-    created: list[Path] = []  # on rank 0
-    try:
-        temporary, offset = team.share(lambda: create() if team.rank == 0 else (final, 0), "creating the output")[0]
-        yield NpyWriter(temporary, shape, offset)
-        team.share(lambda: None, "writing the output")
-        team.share(publish, "writing the output")
-    finally:
-        for temporary in created:
-            with suppress(OSError):
-                temporary.unlink()
+def create_npy(array: Plain) -> int:
+    """Writes the header, and returns where the elements begin."""
+    # NumPy has no code for the types of ml_dtypes, so their bits are stored as plain bytes.
+    description = array.dtype.str if array.dtype.isbuiltin == 1 else f"|V{array.dtype.itemsize}"
+    with array.path.open("r+b") as file:
+        npy.write_array_header_1_0(
+            file, {"descr": description, "fortran_order": array.is_fortran, "shape": array.shape}
+        )
+        return file.tell()

@@ -204,4 +204,4 @@ def test_only_separate_one_rank_jobs_are_refused():
 def test_an_fp8_file_as_numpy_writes_it(tmp_path):
     values = np.arange(4).astype(el.E5M2.dtype)
     np.save(tmp_path / "a.npy", values)
-    assert open_npy(tmp_path / "a.npy").tobytes() == values.tobytes()
+    assert open_npy(tmp_path / "a.npy").map().tobytes() == values.tobytes()

@@ -1,0 +1,275 @@
+"""A product of files, one part of the result at a time."""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distgemm.api import Plan, plan, redistribute
+from distgemm.backends.cpu.engine import available_host_bytes
+from distgemm.backends.host import block_indices, store
+from distgemm.cli import flags
+from distgemm.cli.cuts import Footprint, Pace, axes_followed, economic_part, reproducible_part
+from distgemm.cli.inputs import Input
+from distgemm.cli.job import is_absent, keywords_of
+from distgemm.cli.verify import Piece, Verdict, verify
+from distgemm.cli.watch import Watch
+from distgemm.errors import MemoryLimitError
+from distgemm.files.output import reserve
+from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Box, slices, writing
+from distgemm.model.call import ScalarKinds, Settings
+from distgemm.model.distribution import Distribution, Holding
+from distgemm.model.indices import Region, Shape, lengths
+from distgemm.model.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.model.operands import about
+from distgemm.model.precision import addend_type
+from distgemm.model.quantities import format_bytes
+from distgemm.model.reading import build_problem
+from distgemm.model.view import blocks, boxes
+from distgemm.partition.dry_run import distribution_of, imagined_calls
+from distgemm.partition.explain import Stats
+from distgemm.runtime.context import Context
+
+_DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache
+_CHECKED_AT_ONCE = 1 << 14  # rows, columns or terms, unless the other two extents are longer
+
+
+def _consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
+    """The layout that gives each rank long runs of a file, in near-equal shares."""
+    axes = sorted(range(len(shape)), reverse=is_fortran)
+    return Sharded(next((i for i in axes if -(-shape[i] // ranks) * ranks <= 1.25 * shape[i]), shape.index(max(shape))))
+
+
+def _own_share(whole: Array, distribution: Distribution, rank: int) -> Array:
+    """A view where the layout allows it, so that a memory map is read only as the product needs it."""
+    region = distribution.region(rank)
+    if distribution.holding is Holding.ADDENDS and rank:
+        return np.zeros(lengths(region), whole.dtype)
+    if all(indices.is_interval for indices in region):
+        return whole[slices(_starts(region), lengths(region))]
+    return whole[np.ix_(*(indices.members() for indices in region))]
+
+
+def _starts(region: Region) -> Shape:
+    return tuple(indices.first for indices in region)
+
+
+class FileProduct:
+    """Collective throughout. Making one reads no element."""
+
+    def __init__(self, context: Context, options: argparse.Namespace, inputs: dict[str, Input], watch: Watch) -> None:
+        self._context, self._options, self._watch = context, options, watch
+        self._scalars = {
+            name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES) if name not in inputs
+        }
+        self._alone = Settings(options=flags.settings_of(options, context.size).options)
+        kinds = ScalarKinds(
+            beta_is_zero=None if options.beta is None else options.beta == 0,
+            has_scales=any(self._scalars.get(name) is not None for name in flags.SCALES),
+        )
+        arrays = {role: (each.stored.shape, each.type) for role, each in inputs.items()}
+        with about(f"{options.a} times {options.b}"):
+            self.problem = build_problem(imagined_calls(arrays, self._alone, kinds, 1, False), has_device=False)
+        self.shape = self.problem.extents[:-1][-max(len(arrays[role][0]) for role in "ab") :]
+        self.type = self.problem.precision.d
+        self._files = {
+            role: Footprint(
+                shape,
+                axes_followed(role, shape, self.shape, getattr(options, f"trans_{role}", "N") != "N"),
+                type_.size,
+                inputs[role].stored.is_fortran,
+            )
+            for role, (shape, type_) in arrays.items()
+        }
+        self._out = Footprint(self.shape, tuple(range(len(self.shape))), self.type.size, options.out_order == "col")
+
+        planner = context._dispatcher.planner
+        self._planner, self._nodes = planner, len(set(planner.nodes.tolist()))
+        neighbours = int((planner.nodes == planner.nodes[context.rank]).sum())
+        self.host_bytes = min(watch.share(lambda: available_host_bytes() // neighbours, "planning"))
+        self.room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's share of a part
+        self._plans: dict[Shape, Plan] = {}
+        self._buffer = np.empty(0, np.uint8)
+        self.stats = Stats(dict.fromkeys(("batch", "m", "n", "k"), 1), [], 0, 0, "none")
+        self.part = self._choose_part()
+
+    def _settings(self, part: Shape) -> Settings:
+        ranks = self._context.size
+        defaults: dict[str, Layout] = {"out": self._writing(part)}
+        for role in self._files.keys() & {"a", "b", "c"}:
+            file = self._files[role]
+            # On one node's cores the page cache already gives every rank all of a file, without a copy.
+            is_shared = self._nodes == 1 and not self._planner.machine.has_device
+            is_broadcast = role == "c" and file.shape != self.shape
+            sharded = _consecutive(file.window_shape(part), ranks, file.is_fortran)
+            defaults[role] = Replicated() if is_shared or is_broadcast else sharded
+        return flags.settings_of(self._options, ranks, defaults)
+
+    def _writing(self, part: Shape) -> Sharded:
+        return _consecutive(part, self._context.size, self._out.is_fortran)
+
+    def _needs(self, part: Shape) -> tuple[int, int]:
+        """The bytes that the busiest rank holds of the part, and of inputs that its layouts make it copy."""
+        settings, ranks = self._settings(part), self._context.size
+
+        def share(role: str, shape: Shape) -> int:
+            return int(distribution_of(role, shape, settings, ranks).sizes.max())
+
+        result = share("out", part) * self.type.size
+        if isinstance(settings.out_layout, Partial | BlockCyclic):
+            result = (share("out", part) + -(-prod(part) // ranks)) * addend_type(self.problem.precision.sums).size
+        copies = sum(
+            share(role, file.window_shape(part)) * file.itemsize
+            for role, file in self._files.items()
+            if isinstance(settings.layout(role), BlockCyclic)
+        )
+        return result, copies
+
+    def _choose_part(self) -> Shape:
+        machine, ranks, files = self._planner.machine, self._context.size, [*self._files.values(), self._out]
+        if not prod(self.shape):
+            return tuple(max(extent, 1) for extent in self.shape)
+        if self._options.reproducible:
+            part = reproducible_part(self.shape, self.problem.extents[-1])
+        else:
+            is_cached = sum(prod(file.shape) * file.itemsize for file in files[:-1]) < self.host_bytes * ranks / 2
+            pace = Pace(
+                self.problem.flops / machine.gemm_rates[self.problem.precision.rate_key] / ranks,
+                machine.host_bandwidth * ranks if is_cached else _DISK_BANDWIDTH * self._nodes,
+            )
+            part = self._watch.on_first_rank(
+                lambda: economic_part(self.shape, files, pace, lambda part: sum(self._needs(part)), self.room),
+                "planning",
+            )
+        if (copies := self._needs(part)[1]) > self.host_bytes // 2:
+            raise MemoryLimitError(
+                f"block-cyclic inputs are copied, which takes {format_bytes(copies)} on a rank that has "
+                f"{format_bytes(self.host_bytes)}; leave their layouts out, or use more nodes"
+            )
+        return part
+
+    def prepare(self, scratch: Path) -> None:
+        """Sets aside the memory for a rank's share of a part, out of the limit if the library's is host memory too."""
+        need, copies = self._needs(self.part)
+
+        def allocate() -> Array:
+            if need <= max(self.room, 1 << 18):
+                return np.empty(need, np.uint8)
+            # The part was not cut to fit, as under --reproducible. The kernel pages a map out as memory demands.
+            with writing(f"a scratch file in {scratch}"), tempfile.TemporaryFile(dir=scratch) as file:
+                reserve(file.fileno(), need)
+                return np.memmap(file, np.uint8, "r+", shape=need)
+
+        self._buffer = self._watch.alone(allocate, "allocation")
+        limit = self._planner.memory_limit
+        if limit and not self._planner.machine.has_device:
+            held = copies + (0 if isinstance(self._buffer, np.memmap) else need)
+            self._context._dispatcher.planner = replace(self._planner, memory_limit=limit - min(held, limit // 4))
+
+    def multiply(self, arrays: dict[str, Array], part: Box) -> Block:
+        """This rank's share of a part, which is valid until the next call."""
+        context, (origin, shape) = self._context, part
+        settings, rank = self._settings(shape), context.rank
+        is_partial = isinstance(settings.out_layout, Partial)
+        distribution = distribution_of("out", shape, settings, context.size)
+
+        def gather() -> dict[str, Any]:
+            shares: dict[str, Any] = {}
+            for role, array in self._windows(arrays, part).items():
+                share = _own_share(array, distribution_of(role, array.shape, settings, context.size), rank)
+                shares[role] = None if is_absent(settings, role, rank) else share
+            if not (is_partial or is_absent(settings, "out", rank)):
+                own = lengths(distribution.region(rank))
+                if prod(own) * self.type.size > len(self._buffer):  # a ragged part may be shared less evenly
+                    self._buffer = np.empty(prod(own) * self.type.size, np.uint8)
+                shares["out"] = np.ndarray(
+                    own, self.type.dtype, self._buffer, order="F" if self._out.is_fortran else "C"
+                )
+            return shares
+
+        shares = self._watch.alone(gather, "reading the inputs")
+        if shape not in self._plans:
+            self._plans[shape] = self._plan(shares, settings)
+        result = self._plans[shape](**shares)
+        self._count(self._plans[shape].stats)
+
+        region = distribution_of("out", shape, Settings(out_layout=self._writing(shape)), context.size).region(rank)
+        if isinstance(settings.out_layout, Replicated):
+            result = result[slices(_starts(region), lengths(region))]
+        elif isinstance(settings.out_layout, Root | Sharded):
+            region = distribution.region(rank)
+        else:
+            result = self._narrowed(redistribute(result, settings.out_layout, self._writing(shape), comm=context))
+        if result is None:
+            result = np.empty(lengths(region), self.type.dtype)
+        return tuple(map(sum, zip(origin, _starts(region)))), result
+
+    def _plan(self, shares: dict[str, Any], settings: Settings) -> Plan:
+        try:
+            return plan(**shares, **self._scalars, **keywords_of(settings), comm=self._context)
+        except MemoryLimitError as error:
+            if self._context._dispatcher.planner is self._planner:
+                raise
+            raise MemoryLimitError(
+                f"{error}. Up to a quarter of --memory-limit holds the result, so add a third"
+            ) from None
+
+    def _narrowed(self, sums: Array) -> Array:
+        """A Partial result has the accumulator's type."""
+        if sums.dtype == self.type.dtype:
+            return sums
+        values = np.empty(sums.shape, self.type.dtype)
+        with np.errstate(all="ignore"):
+            for index in block_indices(sums.shape, BLOCK_ELEMENTS):
+                store(values[index], self.type, sums[index])
+        return values
+
+    def _windows(self, arrays: dict[str, Array], part: Box) -> dict[str, Array]:
+        return {role: array[slices(*self._files[role].window(part))] for role, array in arrays.items()}
+
+    def _count(self, latest: Stats) -> None:
+        total = self.stats
+        self.stats = replace(
+            latest,
+            split=latest.split if total.kernel == "none" else total.split,
+            collectives=list(dict.fromkeys(total.collectives + latest.collectives)),
+            bytes_received=total.bytes_received + latest.bytes_received,
+            peak_workspace_bytes=max(total.peak_workspace_bytes, latest.peak_workspace_bytes),
+        )
+
+    def close(self) -> None:
+        for each in self._plans.values():
+            each.close()
+        self._buffer = np.empty(0, np.uint8)
+
+    def verify(self, arrays: dict[str, Array], result: Array) -> Verdict:
+        """Checks the result as its file holds it, in boxes that keep the check's memory small."""
+        watch, ranks, (*batch, m, n), k = self._watch, self._context.size, self.shape, self.problem.extents[-1]
+        rows, columns, k_step = (
+            max(1, min(own, max(_CHECKED_AT_ONCE, min(others)))) for own, *others in ((m, n, k), (n, m, k), (k, m, n))
+        )
+        matrices = next(blocks(tuple(batch), _CHECKED_AT_ONCE // max(rows, k_step)), ((), (1,) * len(batch)))[1]
+        error, done, added = 0.0, 0, len(self.problem.extents) - 1 - len(self.shape)
+        with watch.progress("verifying", prod(self.shape)) as show:
+            for box in boxes(self.shape, (*matrices, rows, columns)):
+                pieces = {
+                    role: Piece(array, distribution_of(role, array.shape, self._alone, ranks))
+                    for role, array in self._windows(arrays, box).items()
+                }
+                found = result[slices(*box)][(None,) * added]
+                shares = distribution_of("out", found.shape, Settings(out_layout=self._writing(found.shape)), ranks)
+                piece = Piece(_own_share(found, shares, self._context.rank), shares)
+                problem = replace(self.problem, extents=(*found.shape, k * (self._options.alpha != 0)))
+                verdict = verify(watch.team, problem, pieces, piece, self._scalars, k_step)
+                if verdict.failure:
+                    return verdict
+                error = max(error, verdict.error)
+                show(done := done + found.size)
+                watch.share(lambda: None, "verification")
+                if done < prod(self.shape):
+                    watch.stop_if_asked()
+        return Verdict(error, None)

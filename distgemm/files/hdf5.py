@@ -1,0 +1,154 @@
+"""HDF5 files. h5py finds and makes datasets; the ranks map and write contiguous ones directly."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.files.stored import (
+    BLOCK_ELEMENTS,
+    Block,
+    Encoded,
+    Plain,
+    Stored,
+    check_whole,
+    checked_shape,
+    chosen_name,
+    reading,
+    run_length,
+    slices,
+)
+from distgemm.model.elements import BFLOAT16, FP8
+from distgemm.model.indices import Shape
+from distgemm.model.view import boxes
+
+_EXPECTED = "a whole HDF5 file"
+_COMPLEX_FIELDS = (("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"))
+_ALIGNMENT = 64
+
+
+def h5py_for(path: Path) -> Any:
+    try:
+        import h5py
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{path} needs h5py, which cannot be imported ({error}); install it, or distgemm's extra `hdf5`"
+        ) from None
+    return h5py
+
+
+def _bfloat16(h5py: Any) -> Any:
+    """As a float that HDF5 itself can convert: the upper half of a float32."""
+    type_ = h5py.h5t.IEEE_F32LE.copy()
+    type_.set_fields(15, 7, 8, 0, 7)
+    type_.set_precision(16)
+    type_.set_size(2)
+    return type_
+
+
+def _datasets(h5py: Any, file: Any) -> list[str]:
+    names: list[str] = []
+    file.visititems(lambda name, item: names.append(os.fsdecode(name)) if isinstance(item, h5py.Dataset) else None)
+    return names
+
+
+def names_in(path: Path) -> list[str]:
+    h5py = h5py_for(path)
+    with reading(path, _EXPECTED), h5py.File(path, "r") as file:
+        return _datasets(h5py, file)
+
+
+def _as_complex(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """The complex type that has the bytes of a compound of two floats."""
+    if not dtype.names or tuple(name.lower() for name in dtype.names) not in _COMPLEX_FIELDS:
+        return None
+    part = dtype[0]
+    if part.kind != "f" or part.itemsize not in (4, 8) or dtype != np.dtype([(name, part) for name in dtype.names]):
+        return None
+    return np.dtype(f"{part.byteorder}c{dtype.itemsize}")
+
+
+def _other_files(dataset: Any, label: str) -> list[Path]:
+    """Where a virtual or external dataset's elements lie. For a missing source HDF5 would make up values."""
+    own, found = Path(dataset.file.filename), []
+    for name in {source.file_name for source in dataset.virtual_sources()} - {"."} if dataset.is_virtual else ():
+        found.append(next((path for path in (own.parent / name, Path(name)) if path.is_file()), own.parent / name))
+    found += [Path(name) for name, _, _ in dataset.external or ()]
+    for path in found:
+        if not path.is_file():
+            raise ArgumentError(f"{label} takes elements from {path}, which is missing")
+    return sorted(found)
+
+
+def _block_shape(shape: Shape, chunk: Shape) -> Shape:
+    """Whole chunks, so that each is decoded once."""
+    block = [max(1, min(step, extent)) for step, extent in zip(chunk, shape)]
+    for axis in reversed(range(len(shape))):
+        block[axis] = max(1, min(shape[axis], block[axis] * max(1, BLOCK_ELEMENTS // prod(block))))
+    return tuple(block)
+
+
+def open_hdf5(path: Path, name: str | None) -> Stored:
+    h5py = h5py_for(path)
+    with reading(path, _EXPECTED), h5py.File(path, "r") as file:
+        if name is None or not isinstance(file.get(name), h5py.Dataset):
+            name = chosen_name(path, name, _datasets(h5py, file))
+        dataset, label = file[name], f"{path}:{name}"
+        holder, stored_type = Path(dataset.file.filename), dataset.id.get_type()  # a link may lead to another file
+        is_bfloat16, is_scalar = stored_type == _bfloat16(h5py), dataset.shape == ()
+        dtype = BFLOAT16.dtype if is_bfloat16 else _as_complex(dataset.dtype) or dataset.dtype
+        shape = checked_shape(dataset.shape, dtype.itemsize, label)
+        # h5py gives a float of any design the dtype of the nearest one that NumPy has, and converts as it reads.
+        is_as_numpy_has_it = is_bfloat16 or stored_type == h5py.h5t.py_create(dataset.dtype)
+        is_contiguous = dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS and not dataset.external
+        if is_as_numpy_has_it and is_contiguous and dataset.id.get_storage_size() == prod(shape) * dtype.itemsize > 0:
+            return check_whole(Plain(holder, shape, dtype, dataset.id.get_offset()), holder.stat().st_size, label)
+        chunk = dataset.chunks or (1,) * len(shape)
+        paths, block = (holder, *_other_files(dataset, label)), _block_shape(shape, chunk)
+
+    def decode(rank: int, ranks: int) -> Iterator[Block]:
+        with reading(label, "readable (damaged, or in need of a filter plugin)"), h5py.File(path, "r") as file:
+            dataset = file[name]
+            for number, (starts, extents) in enumerate(boxes(shape, block)):
+                if number % ranks == rank:
+                    values = np.reshape(dataset[() if is_scalar else slices(starts, extents)], extents)
+                    yield starts, values.view(dtype) if values.dtype.names else values.astype(dtype, copy=False)
+
+    is_fortran = run_length(shape, block, True) > run_length(shape, block, False)
+    # HDF5 holds a chunk as stored and as decoded, beside the block.
+    return Encoded(paths, shape, dtype, is_fortran, decode, (2 * prod(chunk) + prod(block)) * dtype.itemsize)
+
+
+def create_hdf5(array: Plain, name: str, old: Path | None) -> int:
+    """Adds a contiguous dataset to a copy of `old`, and returns where the elements begin."""
+    h5py = h5py_for(array.path)
+    if old:
+        shutil.copyfile(old, array.path)
+    type_ = _bfloat16(h5py) if array.dtype == BFLOAT16.dtype else array.dtype
+    if any(array.dtype == each.dtype for each in FP8):
+        type_ = np.dtype("V1")
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    mode, steps = "r+" if old else "w", [step for step in name.split("/") if step]
+    # The job holds its own lock on this file.
+    with h5py.File(array.path, mode, locking=False, alignment_threshold=1, alignment_interval=_ALIGNMENT) as file:
+        group = file
+        try:
+            for step in steps[:-1]:
+                if isinstance(group.get(step, getlink=True), h5py.ExternalLink | h5py.SoftLink):
+                    raise ValueError(f"{step} is a link; give the name that it stands for")
+                group = group.require_group(step)
+            if not steps or isinstance(group.get(steps[-1]), h5py.Group):
+                raise ValueError("it is a group")
+            if group.get(steps[-1], getlink=True):
+                del group[steps[-1]]
+            dataset = group.create_dataset(steps[-1], array.shape, type_, dcpl=settings, fill_time="never")
+        except (ValueError, TypeError, KeyError) as error:
+            raise ArgumentError(f"cannot make a dataset named {name!r}: {error}") from None
+        offset: int = dataset.id.get_offset() or 0
+    return offset
