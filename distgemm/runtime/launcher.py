@@ -1,22 +1,54 @@
 """What the launcher and the node say about this process, and the start of MPI."""
 
+import ctypes
 import os
+import re
 import socket
-from collections.abc import Mapping
-from typing import Any
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from distgemm.errors import ArgumentError, CommunicationError
 
+# mpirun's variables come first in each list: inside sbatch, SLURM's describe mpirun's daemon and not the rank.
 # SLURM_NTASKS is no sign of a parallel job: plain `python` in a batch script sees it too.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-# mpirun's own come first, because under mpirun inside sbatch SLURM_LOCALID is 0 on every rank.
-_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID")
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
-_LOCAL_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
+_SEAT_VARIABLES = {
+    "OMPI_COMM_WORLD_LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_RANK": "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALRANKID": "MPI_LOCALNRANKS",
+    "PALS_LOCAL_RANKID": "PALS_LOCAL_SIZE",
+}
+_SRUN = "SLURM_LOCALID"
+_SRUN_REMEDY = (
+    "Pass srun the --mpi option that suits the MPI library: --mpi=pmi2 for MPICH, --mpi=pmix for Open MPI "
+    "(`srun --mpi=list` shows what the site has)"
+)
+_MPIRUN_REMEDY = "Use the mpirun of the MPI library that mpi4py loads; `distgemm info`, run alone, compares the two"
+
+
+class Seat(NamedTuple):
+    """A rank's number among those that the launcher started on its node, and their count."""
+
+    place: int
+    neighbours: int
+    variable: str  # the one that gave the place
+
+    @property
+    def is_srun(self) -> bool:
+        return self.variable == _SRUN
 
 
 def _first_number(names: tuple[str, ...], environment: Mapping[str, str]) -> tuple[str, int] | None:
     return next(((name, int(environment[name])) for name in names if environment.get(name, "").isdecimal()), None)
+
+
+def number(name: str, default: int, environment: Mapping[str, str] = os.environ) -> int:
+    return (_first_number((name,), environment) or (name, default))[1]
 
 
 def is_first_rank() -> bool:
@@ -24,23 +56,77 @@ def is_first_rank() -> bool:
     return not (_first_number(_RANK_VARIABLES, os.environ) or ("", 0))[1]
 
 
+def seat(environment: Mapping[str, str] = os.environ) -> Seat | None:
+    """None for a process that no launcher started, which a batch script is too."""
+    if found := _first_number(tuple(_SEAT_VARIABLES), environment):
+        name, place = found
+        return Seat(place, max(number(_SEAT_VARIABLES[name], 0, environment), place + 1), name)
+    # Such as "4(x3),2": three nodes of four tasks, then one of two.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
+    place, node = number(_SRUN, 0, environment), number("SLURM_NODEID", 0, environment)
+    return Seat(place, max(counts[node], place + 1), _SRUN) if node < len(counts) else None
+
+
+def daemon(variable: str) -> tuple[int, dict[str, str]] | None:
+    """The id and environment of the launcher's process on this node: the nearest ancestor without a rank's variable."""
+    process = os.getppid()
+    with suppress(OSError):
+        while process:
+            entries = os.fsdecode(Path(f"/proc/{process}/environ").read_bytes()).split("\0")
+            environment = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+            if variable not in environment:
+                return process, environment
+            process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return None
+
+
+def _launched(environment: Mapping[str, str]) -> tuple[str, int]:
+    """How many processes the launcher started, and the variable that says so."""
+    name, count = _first_number(_SIZE_VARIABLES, environment) or ("", 1)
+    # `srun -n 4 --pty bash` leaves one shell, whose commands are rightly alone.
+    is_terminal = "SLURM_PTY_PORT" in environment and number("SLURM_PROCID", 0, environment) == 0
+    return name, 1 if is_terminal and name == "SLURM_STEP_NUM_TASKS" else count
+
+
+def _remedy(environment: Mapping[str, str]) -> str:
+    mine = seat(environment)
+    is_srun = mine.is_srun if mine else "SLURM_STEP_NUM_TASKS" in environment
+    return _SRUN_REMEDY if is_srun else _MPIRUN_REMEDY
+
+
 def check_world(size: int, environment: Mapping[str, str] = os.environ) -> None:
     """Refuses to be one of N separate one-rank jobs, which would each do all the work and write all the output."""
-    name, launched = _first_number(_SIZE_VARIABLES, environment) or ("", 1)
+    name, launched = _launched(environment)
     if size == 1 and launched > 1:
         raise CommunicationError(
-            f"{launched} tasks were launched ({name}), but MPI sees a world of 1, so each would run alone. Under "
-            "srun, pass the option that suits the MPI library: --mpi=pmi2 for MPICH, --mpi=pmix for Open MPI. "
-            "Otherwise use the mpirun of the MPI library that mpi4py loads"
+            f"{launched} tasks were launched ({name}), but MPI sees a world of 1, so each would run alone. "
+            f"{_remedy(environment)}. For tasks that are meant to be separate, pass comm=MPI.COMM_SELF or unset {name}"
         )
+
+
+@contextmanager
+def _remedy_if_fatal() -> Iterator[None]:
+    """Under the wrong launcher MPI_Init may end the process, so a child stands by to say what to do."""
+    if not seat() or "mpi4py.MPI" in sys.modules or hasattr(ctypes.CDLL(None), "MPI_Init"):
+        yield
+        return
+    note = f"distgemm: MPI did not start. {_remedy(os.environ)}"
+    script = 'read -r _ || printf "%s\\n" "$0" >&2'
+    with subprocess.Popen(["/bin/sh", "-c", script, note], stdin=subprocess.PIPE) as witness:
+        try:
+            yield
+        finally:
+            witness.communicate(b"\n")
 
 
 def load_mpi() -> Any:
     """mpi4py's MPI module, or None for a lone process on a machine without an MPI library."""
     try:
-        from mpi4py import MPI
+        with _remedy_if_fatal():
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        if (_first_number(_SIZE_VARIABLES, os.environ) or ("", 1))[1] > 1:
+        if _launched(os.environ)[1] > 1:
             raise CommunicationError(
                 f"mpi4py found no MPI library ({str(error).splitlines()[0]}); load your site's MPI, or install "
                 "distgemm with its `mpich` extra"
@@ -54,12 +140,13 @@ def load_mpi() -> Any:
 
 def communicator(comm: Any) -> Any:
     mpi = load_mpi()
-    if comm is None:
-        check_world(mpi.COMM_WORLD.size if mpi else 1)
-        return mpi and mpi.COMM_WORLD
-    if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+    if comm is not None and (mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL):
         raise ArgumentError(f"comm is {comm!r}; pass an mpi4py intracommunicator that this rank is part of")
-    return comm
+    if mpi is None:
+        return None
+    if comm != mpi.COMM_SELF:
+        check_world(mpi.COMM_WORLD.size)
+    return mpi.COMM_WORLD if comm is None else comm
 
 
 def node_name() -> str:
@@ -69,15 +156,13 @@ def node_name() -> str:
 def place_on_node(nodes: list[str], rank: int, is_whole_job: bool) -> tuple[int, int]:
     """This rank's number among the job's ranks on its node, and their count.
 
-    A sub-communicator does not see the job's other ranks, so there the launcher's word counts.
+    A sub-communicator, or a task with a world of its own, does not see the others, so there the launcher's word counts.
     """
-    place, count = nodes[:rank].count(nodes[rank]), nodes.count(nodes[rank])
-    if not is_whole_job:
-        place = (_first_number(_LOCAL_RANK_VARIABLES, os.environ) or ("", place))[1]
-        count = (_first_number(_LOCAL_SIZE_VARIABLES, os.environ) or ("", count))[1]
-    return place, count
+    if (not is_whole_job or len(nodes) == 1) and (mine := seat()):
+        return mine.place, mine.neighbours
+    return nodes[:rank].count(nodes[rank]), nodes.count(nodes[rank])
 
 
 def device_for(place: int, visible_devices: int) -> int:
-    """A task that is shown one GPU uses that one, whatever its place."""
+    """A rank's first choice. A task that is shown one GPU uses that one, whatever its place."""
     return place % visible_devices

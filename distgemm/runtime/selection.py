@@ -1,6 +1,5 @@
 """Which engine and which transport a context gets. Back ends are imported here and nowhere sooner."""
 
-import ctypes
 import importlib.util
 import sys
 from dataclasses import replace
@@ -10,30 +9,39 @@ from typing import cast
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.model.capabilities import TensorCoreCapabilities
 from distgemm.model.machine import Machine
-from distgemm.runtime.launcher import device_for
+from distgemm.runtime import gpus
 from distgemm.runtime.protocols import Engine, Transport
 from distgemm.runtime.team import Team
 
-_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY = 100, 34
-_USE_THE_CPU = "To use the CPU instead, pass backend='cpu' or set DISTGEMM_BACKEND=cpu"
+_gpu_in_the_job: list[int] = []  # as last chosen with all of the job's ranks in sight
 
 
 def visible_gpus() -> int:
-    """Asks the driver itself, so that a GPU is noticed even when CuPy is missing or broken."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    if status not in (0, _CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY):
-        raise UnsupportedError(f"the NVIDIA driver fails to start, with CUDA error {status}. {_USE_THE_CPU}")
-    return count.value
+    return len(gpus.visible())
 
 
-def make_engine(backend: str, device: int | None, place: int, threads: int) -> Engine:
-    gpus = 0 if backend == "cpu" else visible_gpus()
-    if not gpus:
+def choose_gpu(team: Team, backend: str, device: int | None, nodes: list[str], place: int, is_whole_job: bool) -> int:
+    """All ranks call this together. A smaller communicator knows less, so there a rank keeps the GPU that it had."""
+    fixed = device if device is not None or is_whole_job else next(iter(_gpu_in_the_job), None)
+
+    def claim() -> gpus.Claim:
+        uuids = () if backend == "cpu" else tuple(gpu.uuid for gpu in gpus.visible())
+        return gpus.Claim(place, uuids if fixed is None else uuids[fixed : fixed + 1])
+
+    claims = team.share(claim, "the start of a context")
+    if fixed is not None:
+        return fixed
+    neighbours = [rank for rank, node in enumerate(nodes) if node == nodes[team.rank]]
+    chosen = gpus.assign([claims[rank] for rank in neighbours])[neighbours.index(team.rank)]
+    if is_whole_job and chosen is not None:
+        _gpu_in_the_job[:] = [chosen]
+    return chosen or 0
+
+
+def make_engine(backend: str, device: int | None, chosen: int, threads: int) -> Engine:
+    """`device` is the GPU that the caller asked for, and `chosen` the one to take otherwise."""
+    count = 0 if backend == "cpu" else visible_gpus()
+    if not count:
         if backend == "cuda":
             raise UnsupportedError("backend is 'cuda', but this rank sees no GPU; check CUDA_VISIBLE_DEVICES")
         if device is not None:
@@ -41,16 +49,16 @@ def make_engine(backend: str, device: int | None, place: int, threads: int) -> E
         from distgemm.backends.cpu.engine import CpuEngine
 
         return CpuEngine(threads)
-    if device is not None and device >= gpus:
-        raise ArgumentError(f"device is {device}, but this rank sees {gpus} GPUs, numbered from 0")
+    if device is not None and device >= count:
+        raise ArgumentError(f"device is {device}, but this rank sees {count} GPUs, numbered from 0")
     try:
         from distgemm.backends.cuda.engine import CudaEngine
 
-        return CudaEngine(device_for(place, gpus) if device is None else device, threads)
+        return CudaEngine(chosen % count if device is None else device, threads)
     except Exception as error:
         raise UnsupportedError(
-            f"this rank sees {gpus} GPUs but cannot use them ({type(error).__name__}: {error}). Install distgemm "
-            f"with the extra that suits the driver, cuda12 or cuda13. {_USE_THE_CPU}"
+            f"this rank sees {count} GPUs but cannot use them ({type(error).__name__}: {error}). Install distgemm "
+            f"with the extra that suits the driver, cuda12 or cuda13. {gpus.USE_THE_CPU}"
         ) from error
 
 
