@@ -8,6 +8,8 @@ from math import prod
 from operator import index
 from typing import Any, cast
 
+import numpy as np
+
 from distgemm.errors import ArgumentError
 from distgemm.model.boxes import check_tiling
 from distgemm.model.distribution import Axis, Distribution, Holding
@@ -30,7 +32,7 @@ def whole_number(value: Any, what: str, least: int | None = 0) -> int:
 
 
 def _numbers(values: Any, what: str, least: int | None = 0, count: int | None = None) -> Shape:
-    if not isinstance(values, Iterable) or isinstance(values, str):
+    if not np.iterable(values) or isinstance(values, str):
         raise ArgumentError(f"{what} must be a sequence of integers, not {values!r}")
     numbers = tuple(whole_number(value, f"each of {what}", least) for value in values)
     if count is not None and len(numbers) != count:
@@ -173,7 +175,7 @@ class BlockCyclic(Layout):
             object.__setattr__(self, field, numbers)
         if any(first >= count for first, count in zip(self.source, self.grid)):
             raise ArgumentError(f"BlockCyclic's source {self.source} lies outside its grid {self.grid}")
-        if self.order not in ("row", "col"):
+        if not isinstance(self.order, str) or self.order not in ("row", "col"):
             raise ArgumentError(f"BlockCyclic's order is {self.order!r}; use 'row' or 'col'")
 
     def _places(self, ranks: int) -> list[list[int]]:
