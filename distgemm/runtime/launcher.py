@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,9 @@ _SRUN_REMEDY = (
     "(`srun --mpi=list` shows what the site has)"
 )
 _MPIRUN_REMEDY = "Use the mpirun of the MPI library that mpi4py loads; `distgemm info`, run alone, compares the two"
+
+# Set while a C host that runs no MPI opens a context.
+without_mpi: ContextVar[bool] = ContextVar("without_mpi", default=False)
 
 
 class Seat(NamedTuple):
@@ -122,6 +126,8 @@ def _remedy_if_fatal() -> Iterator[None]:
 
 def load_mpi() -> Any:
     """mpi4py's MPI module, or None for a lone process on a machine without an MPI library."""
+    if without_mpi.get():
+        return None
     try:
         with _remedy_if_fatal():
             from mpi4py import MPI
