@@ -13,7 +13,6 @@ _FEWEST_ELEMENTS = 1 << 14  # memory never forces a part below this
 _SMALL_BYTES = 8 << 20  # a rank's share of a part that is not worth cutting
 _SHORT_SECONDS = 5  # nor is a part that takes less, for progress or for a stop
 _TOLERATED = 1.05  # the time with small parts, over that with the largest that fit
-_CALL_SECONDS = 0.002
 
 
 class Footprint(NamedTuple):
@@ -66,8 +65,7 @@ def economic_part(
         return passes * prod(file.shape) * (file.itemsize + _RUN_BYTES / run)
 
     def seconds(part: Shape) -> float:
-        moving = sum(traffic(file, part) for file in files) / pace.bandwidth
-        return pace.product_seconds + moving + _CALL_SECONDS * prod(counts(part))
+        return pace.product_seconds + sum(traffic(file, part) for file in files) / pace.bandwidth
 
     def halved(part: Shape) -> Shape:
         def cost(smaller: Shape) -> float:

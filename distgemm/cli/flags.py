@@ -108,7 +108,7 @@ def add_context_flags(parser: argparse.ArgumentParser) -> None:
         "--device", type=count(0), metavar="N", help="the GPU (default: by the rank's place on its node)"
     )
     group.add_argument("--timeout", metavar="SECONDS", help="how long to wait for other ranks (default: 1800)")
-    group.add_argument("--check-replicas", choices=("first", "always", "never"), default="first")
+    group.add_argument("--check-replicas", type=str.lower, choices=("first", "always", "never"), default="first")
 
 
 def open_context(options: argparse.Namespace) -> Context:
@@ -121,7 +121,7 @@ def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scal
     group.add_argument("--alpha", type=scalar, default=1.0, help="such as 2, -0.5 or 1+2i (default: 1)")
     group.add_argument("--beta", type=scalar, help="the factor of C")
     for x in "ab":
-        group.add_argument(f"--trans-{x}", type=str.upper, choices="NTC", default="N")
+        group.add_argument(f"--trans-{x}", type=str.upper, choices=("N", "T", "C"), default="N")
         for spelling, letter in ((f"--transpose-{x}", "T"), (f"--conjugate-transpose-{x}", "C")):
             group.add_argument(
                 spelling, dest=f"trans_{x}", action="store_const", const=letter, help=f"--trans-{x} {letter}"
@@ -168,7 +168,9 @@ def add_size_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=count(0), required=True)
     parser.add_argument("--batch", type=count(0), help="the number of products")
     parser.add_argument("--dtype", type=value(element_type), default="float32", help="of A and B (default: float32)")
-    parser.add_argument("--operands", choices=("device", "host"), default="device", help="where a GPU's operands lie")
+    parser.add_argument(
+        "--operands", type=str.lower, choices=("device", "host"), default="device", help="where a GPU's operands lie"
+    )
 
 
 def generated_arrays(options: argparse.Namespace, result: ElementType) -> dict[str, tuple[Shape, ElementType]]:

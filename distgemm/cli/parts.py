@@ -16,10 +16,10 @@ from distgemm.cli import flags
 from distgemm.cli.cuts import Footprint, Pace, axes_followed, economic_part, reproducible_part
 from distgemm.cli.inputs import Input
 from distgemm.cli.job import is_absent, keywords_of
-from distgemm.cli.verify import Piece, Verdict, verify
 from distgemm.cli.watch import Watch
 from distgemm.errors import MemoryLimitError
 from distgemm.files.output import reserve
+from distgemm.files.read_ahead import ReadAhead
 from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Box, slices, writing
 from distgemm.model.call import ScalarKinds, Settings
 from distgemm.model.distribution import Distribution, Holding
@@ -29,22 +29,21 @@ from distgemm.model.operands import about
 from distgemm.model.precision import addend_type
 from distgemm.model.quantities import format_bytes
 from distgemm.model.reading import build_problem
-from distgemm.model.view import blocks, boxes
 from distgemm.partition.dry_run import distribution_of, imagined_calls
 from distgemm.partition.explain import Stats
 from distgemm.runtime.context import Context
 
 _DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache
-_CHECKED_AT_ONCE = 1 << 14  # rows, columns or terms, unless the other two extents are longer
+_ALWAYS_IN_MEMORY = 1 << 18
 
 
-def _consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
+def consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
     """The layout that gives each rank long runs of a file, in near-equal shares."""
     axes = sorted(range(len(shape)), reverse=is_fortran)
     return Sharded(next((i for i in axes if -(-shape[i] // ranks) * ranks <= 1.25 * shape[i]), shape.index(max(shape))))
 
 
-def _own_share(whole: Array, distribution: Distribution, rank: int) -> Array:
+def own_share(whole: Array, distribution: Distribution, rank: int) -> Array:
     """A view where the layout allows it, so that a memory map is read only as the product needs it."""
     region = distribution.region(rank)
     if distribution.holding is Holding.ADDENDS and rank:
@@ -61,19 +60,20 @@ def _starts(region: Region) -> Shape:
 class FileProduct:
     """Collective throughout. Making one reads no element."""
 
-    def __init__(self, context: Context, options: argparse.Namespace, inputs: dict[str, Input], watch: Watch) -> None:
-        self._context, self._options, self._watch = context, options, watch
-        self._scalars = {
-            name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES) if name not in inputs
-        }
-        self._alone = Settings(options=flags.settings_of(options, context.size).options)
+    def __init__(
+        self, context: Context, options: argparse.Namespace, inputs: dict[str, Input], watch: Watch, scratch: Path
+    ) -> None:
+        self._context, self._options, self._watch, self._scratch = context, options, watch, scratch
+        self.scalars = {name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES) if name not in inputs}
+        alone = Settings(options=flags.settings_of(options, context.size).options)
         kinds = ScalarKinds(
+            alpha_is_zero=options.alpha == 0,
             beta_is_zero=None if options.beta is None else options.beta == 0,
-            has_scales=any(self._scalars.get(name) is not None for name in flags.SCALES),
+            has_scales=any(self.scalars.get(name) is not None for name in flags.SCALES),
         )
         arrays = {role: (each.stored.shape, each.type) for role, each in inputs.items()}
         with about(f"{options.a} times {options.b}"):
-            self.problem = build_problem(imagined_calls(arrays, self._alone, kinds, 1, False), has_device=False)
+            self.problem = build_problem(imagined_calls(arrays, alone, kinds, 1, False), has_device=False)
         self.shape = self.problem.extents[:-1][-max(len(arrays[role][0]) for role in "ab") :]
         self.type = self.problem.precision.d
         self._files = {
@@ -91,11 +91,13 @@ class FileProduct:
         self._planner, self._nodes = planner, len(set(planner.nodes.tolist()))
         neighbours = int((planner.nodes == planner.nodes[context.rank]).sum())
         self.host_bytes = min(watch.share(lambda: available_host_bytes() // neighbours, "planning"))
-        self.room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's share of a part
+        self._room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's share of a part
         self._plans: dict[Shape, Plan] = {}
         self._buffer = np.empty(0, np.uint8)
         self.stats = Stats(dict.fromkeys(("batch", "m", "n", "k"), 1), [], 0, 0, "none")
+        self._reader, self._asked_for = ReadAhead(), dict[str, Box]()
         self.part = self._choose_part()
+        self._share_limit()
 
     def _settings(self, part: Shape) -> Settings:
         ranks = self._context.size
@@ -105,12 +107,12 @@ class FileProduct:
             # On one node's cores the page cache already gives every rank all of a file, without a copy.
             is_shared = self._nodes == 1 and not self._planner.machine.has_device
             is_broadcast = role == "c" and file.shape != self.shape
-            sharded = _consecutive(file.window_shape(part), ranks, file.is_fortran)
+            sharded = consecutive(file.window_shape(part), ranks, file.is_fortran)
             defaults[role] = Replicated() if is_shared or is_broadcast else sharded
         return flags.settings_of(self._options, ranks, defaults)
 
     def _writing(self, part: Shape) -> Sharded:
-        return _consecutive(part, self._context.size, self._out.is_fortran)
+        return consecutive(part, self._context.size, self._out.is_fortran)
 
     def _needs(self, part: Shape) -> tuple[int, int]:
         """The bytes that the busiest rank holds of the part, and of inputs that its layouts make it copy."""
@@ -142,7 +144,7 @@ class FileProduct:
                 machine.host_bandwidth * ranks if is_cached else _DISK_BANDWIDTH * self._nodes,
             )
             part = self._watch.on_first_rank(
-                lambda: economic_part(self.shape, files, pace, lambda part: sum(self._needs(part)), self.room),
+                lambda: economic_part(self.shape, files, pace, lambda part: sum(self._needs(part)), self._room),
                 "planning",
             )
         if (copies := self._needs(part)[1]) > self.host_bytes // 2:
@@ -152,23 +154,34 @@ class FileProduct:
             )
         return part
 
-    def prepare(self, scratch: Path) -> None:
-        """Sets aside the memory for a rank's share of a part, out of the limit if the library's is host memory too."""
-        need, copies = self._needs(self.part)
-
-        def allocate() -> Array:
-            if need <= max(self.room, 1 << 18):
-                return np.empty(need, np.uint8)
-            # The part was not cut to fit, as under --reproducible. The kernel pages a map out as memory demands.
-            with writing(f"a scratch file in {scratch}"), tempfile.TemporaryFile(dir=scratch) as file:
-                reserve(file.fileno(), need)
-                return np.memmap(file, np.uint8, "r+", shape=need)
-
-        self._buffer = self._watch.alone(allocate, "allocation")
+    def _share_limit(self) -> None:
+        """On the CPU the library's workspace and a part draw on the same memory, so they divide the limit."""
         limit = self._planner.memory_limit
         if limit and not self._planner.machine.has_device:
-            held = copies + (0 if isinstance(self._buffer, np.memmap) else need)
-            self._context._dispatcher.planner = replace(self._planner, memory_limit=limit - min(held, limit // 4))
+            rest = limit - min(sum(self._needs(self.part)), limit // 4)
+            self._context._dispatcher.planner = replace(self._planner, memory_limit=rest)
+
+    def _new_result(self, shape: Shape) -> Array:
+        need = prod(shape) * self.type.size
+        if len(self._buffer) < need <= max(self._room, _ALWAYS_IN_MEMORY):
+            self._buffer = np.empty(need, np.uint8)
+        elif len(self._buffer) < need:
+            # The part was not cut to fit, as under --reproducible. The kernel pages a map out as memory demands.
+            with writing(f"a scratch file in {self._scratch}"), tempfile.TemporaryFile(dir=self._scratch) as file:
+                reserve(file.fileno(), need)
+                self._buffer = np.memmap(file, np.uint8, "r+", shape=need)
+        return np.ndarray(shape, self.type.dtype, self._buffer, order="F" if self._out.is_fortran else "C")
+
+    def read_ahead(self, arrays: dict[str, Array], part: Box) -> None:
+        """Local. Each rank asks for the share that the default layouts give it, if that fits its node's cache."""
+        for role, window in self.windows(arrays, part).items():
+            box, ranks = self._files[role].window(part), self._context.size
+            if self._asked_for.get(role) == box or getattr(self._options, f"{role}_layout", None):
+                continue
+            self._asked_for[role], layout = box, consecutive(window.shape, ranks, self._files[role].is_fortran)
+            share = own_share(window, layout._distribute(window.shape, [layout] * ranks), self._context.rank)
+            if share.nbytes < self.host_bytes // 8:
+                self._reader.ask_for(share)
 
     def multiply(self, arrays: dict[str, Array], part: Box) -> Block:
         """This rank's share of a part, which is valid until the next call."""
@@ -179,16 +192,11 @@ class FileProduct:
 
         def gather() -> dict[str, Any]:
             shares: dict[str, Any] = {}
-            for role, array in self._windows(arrays, part).items():
-                share = _own_share(array, distribution_of(role, array.shape, settings, context.size), rank)
+            for role, array in self.windows(arrays, part).items():
+                share = own_share(array, distribution_of(role, array.shape, settings, context.size), rank)
                 shares[role] = None if is_absent(settings, role, rank) else share
             if not (is_partial or is_absent(settings, "out", rank)):
-                own = lengths(distribution.region(rank))
-                if prod(own) * self.type.size > len(self._buffer):  # a ragged part may be shared less evenly
-                    self._buffer = np.empty(prod(own) * self.type.size, np.uint8)
-                shares["out"] = np.ndarray(
-                    own, self.type.dtype, self._buffer, order="F" if self._out.is_fortran else "C"
-                )
+                shares["out"] = self._new_result(lengths(distribution.region(rank)))
             return shares
 
         shares = self._watch.alone(gather, "reading the inputs")
@@ -210,7 +218,7 @@ class FileProduct:
 
     def _plan(self, shares: dict[str, Any], settings: Settings) -> Plan:
         try:
-            return plan(**shares, **self._scalars, **keywords_of(settings), comm=self._context)
+            return plan(**shares, **self.scalars, **keywords_of(settings), comm=self._context)
         except MemoryLimitError as error:
             if self._context._dispatcher.planner is self._planner:
                 raise
@@ -228,7 +236,7 @@ class FileProduct:
                 store(values[index], self.type, sums[index])
         return values
 
-    def _windows(self, arrays: dict[str, Array], part: Box) -> dict[str, Array]:
+    def windows(self, arrays: dict[str, Array], part: Box) -> dict[str, Array]:
         return {role: array[slices(*self._files[role].window(part))] for role, array in arrays.items()}
 
     def _count(self, latest: Stats) -> None:
@@ -242,34 +250,7 @@ class FileProduct:
         )
 
     def close(self) -> None:
+        self._reader.close()
         for each in self._plans.values():
             each.close()
         self._buffer = np.empty(0, np.uint8)
-
-    def verify(self, arrays: dict[str, Array], result: Array) -> Verdict:
-        """Checks the result as its file holds it, in boxes that keep the check's memory small."""
-        watch, ranks, (*batch, m, n), k = self._watch, self._context.size, self.shape, self.problem.extents[-1]
-        rows, columns, k_step = (
-            max(1, min(own, max(_CHECKED_AT_ONCE, min(others)))) for own, *others in ((m, n, k), (n, m, k), (k, m, n))
-        )
-        matrices = next(blocks(tuple(batch), _CHECKED_AT_ONCE // max(rows, k_step)), ((), (1,) * len(batch)))[1]
-        error, done, added = 0.0, 0, len(self.problem.extents) - 1 - len(self.shape)
-        with watch.progress("verifying", prod(self.shape)) as show:
-            for box in boxes(self.shape, (*matrices, rows, columns)):
-                pieces = {
-                    role: Piece(array, distribution_of(role, array.shape, self._alone, ranks))
-                    for role, array in self._windows(arrays, box).items()
-                }
-                found = result[slices(*box)][(None,) * added]
-                shares = distribution_of("out", found.shape, Settings(out_layout=self._writing(found.shape)), ranks)
-                piece = Piece(_own_share(found, shares, self._context.rank), shares)
-                problem = replace(self.problem, extents=(*found.shape, k * (self._options.alpha != 0)))
-                verdict = verify(watch.team, problem, pieces, piece, self._scalars, k_step)
-                if verdict.failure:
-                    return verdict
-                error = max(error, verdict.error)
-                show(done := done + found.size)
-                watch.share(lambda: None, "verification")
-                if done < prod(self.shape):
-                    watch.stop_if_asked()
-        return Verdict(error, None)

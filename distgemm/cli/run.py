@@ -4,10 +4,13 @@ import argparse
 import os
 import time
 from contextlib import ExitStack
+from functools import partial
+from itertools import islice
 from math import prod
 from pathlib import Path
 
 from distgemm.cli import flags
+from distgemm.cli.check_file import check_file
 from distgemm.cli.cuts import elements_in, parts_of
 from distgemm.cli.inputs import RAW_FIELDS, RAW_ROLES, ROLES, Input, add_raw_flags, open_inputs, parse_order, real_paths
 from distgemm.cli.job import Outcome, headline
@@ -19,6 +22,7 @@ from distgemm.files.formats import Address, parse_address, target_for
 from distgemm.files.output import Output, check_room
 from distgemm.files.record import identity, stamp
 from distgemm.files.stored import Array, Box, Encoded, Plain, reading, writing
+from distgemm.model.indices import Shape
 from distgemm.model.operands import unanimous
 from distgemm.model.options import TYPE_FIELDS
 from distgemm.model.quantities import format_bytes, parse_scalar
@@ -86,9 +90,9 @@ class _Job:
         self.inputs = inputs = watch.alone(lambda: open_inputs(options), "opening the inputs")
         contents = str({role: (each.stored.shape, each.type) for role, each in inputs.items()})
         unanimous(watch.share(lambda: contents, "opening the inputs"), "what the files hold")
-        self.product = FileProduct(context, options, inputs, watch)
-        cleanup.callback(self.product.close)
         self.scratch = options.scratch or Path(os.path.realpath(options.output.path)).parent
+        self.product = FileProduct(context, options, inputs, watch, self.scratch)
+        cleanup.callback(self.product.close)
         self.unfinished: list[Box] = []
         self.parts = 0
 
@@ -113,7 +117,7 @@ class _Job:
             seconds = time.perf_counter() - start
             product.close()
             if options.verify:
-                verdict = product.verify(arrays, watch.alone(result.map, "verification"))
+                verdict = check_file(product, arrays, watch.alone(result.map, "verification"), watch)
                 if verdict.failure:
                     watch.on_first_rank(lambda: self.output.discard(), "verification")
                     raise DistGemmError(f"{verdict.failure}; {options.output} was not written")
@@ -180,10 +184,11 @@ class _Job:
             if key not in copies:
                 copies[key] = each.copy(Path(f"{prefix}{role}"), self.watch)
             arrays[role] = copies[key]
+        self.watch.on_first_rank(lambda: self._check_inputs_unchanged(are_mapped=False), "reading the inputs")
         return arrays
 
     def _multiply(self, arrays: dict[str, Array], result: Plain) -> None:
-        watch, name, total = self.watch, self.options.output.path, prod(result.shape)
+        watch, product, name, total = self.watch, self.product, self.options.output.path, prod(result.shape)
         if not self.unfinished:
             return
 
@@ -199,24 +204,21 @@ class _Job:
             with writing(name):
                 os.fsync(descriptor)
 
-        descriptor = watch.alone(open_result, "creating the output")
-        self.product.prepare(self.scratch)
-        next_save = time.monotonic() + _SAVE_SECONDS[0]
+        def write(starts: Shape, values: Array) -> bool:
+            with writing(name):
+                result.write(descriptor, starts, values)
+            return time.monotonic() > next_save
+
+        descriptor, next_save = watch.alone(open_result, "creating the output"), time.monotonic() + _SAVE_SECONDS[0]
         with watch.progress("multiplying", total, total - elements_in(self.unfinished)) as show:
-            for part, rest in parts_of(self.unfinished, self.product.part):
-                starts, values = self.product.multiply(arrays, part)
-
-                def write(starts: tuple[int, ...] = starts, values: Array = values, due: float = next_save) -> bool:
-                    with writing(name):
-                        result.write(descriptor, starts, values)
-                    return time.monotonic() > due
-
-                is_due = any(watch.share(write, "writing the output"))
+            for part, rest in parts_of(self.unfinished, product.part):
+                for upcoming, _ in (part, rest), *islice(parts_of(rest, product.part), 1):
+                    product.read_ahead(arrays, upcoming)
+                is_due = any(watch.share(partial(write, *product.multiply(arrays, part)), "writing the output"))
                 self.parts += 1
                 if is_due or watch.stop_reason or not rest:
-                    start = time.monotonic()
+                    start, self.unfinished = time.monotonic(), rest
                     watch.share(sync, "writing the output")
-                    self.unfinished = rest
                     watch.on_first_rank(lambda: self.output.save(self.unfinished), "saving the record")
                     pause = min(max(10 * (time.monotonic() - start), _SAVE_SECONDS[0]), _SAVE_SECONDS[1])
                     next_save = time.monotonic() + pause
@@ -224,10 +226,16 @@ class _Job:
                         watch.stop_if_asked()
                 show(total - elements_in(rest))
 
-    def _publish(self) -> None:
+    def _check_inputs_unchanged(self, are_mapped: bool) -> None:
+        """A file that is removed or replaced lives on in the ranks' maps."""
         for path, (inode, before) in self.stamps.items():
-            # A file that was removed or replaced lives on in the ranks' maps.
-            if path.exists() and path.stat().st_ino == inode and stamp(path) != before:
+            with reading(path, "readable"):
+                is_same_file = path.exists() and path.stat().st_ino == inode
+                if stamp(path) == before if is_same_file else are_mapped:
+                    continue
                 self.output.discard()
-                raise DistGemmError(f"{path} was written to during the job; {self.options.output} was not written")
+            raise DistGemmError(f"{path} has changed during the job; {self.options.output} was not written")
+
+    def _publish(self) -> None:
+        self._check_inputs_unchanged(are_mapped=True)
         self.output.publish()

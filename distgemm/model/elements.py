@@ -1,5 +1,6 @@
 """Element types, and which of them holds which."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -77,18 +78,20 @@ BLAS_TYPES = (FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
 NARROWEST_FIRST = (INT4, INT8, E4M3, E5M2, BFLOAT16, FLOAT16, INT32, *BLAS_TYPES)
 
 _SHORT_NAMES = {
-    FLOAT64: "f64 fp64 double d",
-    FLOAT32: "f32 fp32 single s",
-    COMPLEX128: "c128 z",
-    COMPLEX64: "c64 c",
+    FLOAT64: "f64 fp64 double d real64 real*8",
+    FLOAT32: "f32 fp32 single s real32 real*4",
+    COMPLEX128: "c128 z cdouble double_complex complex*16",
+    COMPLEX64: "c64 c csingle complex*8",
     FLOAT16: "f16 fp16 half h",
     BFLOAT16: "bf16",
-    E4M3: "e4m3 fp8 fp8_e4m3",
-    E5M2: "e5m2 fp8_e5m2",
+    E4M3: "e4m3 e4m3fn fp8 fp8_e4m3 fp8_e4m3fn f8_e4m3",
+    E5M2: "e5m2 fp8_e5m2 f8_e5m2",
     INT32: "",
     INT8: "",
     INT4: "",
 }
+# NumPy means one type by each of these, and C or the ML libraries another.
+_AMBIGUOUS = {"float": "float32 or float64", "complex": "complex64 or complex128", "i8": "int8"}
 _BY_NAME = {name: type_ for type_, short in _SHORT_NAMES.items() for name in (type_.name, *short.split())}
 
 
@@ -96,12 +99,14 @@ def element_type(spec: Any, what: str = "the type") -> ElementType:
     """The type meant by a name, a NumPy or PyTorch dtype, or a scalar class."""
     if isinstance(spec, ElementType):
         return spec
-    name = str(spec).lower().removeprefix("torch.")
+    name = re.sub(r"^(?:torch|np|numpy)\.", "", re.sub(r"[- ]", "_", str(spec).strip().lower()))
     if name not in _BY_NAME and not isinstance(spec, str) and spec is not None:
         try:
             name = np.dtype(spec).name
         except (TypeError, ValueError):
             name = repr(spec)
+    if name in _AMBIGUOUS:
+        raise UnsupportedError(f"{what} is {name!r}, which can mean two types; write {_AMBIGUOUS[name]}")
     if name not in _BY_NAME:
         known = ", ".join(type_.name for type_ in reversed(NARROWEST_FIRST) if type_ is not INT32)
         raise UnsupportedError(f"{what} is {name}, which distgemm does not multiply; use one of {known}")

@@ -1,11 +1,13 @@
 """Sizes, scalars and times, as people write and read them."""
 
+import cmath
 import re
+from decimal import Decimal
 from typing import Any
 
 from distgemm.errors import ArgumentError
 
-_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes?)?\s*", re.I | re.ASCII)
 
 
 def parse_bytes(value: Any, what: str) -> int:
@@ -15,20 +17,24 @@ def parse_bytes(value: Any, what: str) -> int:
         raise ArgumentError(f"{what} is {value!r}; give a number of bytes or a size such as '20GiB'")
     number, prefix, binary, unit = match.groups()
     base = 1024 if binary or not unit else 1000
-    return int(float(number) * base ** (" kmgtp".index((prefix or " ").lower())))
+    # Beyond 2⁶² a size means "no limit" just as well, and still fits the 64 bits in which sizes are added.
+    return min(int(Decimal(number.replace("_", "")) * base ** " kmgtp".index((prefix or " ").lower())), 2**62)
 
 
 def parse_scalar(text: str) -> float | complex:
-    """A real or complex number, written as 2, 1+2i, 1+2j or (1,2)."""
-    plain = text.replace(" ", "").lower()
+    """A real or complex number, written as 2, 1d-3, 1+2i, 1+2j or (1,2)."""
+    plain = re.sub(r"\s*([-+,()])\s*", r"\1", text.strip().lower().replace("−", "-"))
+    plain = re.sub(r"(?<=[\d.])d(?=[-+]?\d)", "e", plain)
     try:
         if "," in plain and plain.startswith("(") and plain.endswith(")"):
             real, imaginary = plain[1:-1].split(",")
             value = complex(float(real), float(imaginary))
         else:
-            value = complex(re.sub(r"i(\)?)$", r"j\1", plain))
+            value = complex(re.sub(r"\s*\*?\s*(?:im?|j)(\)?)$", r"j\1", plain))
     except ValueError:
         raise ArgumentError(f"{text!r} is not a number; write it as 2, -0.5, 1+2i or (1,2)") from None
+    if cmath.isinf(value) and "inf" not in plain:
+        raise ArgumentError(f"{text!r} is beyond the range of float64")
     return value if value.imag else value.real
 
 
