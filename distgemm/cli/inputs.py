@@ -59,7 +59,7 @@ class Input:
     stored: Stored
     type: ElementType  # in which the library gets it
     is_bits: bool = False  # whether the stored elements are that type under another name
-    may_round: bool = False
+    rounding_flag: str | None = None  # that would allow integers to be rounded; None if they may be
 
     @property
     def nbytes(self) -> int:
@@ -73,12 +73,12 @@ class Input:
 
     def blocks(self, rank: int, ranks: int) -> Iterator[Block]:
         for starts, values in self.stored.blocks(rank, ranks):
-            if values.dtype.kind in "iu" and values.itemsize == 8 and not self.may_round:
+            if values.dtype.kind in "iu" and values.itemsize == 8 and self.rounding_flag:
                 largest = max(int(values.max()), -int(values.min()))
                 if largest > _EXACT_INTEGERS:
                     raise ArgumentError(
                         f"{self.address} holds an integer of magnitude {largest}, beyond the 2^53 up to which float64 "
-                        "is exact; to round it, set the operand's --type- flag to float64"
+                        f"is exact; round it: {self.rounding_flag} float64"
                     )
             with np.errstate(all="ignore"):
                 converted = values.view(self.type.dtype) if self.is_bits else values.astype(self.type.dtype, copy=False)
@@ -146,12 +146,11 @@ def _typed(address: Address, stored: Stored, role: str, declared: ElementType | 
         return Input(address, stored, declared, is_bits=True)
     # The library multiplies int8, and adds int32 to such a product.
     is_kept = dtype.name == "int8" or (dtype.name == "int32" and role in ("c", "bias"))
-    may_round = declared is not None
     if (dtype.kind in "biu" and not is_kept) or dtype.name == "float8_e8m0fnu":
-        return Input(address, stored, el.FLOAT64, may_round=may_round)
+        return Input(address, stored, el.FLOAT64, rounding_flag=None if declared else flag)
     if dtype.type in (np.longdouble, np.clongdouble):
         wide = el.COMPLEX128 if dtype.kind == "c" else el.FLOAT64
-        if not may_round:
+        if not declared:
             raise UnsupportedError(
                 f"{address} holds {dtype}, which distgemm does not multiply; round it: {flag} {wide}"
             )

@@ -20,7 +20,7 @@ from distgemm.cli.watch import Watch
 from distgemm.errors import MemoryLimitError
 from distgemm.files.output import reserve
 from distgemm.files.read_ahead import ReadAhead
-from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Box, slices, writing
+from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Box, checked_shape, slices, writing
 from distgemm.model.call import ScalarKinds, Settings
 from distgemm.model.distribution import Distribution, Holding
 from distgemm.model.indices import Region, Shape, lengths
@@ -76,6 +76,7 @@ class FileProduct:
             self.problem = build_problem(imagined_calls(arrays, alone, kinds, 1, False), has_device=False)
         self.shape = self.problem.extents[:-1][-max(len(arrays[role][0]) for role in "ab") :]
         self.type = self.problem.precision.d
+        checked_shape(self.shape, self.type.size, "the result")
         self._files = {
             role: Footprint(
                 shape,
@@ -99,16 +100,19 @@ class FileProduct:
         self.part = self._choose_part()
         self._share_limit()
 
+    @property
+    def _shares_cache(self) -> bool:
+        """On one node's cores the page cache already gives every rank all of a file, without a copy."""
+        return self._nodes == 1 and not self._planner.machine.has_device
+
     def _settings(self, part: Shape) -> Settings:
         ranks = self._context.size
         defaults: dict[str, Layout] = {"out": self._writing(part)}
         for role in self._files.keys() & {"a", "b", "c"}:
             file = self._files[role]
-            # On one node's cores the page cache already gives every rank all of a file, without a copy.
-            is_shared = self._nodes == 1 and not self._planner.machine.has_device
             is_broadcast = role == "c" and file.shape != self.shape
             sharded = consecutive(file.window_shape(part), ranks, file.is_fortran)
-            defaults[role] = Replicated() if is_shared or is_broadcast else sharded
+            defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
         return flags.settings_of(self._options, ranks, defaults)
 
     def _writing(self, part: Shape) -> Sharded:

@@ -123,7 +123,7 @@ def target_for(address: Address, dtype: np.dtype[Any], is_fortran: bool) -> Targ
 
     names = None
     try:
-        if exists and path.stat().st_size:
+        if exists:
             names = (hdf5 if kind == "hdf5" else safetensors).names_in(path)
     except ArgumentError as error:
         raise ArgumentError(f"{error}. Arrays in it could be lost, so remove it first, or write elsewhere") from None

@@ -57,10 +57,14 @@ def _datasets(h5py: Any, file: Any) -> list[str]:
     return names
 
 
-def names_in(path: Path) -> list[str]:
+def names_in(path: Path) -> list[str] | None:
+    """None if the file does not even begin as HDF5."""
     h5py = h5py_for(path)
-    with reading(path, _EXPECTED), h5py.File(path, "r") as file:
-        return _datasets(h5py, file)
+    with reading(path, _EXPECTED):
+        if not h5py.is_hdf5(path):
+            return None
+        with h5py.File(path, "r") as file:
+            return _datasets(h5py, file)
 
 
 def _as_complex(dtype: np.dtype[Any]) -> np.dtype[Any] | None:

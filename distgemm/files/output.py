@@ -49,7 +49,7 @@ class Output:
         self._target, self._result, self._options, self._scratch = target, result, options, scratch
         self._final = final = Path(os.path.realpath(target.address.path))
         self._is_input = str(final) in inputs
-        self._old = identity(final) if target.keeps_old else None
+        self._old = self._container()
         self._files = inputs | ({str(final): self._old} if self._old else {})
         self._key = hashlib.sha256(os.fsencode(final)).hexdigest()[:12]
         self._prefix = f".{final.name if len(os.fsencode(final.name)) <= _LONGEST_NAME else self._key}."
@@ -59,6 +59,10 @@ class Output:
         self._token = secrets.token_hex(4)
         self._is_worth_keeping = False
         self.notes: list[str] = []
+
+    def _container(self) -> str | None:
+        """The identity of an older file in a format that holds several arrays."""
+        return identity(self._final) if self._target.address.name and self._final.exists() else None
 
     @property
     def _partial(self) -> Path:
@@ -93,7 +97,8 @@ class Output:
         if not self._partial.is_file() or self._partial.stat().st_size != record.size:
             raise ArgumentError(f"cannot resume: {self._partial} is missing or has changed its size; {AFRESH}")
         if record.offset + self._result.end > record.size or not all(
-            len(starts) == len(extents) == len(shape) and all(i + n <= end for i, n, end in zip(starts, extents, shape))
+            len(starts) == len(extents) == len(shape)
+            and all(i < i + n <= end for i, n, end in zip(starts, extents, shape))
             for starts, extents in record.unfinished
         ):
             raise ArgumentError(f"cannot resume from {self._record_path}: its parts lie outside the result; {AFRESH}")
@@ -104,7 +109,7 @@ class Output:
     def _create(self) -> Record:
         self._remove_leftovers()
         self._record_path.unlink(missing_ok=True)
-        kept = self._final.stat().st_size if self._old else 0
+        kept = self._final.stat().st_size if self._target.keeps_old else 0
         check_room(
             self._final.parent, self._result.end + kept, str(self._target.address), "free some, or write elsewhere"
         )
@@ -178,8 +183,7 @@ class Output:
 
     def publish(self) -> None:
         with writing(self._target.address.path):
-            is_there = self._final.exists() and self._final.stat().st_size > 0
-            if self._target.address.name and (identity(self._final) if is_there else None) != self._old:
+            if self._container() != self._old:
                 self.save([])
                 raise DistGemmError(
                     f"{self._target.address.path} has changed during the job, and those changes would be lost; "

@@ -52,8 +52,10 @@ def _header(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
     return entries, metadata, 8 + length
 
 
-def names_in(path: Path) -> list[str]:
-    return list(_header(path)[0])
+def names_in(path: Path) -> list[str] | None:
+    """None if the file does not even begin as safetensors."""
+    with reading(path, "readable"), path.open("rb") as file:
+        return list(_header(path)[0]) if file.read(9)[8:] == b"{" else None
 
 
 def open_safetensors(path: Path, name: str | None) -> Plain:
