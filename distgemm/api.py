@@ -132,7 +132,7 @@ class _Planned:
         It does not communicate, so one rank may call it alone.
         """
         assert self._shelf.latest is not None
-        return self._shelf.latest.explain()
+        return self._shelf.latest.explain(self.stats)
 
     def close(self) -> None:
         self._closed = True

@@ -37,6 +37,11 @@ def array_maker(view: View, type_: ElementType) -> Callable[[int], Array]:
     return lambda address: np.ndarray(view.shape, type_.dtype, memory_at(address + start, nbytes), offset, strides)
 
 
+def components(values: Array) -> list[Array]:
+    """The array itself, or its real and imaginary parts."""
+    return [values.real, values.imag] if values.dtype.kind == "c" else [values]
+
+
 def store(target: Array, type_: ElementType, values: Array) -> None:
     """Rounds to nearest as the GPU does: fp8, int8 and int4 saturate, and int32 wraps."""
     if values.dtype != type_.dtype:

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from distgemm.model.elements import ElementType
+from distgemm.model.exact import Code, Exactness, Pass
 from distgemm.model.indices import Region
 from distgemm.model.options import ComputeType
 from distgemm.model.view import View
@@ -130,6 +131,75 @@ class Multiply:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """Adds the source's lines, which run along its last axis, to a round of the guard's sums.
+
+    `table` and `guides` have a field on their first axis, and then the source's axes but the last.
+    """
+
+    source: Ref
+    table: Ref
+    guides: Ref | None  # None in the first round
+
+
+class Rounding(NamedTuple):
+    """Where exact sums go once they are whole. The norms have the target's shape."""
+
+    target: Ref
+    a_norms: Ref
+    b_norms: Ref
+
+
+@dataclass(frozen=True)
+class ExactMultiply:
+    """An emulated `Multiply`, until the legaliser makes it encodings, plain products and rebuildings.
+
+    The norms have the shape of the result. With `planes` the sums stay exact, and there is no target.
+    """
+
+    a: Ref
+    b: Ref
+    a_norms: Ref
+    b_norms: Ref
+    exactness: Exactness
+    sums: ElementType
+    target: Ref | None = None
+    epilogue: Epilogue = PLAIN
+    planes: tuple[Ref, ...] = ()
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Encode:
+    """The residues of one part of the source's lines. The norms have the source's shape.
+
+    The target has a channel on its first axis. Its last may be longer than the source's, and is filled with zeros.
+    """
+
+    source: Ref
+    norms: Ref
+    target: Ref
+    width: int
+    part: int
+    code: Code
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    """The planes `addends`, plus the integers whose residues a pass has left in `channels`, as planes or rounded."""
+
+    exactness: Exactness
+    addends: tuple[Ref, ...]
+    result: tuple[Ref, ...] | Rounding
+    channels: Ref | None = None
+    pass_: Pass | None = None
+
+    @property
+    def written(self) -> tuple[Ref, ...]:
+        return self.result[:1] if isinstance(self.result, Rounding) else self.result
+
+
+@dataclass(frozen=True)
 class Collective:
     """One of NCCL's five collectives on flat runs of elements, in place where NCCL allows it."""
 
@@ -149,7 +219,9 @@ class Exchange:
 
 
 Transfer = Collective | Exchange
-Operation = Copy | Finish | Multiply | Transfer
+Emulating = Tally | Encode | Rebuild
+Local = Copy | Finish | Multiply | Emulating
+Operation = Local | ExactMultiply | Transfer
 
 
 def accesses(operation: Operation) -> tuple[list[Ref], list[Ref]]:
@@ -162,6 +234,16 @@ def accesses(operation: Operation) -> tuple[list[Ref], list[Ref]]:
             return [*sums, *operation.epilogue.refs.values()], [operation.target]
         case Multiply():
             return [operation.a, operation.b, *operation.epilogue.refs.values()], [operation.target]
+        case Tally():
+            return [operation.source, *filter(None, [operation.guides])], [operation.table]
+        case ExactMultiply():
+            factors = operation.a, operation.b, operation.a_norms, operation.b_norms
+            return [*factors, *operation.epilogue.refs.values()], [*filter(None, [operation.target]), *operation.planes]
+        case Encode():
+            return [operation.source, operation.norms], [operation.target]
+        case Rebuild():
+            norms = operation.result[1:] if isinstance(operation.result, Rounding) else ()
+            return [*operation.addends, *filter(None, [operation.channels]), *norms], [*operation.written]
         case Collective():
             return [operation.send] if operation.send else [], [operation.receive] if operation.receive else []
         case Exchange():

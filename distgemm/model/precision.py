@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType, element_type, narrowest_holding
+from distgemm.model.exact import Exactness
+from distgemm.model.guard import usual_width
 from distgemm.model.operations import PLAIN, Finish
 from distgemm.model.options import ComputeType, MatmulOptions
 
@@ -27,6 +29,23 @@ class Precision:
     wire: ElementType  # partial sums between ranks
     scale: ElementType  # alpha and beta are rounded to this
     finish: ElementType  # the arithmetic of alpha, beta, bias and the activation
+    exactness: Exactness | None = None  # of an emulated product, whose sums are rounded to `sums` only at the end
+    is_reproducible: bool = False
+
+    @property
+    def planes(self) -> int:
+        """How many arrays hold unfinished sums."""
+        return self.exactness.planes if self.exactness else 1
+
+    @property
+    def accumulator(self) -> ElementType:
+        """The type of each of those arrays."""
+        return narrowest_holding(self.sums, el.FLOAT64) if self.exactness else self.sums
+
+    @property
+    def carrier(self) -> ElementType:
+        """The type in which each crosses ranks."""
+        return self.accumulator if self.exactness else self.wire
 
     @property
     def rate_key(self) -> str:
@@ -77,6 +96,7 @@ def resolve_precision(
     out: ElementType | None,
     options: MatmulOptions,
     *,
+    k: int = 1,
     partial_result: bool = False,
     needs_fractions: bool = False,
     may_wrap: bool = False,
@@ -118,13 +138,14 @@ def resolve_precision(
     if compute in _HALF_OF_MODE and not is_complex:
         a, b = (_HALF_OF_MODE[compute] if type_ is el.FLOAT32 else type_ for type_ in (a, b))
         compute = ComputeType.COMPUTE_32F
-    return Precision(a, b, d, compute, sums, wire, scale, finish)
+    # Integer sums do not depend on their order as it is.
+    emulates = options.compute_type is ComputeType.EMULATED or (options.reproducible and not sums.is_integer)
+    exactness = Exactness(usual_width(sums, k)) if emulates and k else None
+    return Precision(a, b, d, compute, sums, wire, scale, finish, exactness, options.reproducible)
 
 
 def _compute_type(a: ElementType, b: ElementType, options: MatmulOptions) -> ComputeType:
-    if options.reproducible or options.compute_type is ComputeType.EMULATED:
-        asked = "reproducible=True" if options.reproducible else "compute_type='emulated'"
-        raise UnsupportedError(f"{asked} is not available in this release; leave it out")
+    """The native arithmetic. An emulated product rounds its sums to that type, or falls back to it."""
     for name, type_ in (("a", a), ("b", b)):
         if type_ is el.INT32:
             raise UnsupportedError(
@@ -133,6 +154,8 @@ def _compute_type(a: ElementType, b: ElementType, options: MatmulOptions) -> Com
             )
     allowed = compute_types(a, b)
     compute = allowed[0] if options.compute_type is None else ComputeType(options.compute_type)
+    if compute is ComputeType.EMULATED and narrowest_holding(a, b) in el.BLAS_TYPES:
+        compute = allowed[0]
     if compute not in allowed:
         raise UnsupportedError(
             f"compute_type {compute.value!r} does not multiply {a} by {b}; the nearest that does is "
@@ -143,7 +166,25 @@ def _compute_type(a: ElementType, b: ElementType, options: MatmulOptions) -> Com
             f"fast_accum is for fp8 operands under compute_type '32f', not {a} by {b} under "
             f"{compute.value!r}; use fast_accum=False"
         )
+    if options.reproducible or options.compute_type is ComputeType.EMULATED:
+        _check_exact_options(compute, options)
     return compute
+
+
+def _check_exact_options(compute: ComputeType, options: MatmulOptions) -> None:
+    asked = "reproducible=True" if options.reproducible else "compute_type='emulated'"
+    for conflicts, option in (
+        (compute in (*FAST_MODES, ComputeType.COMPUTE_16F), f"compute_type {compute.value!r}"),
+        (options.fast_accum, "fast_accum"),
+        (options.reduce_type is not None, "reduce_type"),
+    ):
+        if conflicts:
+            raise UnsupportedError(f"{asked} keeps every sum exact, which {option} would undo; leave one of them out")
+    if options.reproducible and "gelu" in options.epilog:
+        raise UnsupportedError(
+            "reproducible=True cannot promise the bits of a gelu, since processors differ in their exponentials; "
+            "apply it to the result yourself, or use compute_type='emulated'"
+        )
 
 
 def _scale_type(sums: ElementType, d: ElementType, options: MatmulOptions, needs_fractions: bool) -> ElementType:
@@ -186,11 +227,17 @@ def wraps_sums(finish: Finish, precision: Precision | None) -> bool:
     return bool(finish.sums and precision and precision.sums.is_integer and not finish.sums.type.is_integer)
 
 
+def is_strict(finish: Finish, precision: Precision | None) -> bool:
+    """Whether a Finish must round each operation by itself, and write only one kind of NaN."""
+    is_sum = finish.accumulate or finish.parts > 1
+    return bool(precision and precision.is_reproducible and not is_sum and (finish.sums or finish.epilogue != PLAIN))
+
+
 def finish_arithmetic(finish: Finish, precision: Precision | None) -> ElementType | None:
     """The type in which a Finish is evaluated, or None if it only converts or clears."""
     if precision is None:
         return None
-    if finish.epilogue != PLAIN:
+    if finish.epilogue != PLAIN or (is_strict(finish, precision) and not precision.sums.is_integer):
         return precision.finish
     if finish.accumulate:
         return addend_type(finish.target.type)

@@ -1,17 +1,19 @@
 """The global product that the ranks' calls describe together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
+from distgemm.model.distribution import Distribution, Holding
+from distgemm.model.elements import FLOAT64
 from distgemm.model.indices import Shape
-from distgemm.model.operands import (
-    Operand,
-)
-from distgemm.model.operations import Epilogue
+from distgemm.model.operands import Operand
+from distgemm.model.operations import Epilogue, Ref
 from distgemm.model.options import MatmulOptions
 from distgemm.model.precision import Precision
 from distgemm.model.result import Result
+from distgemm.model.view import View
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,26 @@ class Problem:
     def inputs(self) -> list[Operand]:
         """The operands that are read."""
         return [*([self.a, self.b] if self.extents[-1] else []), *self.extras.values()]
+
+    @cached_property
+    def norms(self) -> list[Operand]:
+        """For an emulated product, those of A's rows and of B's columns. The guard gives every rank all of them."""
+        if not self.precision.exactness:
+            return []
+        found, k_axis = [], len(self.extents) - 1
+        for factor in (self.a, self.b):
+            along_k = k_axis - (1 if factor is self.a else 2)
+            shape = tuple(1 if axis == along_k else n for axis, n in enumerate(factor.distribution.shape))
+            axes = tuple(None if axis == k_axis else axis for axis in factor.axes)
+            refs = (Ref(f"{factor.name}.norms", FLOAT64, View.dense(shape)),) * self.ranks
+            everywhere = Distribution.everywhere(shape, self.ranks, Holding.REPLICAS)
+            found.append(Operand(f"{factor.name}.norms", everywhere, refs, FLOAT64, FLOAT64, axes))
+        return found
+
+    @cached_property
+    def finishers(self) -> dict[str, Operand]:
+        """What is read where the sums are finished. The norms move there under names of their own."""
+        return {**self.extras, **{f"{each.name}.out": replace(each, name=f"{each.name}.out") for each in self.norms}}
 
     @property
     def flops(self) -> int:

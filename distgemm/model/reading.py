@@ -133,6 +133,8 @@ class _Reader:
             result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
         d = result.operand.reshaped(self.inner_ndim).along(range(k_axis), extents)
 
+        if self.options.reproducible:
+            _refuse_addends([a, b, d, *extras.values()], self.calls[0])
         c_is_out = frozenset(rank for rank, call in enumerate(self.calls) if call.c_is_out)
         if "c" in extras and not _updates_in_place(extras["c"], d):
             extras["c"] = replace(extras["c"], snapshots=extras["c"].snapshots | c_is_out)
@@ -165,11 +167,13 @@ class _Reader:
             # The addends of a Partial operand may add up to more than its type holds.
             counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
             may_wrap = a.distribution.shape[-1] * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
+        has_terms = not self.scalars.alpha_is_zero and 0 not in (*a.distribution.shape, *b.distribution.shape)
         return resolve_precision(
             a.type,
             b.type,
             out,
             self.options,
+            k=a.distribution.shape[-1] * has_terms,
             partial_result=partial_result,
             needs_fractions=needs_fractions,
             may_wrap=may_wrap,
@@ -268,6 +272,16 @@ def _common_scalars(calls: Sequence[Call]) -> ScalarKinds:
     """The values themselves are compared on every call, before any plan is built."""
     stated = [call.scalars for call in calls if call.scalars.beta_is_zero is not None]
     return (stated or [calls[0].scalars])[0]._replace(has_scales=any(call.scalars.has_scales for call in calls))
+
+
+def _refuse_addends(operands: list[Operand], call: Call) -> None:
+    """Also on one rank, so that a program does not begin to fail when it is scaled up."""
+    for role in (operand.name for operand in operands):
+        if isinstance(call.settings.layout(role), Partial):
+            raise UnsupportedError(
+                f"{role} is Partial, and the sum of its addends depends on the rank count, which reproducible=True "
+                f"rules out; use another {role}_layout, or compute_type='emulated'"
+            )
 
 
 def _travelling(operand: Operand, rounded_to: ElementType) -> Operand:

@@ -63,11 +63,16 @@ def _widest_needed(precision: Precision, a: ElementType, b: ElementType) -> Elem
     return el.FLOAT64 if precision.sums.is_integer else narrowest_holding(a, b, precision.sums, el.FLOAT32)
 
 
+def _as_multiplied(precision: Precision, compute: ComputeType, sums: ElementType) -> Precision:
+    """An emulated product leaves the device only plain products of residues."""
+    return Precision(el.INT8, el.INT8, sums, compute, sums, sums, sums, sums) if precision.exactness else precision
+
+
 class NumpyRules(Rules):
     staging_cap = 192 << 20
 
     def __init__(self, precision: Precision) -> None:
-        self._precision = precision
+        self._precision = _as_multiplied(precision, ComputeType.COMPUTE_32F, el.FLOAT32)
         self._rounding = precision.compute if precision.compute in FAST_MODES else None
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
@@ -92,7 +97,10 @@ class CublasRules(Rules):
     def __init__(self, precision: Precision, card: TensorCoreCapabilities, alignments: Alignments) -> None:
         if precision.compute is ComputeType.COMPUTE_32F_FAST_TF32 and not card.tf32_supported:
             raise UnsupportedError("TF32 needs compute capability 8.0 or higher; use compute_type '32f'")
-        self.precision, self.card, self.alignments = precision, card, alignments
+        if precision.exactness and not card.int8_supported:
+            raise UnsupportedError("emulated and reproducible products need compute capability 7.2 or higher")
+        self.precision = _as_multiplied(precision, ComputeType.COMPUTE_32I, el.INT32)
+        self.card, self.alignments = card, alignments
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         precision, card, joint = self.precision, self.card, narrowest_holding(a, b)

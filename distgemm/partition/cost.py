@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm.model.distribution import Counts, Distribution
+from distgemm.model.exact import passes
 from distgemm.model.indices import Shape
 from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
@@ -22,6 +23,8 @@ _OVERLAP_SLOWDOWN = 0.1
 MOVING_CHARGE = 0.05
 # At about this many rows, columns or terms a kernel runs at half its rate.
 _HALF_RATE_EXTENT = {"cuda": 48, "cpu": 12}
+# The memory traffic that making a residue is worth. NumPy takes several passes over it.
+_RESIDUE_BYTES = {"cuda": 2, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,21 @@ def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDAr
     extents = lengths.astype(float)
     batch, (m, n, k) = extents[:-3].prod(axis=0), extents[-3:]
     slack = _HALF_RATE_EXTENT[machine.backend]
-    work = batch * (m + slack) * (n + slack) * (k + slack) * (8 if problem.precision.sums.is_complex else 2)
-    nbytes = batch * m * n * problem.precision.d.size
-    for operand in (problem.a, problem.b):
-        nbytes += extents[[axis for axis in operand.axes if axis is not None]].prod(axis=0) * operand.type.size
-    seconds = np.maximum(work / machine.gemm_rates[problem.precision.rate_key], nbytes / machine.memory_bandwidth)
+    precision, terms = problem.precision, batch * (m + slack) * (n + slack) * (k + slack)
+    a, b = (extents[[axis for axis in x.axes if axis is not None]].prod(axis=0) for x in (problem.a, problem.b))
+    nbytes = a * problem.a.type.size + b * problem.b.type.size + batch * m * n * precision.d.size
+    if precision.exactness:
+        # Residues and their sums are written and read again, and nothing hides that.
+        each = passes(precision.exactness, min(problem.extents[-1], 1 << 16), precision.sums.is_complex)
+        rate, per_residue = (
+            machine.gemm_rates["int8" if machine.has_device else "float32"],
+            _RESIDUE_BYTES[machine.backend],
+        )
+        per_channel = 2 * terms / rate + per_residue * (a + b + 2 * batch * m * n) / machine.memory_bandwidth
+        seconds = sum(one.code.channels for one in each) * per_channel + len(each) * nbytes / machine.memory_bandwidth
+    else:
+        work = terms * (8 if precision.sums.is_complex else 2)
+        seconds = np.maximum(work / machine.gemm_rates[precision.rate_key], nbytes / machine.memory_bandwidth)
     return np.where(extents.prod(axis=0) > 0, seconds, 0)
 
 
@@ -131,7 +144,7 @@ def price(problem: Problem, schedule: Schedule, site: Site, exact: bool = False)
 
 
 def moved_operands(problem: Problem) -> list[Operand]:
-    return [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
+    return [problem.a, problem.b, *problem.norms, problem.d] if problem.extents[-1] else [problem.d]
 
 
 def chunk_bill(stepper: Stepper, operand: Operand, step: Step, site: Site, slots: int) -> Bill:
@@ -154,7 +167,7 @@ def fixed_bill(stepper: Stepper, site: Site) -> Bill:
 
 def needs_sums_buffer(problem: Problem) -> bool:
     """Whether sums over several k steps cannot build up in the result's own place."""
-    return problem.precision.sums is not problem.d.type or bool(problem.c_is_out)
+    return problem.precision.sums is not problem.d.type or bool(problem.c_is_out or problem.precision.exactness)
 
 
 def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int) -> Bill:
@@ -163,17 +176,20 @@ def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int)
     travels = bool(problem.extents[-1] and (plan.fold or plan.carry))
     if travels or (stepper.schedule.steps[-1] > 1 and needs_sums_buffer(problem)):
         elements = landing(plan.sums, plan.fold.sharing if plan.fold else None)
-        bill.hold("out.sums", elements * precision.sums.size, slots)
+        bill.hold("out.sums", elements * precision.accumulator.size, slots * precision.planes)
+        if precision.exactness:
+            bill.hold("out.rounded", plan.finished.sizes * precision.sums.size, slots)
         if precision.sums is not d.type or problem.extras or problem.epilogue.scaled:
             bill.copy(plan.finished.sizes * (precision.sums.size + d.type.size) // 2)
     if travels and plan.fold:
-        bill.fold(plan.fold, d, precision.wire.size, "out.fold")
+        for plane in range(precision.planes):
+            bill.fold(plan.fold, d, precision.carrier.size, f"out.fold{plane}")
     if travels and plan.carry:
         bill.deliver(plan.carry, d, precision.sums.size)
         bill.hold("out.carried", plan.finished.sizes * precision.sums.size)
     for name, move in plan.extras.items():
         bill.fetch(
-            problem.extras[name],
+            problem.finishers[name],
             move,
             stepper.schedule.slots(prod(stepper.schedule.steps[:-1])) if stepper.schedule.lone_output else slots,
         )

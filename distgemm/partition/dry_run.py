@@ -26,6 +26,7 @@ from distgemm.partition.explain import Stats, explain
 from distgemm.partition.legalise import legalise
 from distgemm.partition.lowering import lower
 from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
+from distgemm.partition.survey import kept_bytes, limit_beside, summed_first
 
 _KERNEL_WORKSPACE = {"cuda": 32 << 20, "cpu": 2 << 20}
 _MESSAGES_LOWERED = 2048  # beyond about this many over all ranks, the bound on memory stands in for the programs
@@ -91,9 +92,11 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
         )
     if memory_limit is None:
         memory_limit = int(max(0.9 * machine.memory_bytes - resident, machine.memory_bytes / 16))
+    kept = kept_bytes(*summed_first(problem)) if problem.precision.exactness else {}
+    memory_limit = limit_beside(kept, memory_limit)
     site = Site(machine, np.arange(problem.ranks) // machine.ranks_per_node, memory_limit)
     workspace = kernel_allowance(problem, memory_limit, _KERNEL_WORKSPACE[machine.backend])
-    schedule, cost = choice = choose(problem, site, engine_reserve(memory_limit, workspace))
+    schedule, cost = choice = choose(problem, site, engine_reserve(problem, memory_limit, workspace))
 
     hopper = TensorCoreCapabilities.for_compute_capability(9, 0)
     rules = CublasRules(problem.precision, hopper, {}) if machine.has_device else NumpyRules(problem.precision)
@@ -105,5 +108,6 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
         legalise(program, rules, memory_limit, workspace + unseen)
         peak = max(peak, program.workspace_bytes + unseen + workspace)
     kernel = ("cublaslt" if machine.has_device else "numpy") if prod(problem.extents) else "none"
+    kernel, peak = "emulated" if kept else kernel, peak + sum(kept.values())
     stats = Stats(schedule.split, list(cost.collectives), int(cost.received.max()), peak, kernel)
     return DryRun(problem, choice, site, stats, notes)

@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
+from distgemm.model.exact import passes
 from distgemm.model.indices import Region, intersect, lengths, volume
+from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
 from distgemm.model.operations import Multiply
+from distgemm.model.options import ComputeType
 from distgemm.model.problem import Problem
 from distgemm.model.quantities import format_bytes, format_seconds
 from distgemm.partition.bills import Site
-from distgemm.partition.cost import Cost
+from distgemm.partition.cost import Cost, product_seconds
 from distgemm.partition.program import Held, Program
 from distgemm.partition.schedule import Schedule, by_axis_name
+
+_GUARD_OPERATIONS = 80  # what the guard's rounds and waits are worth
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ def explain(
         steps += f" ({format_grid(by_axis_name(schedule.steps))}), {manner}"
     facts = {
         "product": ", ".join(f"{name} = {extent}" for name, extent in extents.items()),
-        "types": f"{precision.a} x {precision.b} -> {precision.d}, compute type {precision.compute}",
+        "types": f"{precision.a} x {precision.b} -> {precision.d}, compute type "
+        f"{'emulated' if precision.exactness else precision.compute}",
         "ranks": f"{problem.ranks}, {where}",
         "grid": " x ".join(f"{name} {count}" for name, count in stats.split.items()),
         "steps": steps,
@@ -58,6 +64,7 @@ def explain(
         "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace, of {format_bytes(site.memory_limit)}",
         "modelled": f"{format_seconds(cost.seconds)} on {site.machine.name}",
     }
+    notes = [*notes, *_about_emulation(problem, schedule, site.machine)]
     lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
     lines.append("\nShares, in elements of each rank's own array, with axes (batch, rows, columns) of op(A), op(B), D:")
     operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
@@ -75,6 +82,22 @@ def explain(
     if problem.ranks > ranks_shown:
         lines.append(f"... and {problem.ranks - ranks_shown} more ranks")
     return "\n".join(lines)
+
+
+def _about_emulation(problem: Problem, schedule: Schedule, machine: Machine) -> list[str]:
+    precision, tiles = problem.precision, schedule.tiles.lengths
+    if not precision.exactness:
+        fell_back = problem.options.compute_type is ComputeType.EMULATED and 0 not in problem.extents
+        return ["the guard chose a native product, for NaN, infinity or data of wide range"] * bool(fell_back)
+    every_pass = passes(precision.exactness, min(problem.extents[-1], 1 << 16), precision.sums.is_complex)
+    notes = [
+        f"integers of {precision.exactness.width} bits, {len(every_pass[0].code.moduli)} moduli, "
+        f"{len(every_pass)} pass(es); the guard chooses again for each call's data"
+    ]
+    native = replace(problem, precision=replace(precision, exactness=None))
+    emulating, multiplying = (product_seconds(each, machine, tiles).max() for each in (problem, native))
+    slowdown = (emulating + _GUARD_OPERATIONS * machine.operation_latency) / (multiplying + machine.operation_latency)
+    return notes + [f"a native product would be faster, about {slowdown:.1f} times by the model"] * bool(slowdown > 1)
 
 
 def local_products(program: Program) -> list[str]:

@@ -1,12 +1,15 @@
 """Fits a program's products to a device: whatever it does not take as it lies goes through packed tiles."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
 from distgemm.errors import MemoryLimitError, UnsupportedError
-from distgemm.model.operations import PLAIN, Finish, Multiply, Operation, Ref
+from distgemm.model.elements import INT8
+from distgemm.model.operations import PLAIN, ExactMultiply, Finish, Multiply, Operation, Ref
 from distgemm.model.rules import Packing, Rules
 from distgemm.model.view import View
+from distgemm.partition.emulation import Tiling
 from distgemm.partition.folding import merge_batch, simplify
 from distgemm.partition.program import Program, add_waits
 from distgemm.partition.recipes import Recipe, apply_recipe, folding_order, matrix_order, packed_array, recipes_for
@@ -23,11 +26,7 @@ def legalise(program: Program, rules: Rules, limit: int, set_aside: int = 0) -> 
     program.instructions = [
         instruction._replace(operation=operation)
         for instruction in program.instructions
-        for operation in (
-            legaliser.rewrite(instruction.operation, 0)
-            if isinstance(instruction.operation, Multiply)
-            else [instruction.operation]
-        )
+        for operation in legaliser.fitted(instruction.operation)
     ]
     add_waits(program)
 
@@ -40,6 +39,19 @@ class _Legaliser:
         self.taken = program.workspace_bytes + set_aside
         self.room = min(limit - self.taken, rules.staging_cap)
         self.splits = 0
+
+    def fitted(self, operation: Operation | None) -> Sequence[Operation | None]:
+        if isinstance(operation, Multiply):
+            return self.rewrite(operation, 0)
+        if not isinstance(operation, ExactMultiply):
+            return [operation]
+        tiling = Tiling(operation, self.rules, self.room)
+        self.splits += tiling.count - 1
+        if tiling.need > self.room or self.splits > MOST_STEPS:
+            need = max(tiling.need, 2 * self.room * self.splits // MOST_STEPS)
+            raise MemoryLimitError(over_limit(self.taken + need, self.limit))
+        self.program.reserve(Ref("packed", INT8, View.dense((tiling.need,))))
+        return tiling.operations()
 
     def rewrite(self, product: Multiply, start: int) -> list[Operation]:
         """`start` is the first free byte of the packing buffer."""

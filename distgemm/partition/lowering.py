@@ -1,11 +1,24 @@
 """A schedule as one rank's program: move A and B, multiply, and after the k loop move the sums to D."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
+from distgemm.errors import UnsupportedError
+from distgemm.model.exact import MOST_ADDENDS
 from distgemm.model.indices import Region, Shape, lengths, volume
 from distgemm.model.operands import Operand
-from distgemm.model.operations import PLAIN, Epilogue, Finish, Multiply, Queue, Ref, Transfer
+from distgemm.model.operations import (
+    PLAIN,
+    Epilogue,
+    ExactMultiply,
+    Finish,
+    Multiply,
+    Queue,
+    Rebuild,
+    Ref,
+    Rounding,
+    Transfer,
+)
 from distgemm.model.problem import Problem
 from distgemm.partition.moves import Move
 from distgemm.partition.program import Builder, Held, Program
@@ -27,6 +40,7 @@ class _Output:
     has_sums: bool = False
     is_finished: bool = False
     epilogue: Epilogue = PLAIN
+    norms: list[Ref] = field(default_factory=list)  # of the finished part, in an emulated product
 
 
 @dataclass
@@ -34,19 +48,20 @@ class _Work:
     step: Step
     a: Ref | None
     b: Ref | None
+    norms: list[Ref | None]
     output: _Output
 
 
 def lower(problem: Problem, schedule: Schedule, rank: int) -> Program:
     """The program has no waits yet, and its products are not yet fitted to a device."""
-    return _Lowering(problem, schedule, rank).run()
+    return (_ExactLowering if problem.precision.exactness else _Lowering)(problem, schedule, rank).run()
 
 
 def _mark_crowded(program: Program) -> None:
     """An input's transfer runs beside the product before it, and a result's beside the product after it."""
     instructions, latest, follows_result = program.instructions, None, False
     for number, instruction in enumerate(instructions):
-        if isinstance(instruction.operation, Multiply):
+        if isinstance(instruction.operation, Multiply | ExactMultiply):
             instructions[number] = instruction._replace(is_crowded=follows_result)
             latest, follows_result = number, False
         elif isinstance(instruction.operation, Transfer):
@@ -82,8 +97,9 @@ class _Lowering:
             return builder.program
         builder.phase = "prepare"
         clears = self.stepper.is_partial and not self.stepper.covers_result
-        for operand in problem.inputs:
-            self.own[operand.name] = own_piece(builder, operand, self.rank in self.stepper.snapshots(operand))
+        read = {operand.name: operand for operand in (*problem.inputs, *problem.norms)} | problem.finishers
+        for name, operand in read.items():
+            self.own[name] = own_piece(builder, operand, self.rank in self.stepper.snapshots(operand))
         if clears and (whole := problem.d.refs[self.rank]):
             builder.emit(Finish(None, whole), Queue.COMPUTE)
         builder.fork()
@@ -127,13 +143,15 @@ class _Lowering:
     def _gather(self, step: Step, output: _Output | None) -> _Work:
         if output is None or step[-1] == 0:
             output = self._open_output(step)
-        work = _Work(step, self._factor(self.problem.a, step), self._factor(self.problem.b, step), output)
+        problem = self.problem
+        a, b, *norms = (self._factor(operand, step) for operand in (problem.a, problem.b, *problem.norms))
         if self._is_last_of_k(step):
             shape = lengths(output.plan.finished.region(self.rank))
-            refs = {name: self._fetch(self.problem.extras[name], move) for name, move in output.plan.extras.items()}
+            refs = {name: self._fetch(problem.finishers[name], move) for name, move in output.plan.extras.items()}
             present = {name: _broadcast(ref, shape) for name, ref in refs.items() if ref}
-            output.epilogue = self.problem.epilogue.with_refs(present)
-        return work
+            output.norms = [present.pop(name) for name in list(present) if name not in problem.extras]
+            output.epilogue = problem.epilogue.with_refs(present)
+        return _Work(step, a, b, norms, output)
 
     def _open_output(self, step: Step) -> _Output:
         plan, d = self.stepper.conclusion(step), self.problem.d
@@ -142,12 +160,14 @@ class _Lowering:
         store = result_store(self.builder, d, plan.delivery.wanted.region(self.rank), zone, slot)
         finished, here = None, plan.finished.region(self.rank)
         if volume(here):
-            is_direct = self.schedule.steps[-1] == 1 and self.problem.extents[-1] and not (plan.fold or plan.carry)
-            in_store = store and (
-                store.view(here) or (is_direct and stripes(store, here) and not self.stepper.is_partial)
-            )
+            takes_stripes = self._is_direct(plan) and not (self.stepper.is_partial or self.problem.precision.exactness)
+            in_store = store and (store.view(here) or (takes_stripes and stripes(store, here)))
             finished = store if in_store else self.builder.scratch(f"out.finished{slot}", d.type, here, d.order)
         return _Output(plan, zone, slot, store, finished)
+
+    def _is_direct(self, plan: Conclusion) -> bool:
+        """Whether one product gives a chunk its whole sums, on the rank that finishes them."""
+        return self.schedule.steps[-1] == 1 and bool(self.problem.extents[-1]) and not (plan.fold or plan.carry)
 
     def _sums(self, output: _Output) -> Held:
         if output.sums is None:
@@ -167,17 +187,18 @@ class _Lowering:
         self.builder.phase = "multiply"
         *batch, m, n, k = lengths(tile)
         a, b = _broadcast(work.a, (*batch, m, k)), _broadcast(work.b, (*batch, k, n))
-        if self.schedule.steps[-1] == 1 and not (output.plan.fold or output.plan.carry):
-            assert output.finished is not None
-            if target := output.finished.view(tile[:-1]):
-                product = Multiply(a, b, target, output.epilogue)
-            else:
-                product = into_stripes(a, b, output.finished, tile[:-1], output.epilogue)
-            output.is_finished = True
-        else:
-            product = Multiply(a, b, _strided(self._sums(output), tile[:-1]), accumulate=output.has_sums)
-            output.has_sums = True
-        self.builder.emit(product, Queue.COMPUTE)
+        self.builder.emit(self._product(a, b, work, tile[:-1]), Queue.COMPUTE)
+        output.is_finished = self._is_direct(output.plan)
+        output.has_sums = not output.is_finished
+
+    def _product(self, a: Ref, b: Ref, work: _Work, region: Region) -> Multiply | ExactMultiply:
+        output = work.output
+        if not self._is_direct(output.plan):
+            return Multiply(a, b, _strided(self._sums(output), region), accumulate=output.has_sums)
+        assert output.finished is not None
+        if target := output.finished.view(region):
+            return Multiply(a, b, target, output.epilogue)
+        return into_stripes(a, b, output.finished, region, output.epilogue)
 
     def _conclude(self, work: _Work) -> None:
         if not self._is_last_of_k(work.step):
@@ -215,3 +236,46 @@ class _Lowering:
             Mover(builder, precision.sums, order).deliver(plan.carry, sums, landing)
             sums = landing
         return sums
+
+
+class _ExactLowering(_Lowering):
+    """Unfinished sums are planes of limbs, which add up exactly in any order, and are rounded when they are whole."""
+
+    def _planes(self, output: _Output) -> list[Held]:
+        precision, region, order = self.problem.precision, output.plan.sums.region(self.rank), self.problem.d.order
+        names = (f"out.sums{output.slot}.{plane}" for plane in range(precision.planes))
+        return [self.builder.scratch(name, precision.accumulator, region, order) for name in names]
+
+    def _product(self, a: Ref, b: Ref, work: _Work, region: Region) -> ExactMultiply:
+        output, precision = work.output, self.problem.precision
+        assert precision.exactness
+        a_norms, b_norms = (_broadcast(ref, lengths(region)) for ref in work.norms if ref)
+        common = a, b, a_norms, b_norms, precision.exactness, precision.sums
+        if self._is_direct(output.plan):
+            return ExactMultiply(*common, _strided(output.finished, region), output.epilogue)
+        planes = tuple(_strided(plane, region) for plane in self._planes(output))
+        return ExactMultiply(*common, planes=planes, accumulate=output.has_sums)
+
+    def _whole_sums(self, output: _Output) -> Held | None:
+        plan, builder, precision, order = output.plan, self.builder, self.problem.precision, self.problem.d.order
+        assert precision.exactness
+        if not (volume(plan.sums.region(self.rank)) and (output.has_sums or plan.fold)):
+            return None
+        builder.phase, planes = "sum", self._planes(output)
+        for plane in [] if output.has_sums else planes:
+            builder.emit(Finish(None, plane.ref), Queue.COMPUTE)
+        totals: list[Held | None] = [*planes]
+        if plan.fold:
+            if plan.fold.sharing.members.max() > MOST_ADDENDS:
+                raise UnsupportedError(f"exact sums can be split over at most {MOST_ADDENDS} ranks; split k less")
+            mover = Mover(builder, precision.carrier, order)
+            totals = [mover.fold(plan.fold, plane, f"out.fold{number}") for number, plane in enumerate(planes)]
+        here, rounded = plan.finished.region(self.rank), output.finished
+        if rounded is None:
+            return None
+        if output.epilogue != PLAIN or rounded.ref.type is not precision.sums or rounded.ref.conjugated:
+            rounded = builder.scratch(f"out.rounded{output.slot}", precision.sums, here, order)
+        addends = tuple(_strided(total, here) for total in totals)
+        rebuild = Rebuild(precision.exactness, addends, Rounding(_strided(rounded, here), *output.norms))
+        builder.emit(rebuild, Queue.TRANSFER if plan.fold else Queue.COMPUTE)
+        return rounded

@@ -148,7 +148,8 @@ class Stepper:
             return Conclusion(sums, None, None, sums, self._extras(sums), in_place)
 
         wanted = d.distribution.within(sums.hull)
-        fold = plan_fold(sums, wanted, d.order, precision.wire.size, precision.wire.size <= d.type.size)
+        wire_size = precision.carrier.size
+        fold = plan_fold(sums, wanted, d.order, wire_size, precision.planes * wire_size <= d.type.size)
         finished, carry = fold.result if fold else sums, None
         delivery = plan_delivery(finished, wanted, d.order, d.type.size)
         if delivery.routes and self._c_lies_with_d(wanted):
@@ -161,12 +162,12 @@ class Stepper:
         problem, c = self.problem, self.problem.extras.get("c")
         if not c or not problem.extents[-1] or not (c.distribution.holding is wanted.holding is Holding.PIECES):
             return False
-        lighter = problem.precision.sums.size < c.type.size + problem.d.type.size
+        lighter = problem.precision.sums.size < c.type.size + problem.d.type.size and not problem.precision.exactness
         return lighter and bool(((c.distribution & wanted).sizes == wanted.sizes).all())
 
     def _extras(self, finished: Distribution) -> dict[str, Move]:
         moves = {}
-        for name, operand in self.problem.extras.items():
+        for name, operand in self.problem.finishers.items():
             source, where = operand.distribution, finished
             if name == "c" and self.c_stays:
                 source = source.holding_as(Holding.REPLICAS)

@@ -45,9 +45,9 @@ def over_limit(buffers: int, limit: int) -> str:
     )
 
 
-def engine_reserve(limit: int, kernel_workspace: int) -> int:
+def engine_reserve(problem: Problem, limit: int, kernel_workspace: int) -> int:
     """The part of the limit that is kept for the engine: its kernels' workspace and packed tiles."""
-    return min(limit // 4, kernel_workspace + (96 << 20))
+    return min(limit // 4, kernel_workspace + (2 << 30 if problem.precision.exactness else 96 << 20))
 
 
 def kernel_allowance(problem: Problem, limit: int, default: int) -> int:
@@ -116,7 +116,8 @@ class _Search:
         """The time on a grid if no operand happens to lie well, from one tile's extents alone."""
         problem, machine = self.problem, self.site.machine
         tile = [-(-extent // count) for extent, count in zip(problem.extents, grid)]
-        nbytes = prod(tile[:-1]) * (problem.precision.d.size + (grid[-1] > 1) * problem.precision.wire.size)
+        precision = problem.precision
+        nbytes = prod(tile[:-1]) * (precision.d.size + (grid[-1] > 1) * precision.carrier.size * precision.planes)
         for operand in (problem.a, problem.b):
             if operand.distribution.holding is not Holding.REPLICAS:
                 nbytes += prod(tile[axis] for axis in operand.axes if axis is not None) * operand.type.size

@@ -66,7 +66,8 @@ class StepEstimates:
             one, two = (chunk_bill(stepper, operand, (0,) * len(tile), site, slots) for slots in (1, 2))
             held, spare = one.workspace.max(), two.workspace.max() - one.workspace.max()
             if operand is problem.d and "out.sums" not in one.buffers and needs_sums_buffer(problem):
-                sums = (steps[-1] > 1) * prod(tile[:-1].tolist()) * problem.precision.sums.size
+                precision = problem.precision
+                sums = (steps[-1] > 1) * prod(tile[:-1].tolist()) * precision.accumulator.size * precision.planes
                 held, spare = held + sums, spare + sums
             single, lone = single + held * fraction, double + held * fraction
             double = lone + spare * (uses > 1) * fraction

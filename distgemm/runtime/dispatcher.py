@@ -79,7 +79,7 @@ class Dispatcher:
                 blocking = task.settings.options.blocking
                 if key and (known := Known.of(compiled, arguments, arrays, blocking)):
                     remember(shelf.known, key, known)
-                result = self._run(compiled, arguments, streams, blocking, arrays[OUT])
+                result = self._run(shelf, compiled, arguments, streams, blocking, arrays[OUT])
                 if blocking and not shelf.serial:
                     self.trim()
                 return result
@@ -212,7 +212,9 @@ class Dispatcher:
             unanimous(values, name)
         return key
 
-    def _run(self, compiled: Compiled, arguments: Arguments, streams: list[int], blocking: bool, out: Any) -> Any:
+    def _run(
+        self, shelf: Shelf, compiled: Compiled, arguments: Arguments, streams: list[int], blocking: bool, out: Any
+    ) -> Any:
         engine, executor, frame = self.engine, compiled.executor, compiled.executor.frame
         addresses, owners, new_array = frame.addresses, arguments.owners, compiled.new_array
         for place, role, shift in arguments.request.shifts:
@@ -238,6 +240,9 @@ class Dispatcher:
         if checks and compiled.replicas and self.team.size > 1:
             check_replicas(compiled.replicas, frame, engine, self.team)
         compiled.has_run = True
+        if compiled.guard:
+            shelf.latest = self._guarded(compiled, streams[0], owners)
+            executor = shelf.latest.executor
         self._launch(executor, owners)
         is_wrapped = new_array is not None and is_foreign(new_array.library)
         engine.end(frame, blocking or is_wrapped, owners, compiled.operand_bytes)
@@ -247,3 +252,15 @@ class Dispatcher:
         if isinstance(out, np.ndarray) and owners[OUT] is not out:
             out[...] = owners[OUT]  # byte-swapped or misaligned, so the product went to a regular copy
         return out
+
+    def _guarded(self, compiled: Compiled, stream: int, owners: list[Any]) -> Compiled:
+        """The product that suits this call's data, ready to be launched."""
+        guard, frame = compiled.guard, compiled.executor.frame
+        assert guard and compiled.variant
+        try:
+            chosen = compiled.variant(guard.inspect(frame, stream, owners, lambda each: self._launch(each, owners)))
+            self.team.share(lambda: owners.append(guard.hand_over(frame, chosen.executor)), "allocation")
+        except MemoryLimitError:
+            self._epoch += 1
+            raise
+        return chosen

@@ -4,7 +4,7 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from distgemm.model.operations import Transfer, aligned
+from distgemm.model.operations import ExactMultiply, Transfer, aligned
 from distgemm.partition.program import Instruction, Program
 from distgemm.runtime.protocols import KERNEL_BUFFER, Engine, Frame, Kernels, Launch, Transport
 
@@ -20,6 +20,7 @@ class Executor:
             if isinstance(operation, Transfer):
                 launches.append(transport.bind(operation, queue))
             elif operation is not None:
+                assert not isinstance(operation, ExactMultiply)
                 launches.append(kernels.bind(operation, queue, instruction.is_crowded))
             if number in awaited:
                 launches.append(engine.signal(number, queue))

@@ -3,6 +3,7 @@
 import cmath
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from distgemm.errors import ArgumentError
 from distgemm.model.call import ArrayForm, Call
 from distgemm.model.distribution import Counts, Holding
 from distgemm.model.elements import ElementType
+from distgemm.model.exact import Exactness
 from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
 from distgemm.model.problem import Problem
@@ -24,12 +26,16 @@ from distgemm.partition.lowering import lower
 from distgemm.partition.program import Program
 from distgemm.partition.relayout import choose_chunk, lower_relayout
 from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
+from distgemm.partition.survey import kept_bytes, limit_beside, summed_first, survey
 from distgemm.runtime.executor import Executor
+from distgemm.runtime.guard import Guard, Surveyed
 from distgemm.runtime.protocols import Brief, Engine, Kernels, Transport
 from distgemm.runtime.requests import Request, as_scalar
 from distgemm.runtime.team import Team
 
 Scalars = tuple[complex, complex, complex]
+_VARIANTS_KEPT = 8
+_GUARD_TEMPORARIES = 2 << 20
 
 
 @dataclass
@@ -45,10 +51,12 @@ class Compiled:
     stats: Stats
     operand_bytes: int  # of the arrays that a call on this rank keeps alive
     problem: Problem | None = None
-    explain: Callable[[], str] = str
+    explain: Callable[[Stats], str] = str
     has_run: bool = False
     epoch: int = -1  # of the workspace, when it was last known to fit on every rank
     scalars: Scalars | None = None  # as last given
+    guard: Guard | None = None  # of an emulated product, whose program then depends on the data:
+    variant: Callable[[Exactness | None], "Compiled"] | None = None  # collective, and keeps what it compiles
 
     def set_scalars(self, scalars: Scalars) -> None:
         if self.problem:
@@ -95,10 +103,54 @@ class Planner:
         job = (build_relayout if is_relayout else build_problem)(calls, self.machine.has_device)
         site = Site(self.machine, self.nodes, self._limit(job.result, available))
         if isinstance(job, Relayout):
-            chunk = team.share(lambda: choose_chunk(job, site) if team.rank == 0 else 0)[0]
-            kernels = engine.kernels(Brief(None, request.call.settings.options, request.alignments))
-            return self._bind(job, lambda: (lower_relayout(job, chunk, team.rank), kernels))
-        return self._compile_product(job, site, request)
+            return self._compile_relayout(job, site, request)
+        return (self._compile_emulated if job.precision.exactness else self._compile_product)(job, site, request)
+
+    def _moving_kernels(self, request: Request, workspace: int = 0) -> Kernels:
+        return self.engine.kernels(Brief(None, request.call.settings.options, request.alignments, workspace))
+
+    def _compile_relayout(self, relayout: Relayout, site: Site, request: Request) -> Compiled:
+        team = self.team
+        chunk = team.share(lambda: choose_chunk(relayout, site) if team.rank == 0 else 0)[0]
+        return self._bind(relayout, lambda: (lower_relayout(relayout, chunk, team.rank), self._moving_kernels(request)))
+
+    def _compile_emulated(self, given: Problem, site: Site, request: Request) -> Compiled:
+        """The product for ordinary data, with the guard that may choose another."""
+        problem, relayouts = summed_first(given)
+        kept = kept_bytes(problem, relayouts)
+        site = replace(site, memory_limit=limit_beside(kept, site.memory_limit))
+        summations = [self._compile_relayout(each, site, request) for each in relayouts]
+        kernels = self._moving_kernels(request, kernel_allowance(problem, site.memory_limit, _GUARD_TEMPORARIES))
+        guards: list[Guard] = []
+
+        def make_guard() -> int:
+            surveys = [
+                [
+                    Surveyed(block, [Executor(each, self.engine, kernels, self.transport) for each in block.rounds])
+                    for block in survey(factor, self.team.rank, site.memory_limit)
+                ]
+                for factor in (problem.a, problem.b)
+            ]
+            guards.append(Guard(problem, self.team, self.engine, [each.executor for each in summations], surveys, kept))
+            return guards[0].workspace_bytes + kernels.transient_bytes
+
+        guard_bytes = max(self.team.share(make_guard))
+
+        @lru_cache(maxsize=_VARIANTS_KEPT)
+        def variant(exactness: Exactness | None) -> Compiled:
+            precision = replace(problem.precision, exactness=exactness)
+            compiled = self._compile_product(replace(problem, precision=precision), site, request)
+            parts = [each.stats for each in (*summations, compiled)]
+            compiled.stats = replace(
+                compiled.stats,
+                collectives=list(dict.fromkeys(name for each in parts for name in each.collectives)),
+                bytes_received=sum(each.bytes_received for each in parts),
+                peak_workspace_bytes=sum(kept.values()) + max(guard_bytes, compiled.stats.peak_workspace_bytes),
+                kernel="emulated" if exactness else compiled.stats.kernel,
+            )
+            return compiled
+
+        return replace(variant(problem.precision.exactness), guard=guards[0], variant=variant)
 
     def _limit(self, result: Result, available: tuple[int, ...]) -> int:
         def taken(form: ArrayForm | None) -> int:
@@ -117,12 +169,10 @@ class Planner:
         compiled = self._bind(
             problem, lambda: rank_program(problem, choice, site, team.rank, self.engine, request.alignments)
         )
-        stats = replace(compiled.stats, split=choice.schedule.split)
         where = f"{self.engine.name} back end, {self.transport.name} transport"
-        notes = compiled.kernels.notes
-        return replace(
-            compiled, stats=stats, problem=problem, explain=lambda: explain(problem, *choice, site, stats, where, notes)
-        )
+        describe = partial(explain, problem, *choice, site, where=where, notes=compiled.kernels.notes)
+        stats = replace(compiled.stats, split=choice.schedule.split)
+        return replace(compiled, stats=stats, problem=problem, explain=describe)
 
     def _bind(self, job: Problem | Relayout, make_program: Callable[[], tuple[Program, Kernels]]) -> Compiled:
         made: list[tuple[Program, Kernels, Executor]] = []
@@ -154,7 +204,7 @@ class Planner:
 
 def search(problem: Problem, site: Site, engine: Engine) -> Choice:
     workspace = kernel_allowance(problem, site.memory_limit, engine.default_kernel_workspace)
-    return choose(problem, site, engine_reserve(site.memory_limit, workspace))
+    return choose(problem, site, engine_reserve(problem, site.memory_limit, workspace))
 
 
 def rank_program(

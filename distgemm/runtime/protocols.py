@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from numpy.typing import NDArray
+
 from distgemm.model.capabilities import TensorCoreCapabilities
 from distgemm.model.machine import Machine
-from distgemm.model.operations import Copy, Finish, Multiply, Queue, Ref, Transfer
+from distgemm.model.operations import Local, Queue, Ref, Transfer
 from distgemm.model.options import MatmulOptions
 from distgemm.model.precision import Precision
 from distgemm.model.rules import Alignments, Rules
@@ -50,7 +52,7 @@ class Kernels(Protocol):
     buffer_bytes: int  # the size of KERNEL_BUFFER
     transient_bytes: int  # allocated and freed while a kernel runs
 
-    def bind(self, operation: Copy | Finish | Multiply, queue: Queue, is_crowded: bool = False) -> Launch: ...
+    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch: ...
 
 
 class Engine(Protocol):
@@ -101,6 +103,12 @@ class Engine(Protocol):
 
     def read(self, ref: Ref, frame: Frame) -> bytes:
         """The values of a small ref, in row-major order."""
+
+    def download(self, array: NDArray[Any], address: int, frame: Frame) -> None:
+        """Fills a dense host array from the engine's memory, after the run's work so far."""
+
+    def upload(self, address: int, array: NDArray[Any], frame: Frame) -> None:
+        """The reverse. The array may change as soon as this returns."""
 
     def synchronize(self) -> None: ...
 

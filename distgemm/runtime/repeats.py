@@ -36,12 +36,13 @@ class Known(NamedTuple):
 
     @staticmethod
     def of(compiled: Compiled, arguments: Arguments, arrays: Sequence[Any], blocking: bool) -> "Known | None":
-        """None if the call's program suits only its own addresses, or its arrays had to be copied."""
+        """None if the call's program suits only its own addresses or data, or its arrays had to be copied."""
         request = arguments.request
         windows = [each for each in request.windows if each[0] != _C or arrays[_C] is not arrays[OUT]]
         known = Known(compiled, request, windows, blocking)
         is_as_passed = all(owner is array for owner, array in zip(arguments.owners, arrays))
-        return known if is_as_passed and not request.call.overlapping and known.holds_for(arguments.addresses) else None
+        is_fixed = not (request.call.overlapping or compiled.guard)
+        return known if is_as_passed and is_fixed and known.holds_for(arguments.addresses) else None
 
     def holds_for(self, addresses: list[int]) -> bool:
         out = addresses[OUT]

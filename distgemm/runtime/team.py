@@ -170,8 +170,17 @@ class Team:
         return messages
 
     def add_up(self, values: NDArray[Any], phase: str) -> NDArray[Any]:
+        return self._combine(values, "SUM", phase)
+
+    def largest(self, values: NDArray[Any], phase: str) -> NDArray[Any]:
+        return self._combine(values, "MAX", phase)
+
+    def _combine(self, values: NDArray[Any], operation: str, phase: str) -> NDArray[Any]:
+        from mpi4py import MPI
+
         total = np.empty_like(values)
-        self.wait([self._begin().Iallreduce(values, total)], phase, is_data=True, buffers=(values, total))
+        request = self._begin().Iallreduce(values, total, getattr(MPI, operation))
+        self.wait([request], phase, is_data=True, buffers=(values, total))
         return total
 
     def tally(self, own: int, common: int, alarm: bool) -> tuple[tuple[int, int], bool]:

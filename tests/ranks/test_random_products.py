@@ -34,6 +34,13 @@ def test_step_counts_and_overlap(world, force_steps, seed):
     run(world, Scenario(seed, world.size))
 
 
+@pytest.mark.parametrize("seed", range(200, 216))
+def test_emulation(world, force_steps, seed):
+    if seed % 2:
+        force_steps(np.random.default_rng(seed).choice([1, 1, 2, 3], 4).tolist(), overlap=seed % 4 > 1)
+    run(world, Scenario(seed, world.size, emulated=True))
+
+
 def index_loop(desc, a, b, c, d):
     """The descriptor's meaning, element by element."""
 

@@ -35,10 +35,11 @@ def exact(array):
 class Scenario:
     """The same seed gives the same product on every rank."""
 
-    def __init__(self, seed, ranks, extents=(0, 1, 2, 3, 5, 7, 8, 9, 12, 16, 17, 24), kinds=ALL_KINDS):
+    def __init__(self, seed, ranks, extents=(0, 1, 2, 3, 5, 7, 8, 9, 12, 16, 17, 24), kinds=ALL_KINDS, emulated=False):
         self.seed, self.ranks = seed, ranks
         random = np.random.default_rng([seed, ranks])
-        type_a, type_b, self.result_type, accumulator, largest = TYPES[random.integers(len(TYPES))]
+        types = [each for each in TYPES if each[2] is each[3] is not np.int32] if emulated else TYPES
+        type_a, type_b, self.result_type, accumulator, largest = types[random.integers(len(types))]
         m, n, k = (int(random.choice(extents[random.random() > 0.1 :])) for _ in range(3))
         batches = [((), ()), ((), ()), ((3,), (3,)), ((5,), ()), ((1,), (4,)), ((2, 1), (3,)), ((2, 3), (2, 3))]
         batch_a, batch_b = batches[random.integers(len(batches))]
@@ -49,7 +50,7 @@ class Scenario:
         self.expected = np.einsum("...ik,...kj->...ij", a, b)
         shape = self.expected.shape
 
-        options = {}
+        options = {"compute_type": "emulated"} if emulated else {}
         self.arrays, self.types = {}, {"a": type_a, "b": type_b}
         for role, matrix in (("a", a), ("b", b)):
             op = random.choice(["N", "N", "T", "C"])

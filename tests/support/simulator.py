@@ -65,6 +65,10 @@ class Rank:
         for name, size in self.sizes.items():
             self.memory.append(poisoned((size,), np.uint8))
             addresses[name] = self.memory[-1].ctypes.data
+        for number, norms in enumerate(problem.norms):
+            # Any bound will do for small integers, and unequal ones show a norm that is read for the wrong line.
+            self.memory.append(np.random.default_rng(number).integers(20, 23, norms.distribution.shape).astype(float))
+            addresses[norms.name], self.sizes[norms.name] = self.memory[-1].ctypes.data, self.memory[-1].nbytes
         self.kernels = CpuKernels(Brief(problem.precision, problem.options, {}, 1 << 20), None)
         self.queues = defaultdict(deque)
         for number, instruction in enumerate(self.program.instructions):

@@ -3,12 +3,18 @@
 import os
 
 import pytest
+from support.simulator import HOPPER
 
-from distgemm.backends.cuda import deep_design, small_design
-from distgemm.backends.cuda.sources import NVRTC_OPTIONS, Elementwise, Walk, elementwise_source
+from distgemm.backends.cuda import deep_design, exact_design, small_design
+from distgemm.backends.cuda.sources import Elementwise, Walk, elementwise_source
 from distgemm.model import elements as el
-from distgemm.model.operations import Epilogue, Multiply, Ref
+from distgemm.model.exact import Exactness
+from distgemm.model.operations import Emulating, Epilogue, ExactMultiply, Multiply, Ref, Tally
+from distgemm.model.options import MatmulOptions
+from distgemm.model.precision import resolve_precision
+from distgemm.model.rules import CublasRules
 from distgemm.model.view import View
+from distgemm.partition.emulation import Tiling
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +29,7 @@ def compiles():
     def check(source, architectures=(75, 90)):
         for architecture in architectures:
             _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], [])
-            options = [each.encode() for each in (*NVRTC_OPTIONS, f"-arch=sm_{architecture}")]
+            options = [each.encode() for each in (*source.options, f"-arch=sm_{architecture}")]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
@@ -60,3 +66,18 @@ def test_small_matrices(compiles, type_):
 @pytest.mark.parametrize("type_", [el.COMPLEX64, el.COMPLEX128], ids=str)
 def test_a_long_k(compiles, type_):
     compiles(deep_design.design(batched(type_, 70, 70, 12288)), (90,))
+
+
+@pytest.mark.parametrize(
+    ("type_", "exactness"), [(el.FLOAT16, Exactness(30)), (el.COMPLEX128, Exactness(82, has_nonfinite=True))], ids=str
+)
+def test_emulation(compiles, type_, exactness):
+    precision, plain = resolve_precision(type_, type_, None, MatmulOptions(reproducible=True)), batched(type_, 5, 5, 5)
+    norms, table = plain.target._replace(type=el.FLOAT64), Ref("table", el.FLOAT64, View.dense((5, 999, 5)))
+    product = ExactMultiply(plain.a, plain.b, norms, norms, exactness, precision.sums, plain.target)
+    operations = Tiling(product, CublasRules(precision, HOPPER, {}), 1 << 30).operations()
+    operations += Tally(plain.a, table, None), Tally(plain.a, table, table)
+    for source in {exact_design.design(each).source for each in operations if isinstance(each, Emulating)}:
+        compiles(source, (90,) if type_.is_complex else (75,))
+    types = type_, precision.sums, type_, *[None] * 4
+    compiles(elementwise_source(Elementwise(Walk.ROWS, types, precision.finish, is_strict=True, is_ieee=True)), (90,))

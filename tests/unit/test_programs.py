@@ -26,7 +26,7 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
     site = Site(H100_NODES if has_device else CPU_CORES, np.arange(ranks) // 4, limit or 1 << 40)
 
     def make_schedule(problem):
-        schedule = choose(problem, site, engine_reserve(site.memory_limit, 0)).schedule
+        schedule = choose(problem, site, engine_reserve(problem, site.memory_limit, 0)).schedule
         if limit:
             return schedule
         steps = tuple(int(random.choice([1, 1, 1, 2, 3])) for _ in schedule.steps)
@@ -48,6 +48,13 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
 def test_random_layouts_grids_and_steps(ranks, has_device):
     for seed in range(25):
         run_scenario(2 * seed + has_device, ranks, has_device)
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_emulated_products(ranks, has_device):
+    for seed in range(12):
+        run_scenario(2 * seed + has_device, ranks, has_device, emulated=True)
 
 
 @pytest.mark.parametrize("has_device", [False, True])

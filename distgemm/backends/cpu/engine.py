@@ -1,5 +1,6 @@
 """The CPU engine. Every operation is over when its launch returns, so queues need no signals."""
 
+import ctypes
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
@@ -100,6 +101,12 @@ class CpuEngine:
 
     def read(self, ref: Ref, frame: Frame) -> bytes:
         return read_values(ref, frame.addresses[ref.buffer])
+
+    def download(self, array: Array, address: int, frame: Frame) -> None:
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def upload(self, address: int, array: Array, frame: Frame) -> None:
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
     def synchronize(self) -> None:
         pass

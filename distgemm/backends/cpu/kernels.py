@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, copier, store
+from distgemm.backends.cpu.exact import bind_emulating
+from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, components, copier, store
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
-from distgemm.model.operations import Copy, Finish, Multiply, Queue, Ref
+from distgemm.model.indices import Shape
+from distgemm.model.operations import Copy, Finish, Local, Multiply, Queue, Ref
 from distgemm.model.options import ComputeType, GemmAlgo
-from distgemm.model.precision import finish_arithmetic, wraps_sums
+from distgemm.model.precision import finish_arithmetic, is_strict, wraps_sums
 from distgemm.model.rules import NumpyRules, Rules
 from distgemm.model.view import merge_axes
 from distgemm.runtime.protocols import Brief, Frame, Launch
@@ -33,13 +36,15 @@ class CpuKernels:
         if options.algo is not GemmAlgo.DEFAULT or options.fast_accum or options.max_workspace_bytes is not None:
             self.notes.append("algo, fast_accum and max_workspace_bytes steer only the GPU's choice of kernel")
 
-    def bind(self, operation: Copy | Finish | Multiply, queue: Queue, is_crowded: bool = False) -> Launch:
+    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch:
         if isinstance(operation, Multiply):
             launch = self._multiply(operation)
         elif isinstance(operation, Copy):
             launch = self._copy(operation)
-        else:
+        elif isinstance(operation, Finish):
             launch = self._finish(operation)
+        else:
+            launch, self.transient_bytes = bind_emulating(operation, self._workspace), self._workspace
 
         def quietly(frame: Frame) -> None:
             # Overflow and NaN are results, as on the GPU. A warning made an error would strand the other ranks.
@@ -70,7 +75,7 @@ class CpuKernels:
             if copy.rounding:
                 values = make_target(frame.addresses[target.buffer])
                 for index in block_indices(values.shape, self._block):
-                    for part in (values[index].real, values[index].imag)[: 1 + target.type.is_complex]:
+                    for part in components(values[index]):
                         part[...] = _rounded(part, copy.rounding)
 
         return launch
@@ -82,6 +87,7 @@ class CpuKernels:
             return self._copy(Copy(sums, target)) if sums else clearer(target)
 
         self._uses_temporaries(target)
+        strict = is_strict(finish, self._precision)
         refs = {"target": target, **({"sums": sums} if sums else {}), **epilogue.refs}
         views = merge_axes([ref.view for ref in refs.values()])
         makers = {name: array_maker(view, ref.type) for (name, ref), view in zip(refs.items(), views)}
@@ -94,10 +100,11 @@ class CpuKernels:
                     values = arrays[name][index]
                     if wraps and name == "sums":
                         values = _converted(values, el.INT32)
-                    values = _converted(values, arithmetic if refs[name].type.is_complex else arithmetic.real)
+                    is_real_factor = name.endswith("_scale") and not refs[name].type.is_complex
+                    values = _converted(values, arithmetic.real if is_real_factor else arithmetic)
                     return values.conj() if refs[name].conjugated else values
 
-                values = _evaluate(finish, load, frame, arithmetic, arrays["target"][index].shape)
+                values = _evaluate(finish, load, frame, arithmetic, arrays["target"][index].shape, strict)
                 store(arrays["target"][index], target.type, values.conj() if target.conjugated else values)
 
         return launch
@@ -111,19 +118,30 @@ def _converted(values: Array, type_: ElementType) -> Array:
     return result
 
 
+def _times(values: Array, factor: Any, strict: bool) -> Array:
+    if values.dtype.kind != "c" or (np.iscomplexobj(factor) and not strict):
+        scaled: Array = values * factor
+        return scaled
+    product = np.empty(values.shape, values.dtype)
+    if np.iscomplexobj(factor):
+        # NumPy fuses a complex product's multiply-adds on some processors.
+        product.real = values.real * factor.real - values.imag * factor.imag
+        product.imag = values.real * factor.imag + values.imag * factor.real
+    else:
+        # A real factor scales both parts, so that an infinity does not become NaN through 0 · inf.
+        product.real, product.imag = values.real * factor, values.imag * factor
+    return product
+
+
 def _evaluate(
-    finish: Finish, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: tuple[int, ...]
+    finish: Finish, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: Shape, strict: bool
 ) -> Array:
+    """The operations and their order are those of elementwise.cu, on which reproducible results rely."""
     epilogue = finish.epilogue
 
     def times(values: Array, scalar: complex) -> Array:
-        # A real factor scales both parts, so that an infinity does not become NaN through 0 · inf.
-        if values.dtype.kind == "c" and not scalar.imag:
-            product = np.empty(values.shape, values.dtype)
-            product.real, product.imag = values.real * scalar.real, values.imag * scalar.real
-            return product
-        scaled: Array = values * (arithmetic if scalar.imag else arithmetic.real).dtype.type(scalar)
-        return scaled
+        factor = arithmetic.dtype.type(scalar) if scalar.imag else arithmetic.real.dtype.type(scalar.real)
+        return _times(values, factor, strict)
 
     if finish.accumulate:
         total: Array = load("target") + load("sums")
@@ -131,20 +149,25 @@ def _evaluate(
     values = load("sums") if finish.sums else np.zeros(shape, arithmetic.dtype)
     if finish.sums:
         for name in ("a_scale", "b_scale"):
-            values = values * load(name) if getattr(epilogue, name) else values
+            values = _times(values, load(name), strict) if getattr(epilogue, name) else values
         values = times(values, frame.alpha) if epilogue.scaled else values
     if epilogue.c:
         values = values + times(load("c"), frame.beta)
     if epilogue.bias:
         values = values + load("bias")
     if epilogue.activation == "relu":
-        values = np.maximum(values, 0)
+        values = np.where(values < 0, 0, values) if strict else np.maximum(values, 0)
     elif epilogue.activation == "gelu":
         # 0.5 x (1 + tanh u) is x / (1 + exp(-2u)), which does not cancel for negative x.
         values = values / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (values + 0.044715 * values * values * values)))
     if epilogue.d_scale:
-        values = values * load("d_scale")
-    return times(values, frame.gain) if epilogue.gained else values
+        values = _times(values, load("d_scale"), strict)
+    values = times(values, frame.gain) if epilogue.gained else values
+    if strict and not arithmetic.is_integer:
+        values = values.copy()
+        for part in components(values):
+            part[np.isnan(part)] = np.nan
+    return values
 
 
 def _rounded(values: Array, mode: ComputeType) -> Array:

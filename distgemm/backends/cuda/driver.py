@@ -9,9 +9,9 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import driver, runtime
+from cupy.cuda import compiler, driver, function, runtime
 
-from distgemm.backends.cuda.sources import NVRTC_OPTIONS, Source
+from distgemm.backends.cuda.sources import Source
 from distgemm.backends.host import Array, memory_at
 from distgemm.errors import MemoryLimitError
 from distgemm.model.quantities import format_bytes
@@ -99,7 +99,12 @@ def copy_bytes(target: int, source: int, nbytes: int, stream: int) -> None:
 @lru_cache(maxsize=512)
 def compiled(source: Source, device: int) -> Any:
     """A kernel, loaded on the current device. CuPy keeps what NVRTC made in its cache on disk."""
-    kernel = cupy.RawKernel(source.text, source.name, options=NVRTC_OPTIONS)
+    if source.is_ieee:
+        # RawKernel overrules any option with -ftz=true. This way round has no cache on disk.
+        module = function.Module()
+        module.load(compiler.compile_using_nvrtc(source.text, source.options)[0])
+        return module.get_function(source.name)
+    kernel = cupy.RawKernel(source.text, source.name, options=source.options)
     if source.shared_bytes:
         kernel.max_dynamic_shared_size_bytes = source.shared_bytes
     return kernel.kernel
@@ -108,10 +113,10 @@ def compiled(source: Source, device: int) -> Any:
 class KernelCall:
     """A kernel with one parameter, a struct of 64-bit words that the caller updates between launches."""
 
-    def __init__(self, function: Any, words: Array, blocks: int, source: Source) -> None:
-        self.words, self._function = words, function
+    def __init__(self, kernel: Any, words: Array, blocks: int, source: Source) -> None:
+        self.words, self._kernel = words, kernel
         self._pointers = np.array([words.ctypes.data], np.uint64)
-        self._head = function.ptr, blocks, 1, 1, source.threads, 1, 1, source.shared_bytes
+        self._head = kernel.ptr, blocks, 1, 1, source.threads, 1, 1, source.shared_bytes
         self._parameters = self._pointers.ctypes.data
 
     def launch(self, stream: int) -> None:

@@ -109,3 +109,28 @@ template <class M> DEVICE M times_scalar(M x, const double (&scalar)[2]) {
     if constexpr (same<M, int>) return (int)((unsigned)x * (unsigned)(int)scalar[0]);
     else return x * (R)scalar[0];
 }
+
+// 64-bit division is several times slower, and seldom needed.
+DEVICE i64 take_index(i64& number, i64 extent) {
+    const i64 quotient = (number | extent) >> 32 ? number / extent : (unsigned)number / (unsigned)extent;
+    const i64 index = number - quotient * extent;
+    number = quotient;
+    return index;
+}
+
+// NumPy's NaN. Processors differ in the ones that their arithmetic makes.
+template <class T> DEVICE T quiet_nan() {
+    if constexpr (same<T, double>) return __longlong_as_double(0x7ff8ll << 48);
+    else if constexpr (same<T, float>) return __uint_as_float(0x7fc00000);
+    else if constexpr (same<T, float16>) return {0x7e00};
+    else if constexpr (same<T, bfloat16>) return {0x7fc0};
+    else if constexpr (same<T, float8_e4m3fn>) return {0x7f};
+    else if constexpr (same<T, float8_e5m2>) return {0x7e};
+    else return T{};
+}
+
+template <class To, class From> DEVICE To with_quiet_nan(From x) {
+    typedef typename RealOf<To>::type R;
+    if constexpr (is_complex<From>) return {with_quiet_nan<R>(x.re), with_quiet_nan<R>(x.im)};
+    else return x != x ? quiet_nan<To>() : convert<To>(x);
+}

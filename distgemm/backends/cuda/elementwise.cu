@@ -1,7 +1,7 @@
 // Copies, conversions and the epilogue on strided arrays.
 //
 // The host defines the types Target, Source, C, Bias, AScale, BScale and DScale (`absent` where unused),
-// Math (`absent` for a plain conversion), and WRAPS, ACCUMULATES, ADDS_PARTS, SCALED, GAINED and ACTIVATION.
+// Math (`absent` for a plain conversion), and WRAPS, ACCUMULATES, ADDS_PARTS, SCALED, GAINED, ACTIVATION and STRICT.
 
 constexpr int AXES = 6;
 constexpr int THREADS = 256;
@@ -23,14 +23,6 @@ template <class T> constexpr bool present = !same<T, absent>;
 constexpr int WIDEST = sizeof(Target) > sizeof(Source) ? sizeof(Target) : sizeof(Source);
 constexpr int LANES = 16 / WIDEST;  // elements that one thread handles
 template <class T> struct alignas(sizeof(T) * LANES > 16 ? 16 : sizeof(T) * LANES) Vector { T lane[LANES]; };
-
-// 64-bit division is several times slower, and seldom needed.
-DEVICE i64 take_index(i64& number, i64 extent) {
-    const i64 quotient = (number | extent) >> 32 ? number / extent : (unsigned)number / (unsigned)extent;
-    const i64 index = number - quotient * extent;
-    number = quotient;
-    return index;
-}
 
 struct Place {
     i64 index[AXES];
@@ -104,7 +96,8 @@ DEVICE T evaluate(const Arguments& args, T old, S source, Cc c, B bias, As a_sca
             x = x / (1 + exp((M)-1.5957691216057308 * (x + (M)0.044715 * x * x * x)));
         x = times(x, d_scale);
         if constexpr (GAINED) x = times_scalar(x, args.scalar[2]);
-        return convert<T>(x);
+        if constexpr (STRICT) return with_quiet_nan<T>(x);
+        else return convert<T>(x);
     }
 }
 

@@ -1,5 +1,6 @@
 """The CUDA engine: the device, its workspace, and the order of work on streams."""
 
+import ctypes
 import os
 import sys
 import time
@@ -18,7 +19,7 @@ from distgemm.backends.cuda.elementwise import bind_copy
 from distgemm.backends.cuda.kernels import CudaKernels
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
-from distgemm.backends.host import read_values
+from distgemm.backends.host import Array, read_values
 from distgemm.errors import ArgumentError
 from distgemm.model.operations import Copy, Queue, Ref
 from distgemm.model.view import View
@@ -193,6 +194,19 @@ class CudaEngine:
         bind_copy(Copy(ref, sample), Queue.COMPUTE, self._card)(frame)
         self.wait_for_stream(frame.streams[Queue.COMPUTE])
         return read_values(sample, address)
+
+    def download(self, array: Array, address: int, frame: Frame) -> None:
+        # A copy to pageable memory would block where the transport cannot end the wait.
+        stream, staging = frame.streams[_COMPUTE], self.pinned(array.nbytes)
+        copy_bytes(staging, address, array.nbytes, stream)
+        self.wait_for_stream(stream)
+        ctypes.memmove(array.ctypes.data, staging, array.nbytes)
+
+    def upload(self, address: int, array: Array, frame: Frame) -> None:
+        stream, staging = frame.streams[_COMPUTE], self.pinned(array.nbytes)
+        ctypes.memmove(staging, array.ctypes.data, array.nbytes)
+        copy_bytes(address, staging, array.nbytes, stream)
+        self.wait_for_stream(stream)
 
     def synchronize(self) -> None:
         try:

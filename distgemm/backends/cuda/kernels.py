@@ -6,13 +6,13 @@ from distgemm.backends.cuda import cublaslt
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.elementwise import bind_copy, bind_finish
 from distgemm.backends.cuda.library_kernel import LibraryKernel
-from distgemm.backends.cuda.own_kernels import DeepKernel, SmallKernel
+from distgemm.backends.cuda.own_kernels import DeepKernel, SmallKernel, bind_emulating
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import clearer
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
-from distgemm.model.operations import Copy, Finish, Multiply, Queue
-from distgemm.model.options import GemmAlgo
+from distgemm.model.operations import Copy, Emulating, Local, Multiply, Queue
+from distgemm.model.options import ComputeType, GemmAlgo
 from distgemm.model.rules import CublasRules, Packing, Rules, batch_strides
 from distgemm.runtime.protocols import Brief, Launch
 
@@ -48,7 +48,8 @@ class CudaKernels:
             self._library = LibraryKernel(card, handle, self._cublas, brief, self.notes)
             self._own: list[ProductKernel] = []
             # A numbered algorithm is one of cuBLASLt's.
-            if brief.options.algo in (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE):
+            is_free = brief.options.algo in (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)
+            if is_free and not brief.precision.exactness:
                 self._own = [SmallKernel(card, brief.precision, brief.alignments), DeepKernel(card, brief.precision)]
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
@@ -82,7 +83,7 @@ class CudaKernels:
         part_bytes = product.target.view.size * self.packing(product.a.type, product.b.type).sums.size
         return max(1, min(wanted, self._brief.workspace // part_bytes - 1))
 
-    def bind(self, operation: Copy | Finish | Multiply, queue: Queue, is_crowded: bool = False) -> Launch:
+    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch:
         if isinstance(operation, Multiply):
             kernel = self._kernel_for(operation)
             assert kernel is not None
@@ -90,10 +91,14 @@ class CudaKernels:
             launch = kernel.bind(operation, is_crowded)
             self.buffer_bytes = self._library.workspace_bytes
             return launch
+        if isinstance(operation, Emulating):
+            return bind_emulating(operation, queue, self._card)
+        options = self._brief.options
+        is_ieee = options.reproducible or options.compute_type is ComputeType.EMULATED
         if isinstance(operation, Copy):
             if operation.source.on_host or operation.target.on_host:
                 return self._link.bind(operation, queue)
-            return bind_copy(operation, queue, self._card)
+            return bind_copy(operation, queue, self._card, is_ieee)
         if operation.target.on_host:
             return clearer(operation.target)
-        return bind_finish(operation, self._brief.precision, queue, self._card)
+        return bind_finish(operation, self._brief.precision, queue, self._card, is_ieee)

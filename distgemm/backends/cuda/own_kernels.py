@@ -1,13 +1,13 @@
-"""distgemm's own product kernels, as entries in the engine's list."""
+"""distgemm's own kernels: the products in the engine's list, and the steps of an emulated one."""
 
 from math import prod
 
 import numpy as np
 
-from distgemm.backends.cuda import deep_design, small_design
+from distgemm.backends.cuda import deep_design, exact_design, small_design
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.driver import KernelCall, compiled
-from distgemm.model.operations import Multiply, Queue, Ref
+from distgemm.model.operations import Emulating, Multiply, Queue, Ref
 from distgemm.model.precision import Precision
 from distgemm.model.rules import Alignments
 from distgemm.runtime.protocols import Frame, Launch
@@ -77,3 +77,16 @@ class DeepKernel:
         strides = [stride for ref in refs for stride in (*ref.view.strides[:-2], 0)[:2]]
         words = np.array([0, 0, 0, product.extents[-1], batch[1], *strides], np.int64)
         return _launcher(KernelCall(compiled(source, self._card.device), words, prod(batch), source), refs)
+
+
+def bind_emulating(operation: Emulating, queue: Queue, card: Card) -> Launch:
+    source, words, blocks, launches = exact_design.design(operation)
+    call = KernelCall(compiled(source, card.device), words, blocks, source)
+
+    def launch(frame: Frame) -> None:
+        for places in launches:
+            for word, buffer, offset in places:
+                words[word] = frame.addresses[buffer] + offset
+            call.launch(frame.streams[queue])
+
+    return launch

@@ -6,6 +6,9 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
 
@@ -19,6 +22,11 @@ class Source(NamedTuple):
     name: str
     threads: int
     shared_bytes: int = 0
+    is_ieee: bool = False  # keeps float32 subnormals, and fuses no multiply-add unasked
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return (*NVRTC_OPTIONS, "--ftz=false", "--fmad=false") if self.is_ieee else NVRTC_OPTIONS
 
 
 class Walk(IntEnum):
@@ -39,6 +47,8 @@ class Elementwise(NamedTuple):
     gained: bool = False
     activation: str | None = None
     adds_parts: bool = False
+    is_strict: bool = False
+    is_ieee: bool = False
 
 
 def c_type(type_: ElementType | None) -> str:
@@ -54,16 +64,24 @@ def _file(name: str) -> str:
     return resources.files("distgemm.backends.cuda").joinpath(name).read_text(encoding="ascii")
 
 
-def specialised(file: str, types: Mapping[str, ElementType | None], constants: Mapping[str, int]) -> str:
+def specialised(
+    file: str,
+    types: Mapping[str, ElementType | None],
+    constants: Mapping[str, int],
+    tables: Mapping[str, ArrayLike] | None = None,
+) -> str:
     typedefs = "".join(f"typedef {c_type(type_)} {name};\n" for name, type_ in types.items())
     defines = "".join(f"#define {name} ({int(value)})\n" for name, value in constants.items())
+    shared = _file("products.cuh") if "CONJUGATES_A" in constants else ""
     return (
-        _file("elements.cuh")
-        + typedefs
-        + defines
-        + ("" if file == "elementwise.cu" else _file("products.cuh"))
-        + _file(file)
+        _file("elements.cuh") + typedefs + defines + "".join(map(_table, (tables or {}).items())) + shared + _file(file)
     )
+
+
+def _table(named: tuple[str, ArrayLike]) -> str:
+    values = np.asarray(named[1], np.float64)
+    extents, entries = "".join(f"[{n}]" for n in values.shape), ", ".join(map(repr, values.ravel().tolist()))
+    return f"__device__ const double {named[0]}{extents} = {{{entries}}};\n"
 
 
 @cache
@@ -75,7 +93,10 @@ def elementwise_source(kernel: Elementwise) -> Source:
         "ADDS_PARTS": kernel.adds_parts,
         "SCALED": kernel.scaled,
         "GAINED": kernel.gained,
+        "STRICT": kernel.is_strict,
         "ACTIVATION": (None, "relu", "gelu").index(kernel.activation),
     }
     types = {**dict(zip(OPERAND_TYPES, kernel.types)), "Math": kernel.math}
-    return Source(specialised("elementwise.cu", types, constants), "elementwise", ELEMENTWISE_THREADS)
+    return Source(
+        specialised("elementwise.cu", types, constants), "elementwise", ELEMENTWISE_THREADS, is_ieee=kernel.is_ieee
+    )

@@ -1,0 +1,147 @@
+"""The source, arguments and grid of exact.cu for each operation of an emulated product. Nothing here needs a GPU."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distgemm.backends.cuda.sources import Source, specialised
+from distgemm.model import exact, guard
+from distgemm.model.blas import transposed
+from distgemm.model.elements import FLOAT64, ElementType, narrowest_holding
+from distgemm.model.exact import HALF_BITS, Code, Part
+from distgemm.model.operations import Emulating, Encode, Rebuild, Ref, Rounding, Tally
+from distgemm.model.rules import VECTOR_BYTES
+from distgemm.model.view import View, merge_axes
+
+_THREADS, _WARP = 256, 32
+_TALLIED_RUN = 128  # values for each thread's atomic sums
+_ENCODED_RUN = 8  # residues in a word
+_ENCODING_LANES = 16  # that many words fill a cache line
+_HEAD_WORDS, _ARRAY_WORDS = 7, 5
+_CONSTANTS = {
+    **{name: getattr(exact, name) for name in ("LIMB_BITS", "HALF_BITS", "NONFINITE_MARK")},
+    **{name: getattr(guard, name) for name in ("LOG_SHIFT", "LOWEST_BIT_BIAS")},
+    **{member.name: member.value for fields in (Part, guard.First, guard.Guide, guard.Second) for member in fields},
+}
+
+
+class Design(NamedTuple):
+    source: Source
+    words: NDArray[np.int64]  # the kernel's parameter, without addresses
+    blocks: int
+    launches: list[list[tuple[int, str, int]]]  # for each launch and array: its word, buffer and byte offset
+
+
+class _Array(NamedTuple):
+    ref: Ref  # with the batch axes, an outer and an inner one
+    channel: int = 0  # a stride
+
+
+def design(operation: Emulating) -> Design:
+    if isinstance(operation, Tally):
+        return _tally(operation)
+    return _encode(operation) if isinstance(operation, Encode) else _rebuild(operation)
+
+
+def _stacked(ref: Ref, adds_axis: bool = False) -> _Array:
+    """A ref whose first axis is a channel or a field."""
+    offset, (_, *shape), (channel, *strides) = ref.view
+    return _Array(ref.seen_as(View(offset, (*shape, *[1] * adds_axis), (*strides, *[0] * adds_axis))), channel)
+
+
+def _runs_along_k(source: Ref) -> bool:
+    lines, k = range(len(source.view.shape))[-2:]
+    return source.view.shape[lines] == 1 or source.view.order.index(k) > source.view.order.index(lines)
+
+
+def _tally(tally: Tally) -> Design:
+    source, k = tally.source, tally.source.view.shape[-1]
+    arrays = [_Array(source), *(_stacked(ref, adds_axis=True) for ref in (tally.table, tally.guides) if ref)]
+    lanes = min(_WARP, k) if _runs_along_k(source) else 1
+    constants = {"KERNEL": int(tally.guides is not None), "RUN": _TALLIED_RUN}
+    return _design(arrays, source.type, constants, {}, lanes, -(-k // (lanes * _TALLIED_RUN)))
+
+
+def _encode(encode: Encode) -> Design:
+    source, code, words = encode.source, encode.code, encode.target.view.shape[-1] // _ENCODED_RUN
+    constants = {
+        "KERNEL": 2,
+        "RUN": _ENCODED_RUN,
+        "LINE": VECTOR_BYTES,
+        "CHANNELS": code.channels,
+        "PART": min(encode.part, 0),
+        "HAS_HIGH": encode.part >= 0 or (encode.part == Part.WHOLE and encode.width > HALF_BITS),
+    }
+    tables = {"MODULI": code.channel_moduli, "FACTORS": code.factors(source.conjugated)}
+    lanes = words if _runs_along_k(source) else min(words, _ENCODING_LANES)
+    arrays = [_Array(source), _Array(encode.norms), _stacked(encode.target)]
+    return _design(arrays, source.type, constants, tables, lanes, -(-words // lanes), encode.width, encode.part)
+
+
+def _rebuild(rebuild: Rebuild) -> Design:
+    exactness, pass_ = rebuild.exactness, rebuild.pass_
+    arrays = [*map(_stacked, filter(None, [rebuild.channels])), *map(_Array, (*rebuild.addends, *rebuild.result))]
+    if not _runs_along_k(arrays[0].ref):
+        arrays = [each._replace(ref=each.ref.seen_as(transposed(each.ref.view))) for each in arrays]
+    shifts = pass_ is not None and pass_.a >= 0
+    code_limbs = pass_.code.limbs if pass_ else 0
+    constants = {
+        "KERNEL": 3,
+        "CHANNELS": pass_.code.channels if pass_ else 0,
+        "LIMBS": exactness.limbs,
+        "CODE_LIMBS": code_limbs,
+        "ALL_LIMBS": exactness.limbs + code_limbs if shifts else max(exactness.limbs, code_limbs),
+        "SHIFTS": shifts,
+        "HAS_NONFINITE": exactness.has_nonfinite,
+        "COUNTS_INFINITIES": pass_ is not None and pass_.counts_infinities,
+        "ADDS": bool(rebuild.addends),
+        "ROUNDS": isinstance(rebuild.result, Rounding),
+    }
+    tables, shift = (_rebuilding_tables(pass_.code), pass_.plane) if pass_ else ({}, 0)
+    inner = arrays[0].ref.view.shape[-1]
+    return _design(arrays, rebuild.written[0].type, constants, tables, inner, 1, exactness.width, shift)
+
+
+def _rebuilding_tables(code: Code) -> dict[str, Any]:
+    return {
+        "MODULI": code.channel_moduli,
+        "WEIGHTS": code.weights,
+        "SHARES": code.shares,
+        "MODULUS": code.in_limbs(code.modulus),
+    }
+
+
+def _design(
+    arrays: Sequence[_Array],
+    value: ElementType,
+    constants: Mapping[str, int],
+    tables: Mapping[str, Any],
+    lanes: int,
+    rounds: int,
+    width: int = 0,
+    shift: int = 0,
+) -> Design:
+    """The kernel walks the longest batch axis, and the host walks any others."""
+    views = [each.ref.view for each in arrays]
+    batches = merge_axes([View(view.offset, view.shape[:-2], view.strides[:-2]) for view in views])
+    axis = batches[0].shape.index(max(batches[0].shape))
+    others = [other for other in range(len(batches[0].shape)) if other != axis]
+    outer, inner = views[0].shape[-2:]
+    items = prod((batches[0].shape[axis], outer, lanes, rounds))
+    words = [outer, inner, lanes, rounds, items, width, shift]
+    for each, batch in zip(arrays, batches):
+        words += 0, batch.strides[axis], *each.ref.view.strides[-2:], each.channel
+    launches = [
+        [
+            (_HEAD_WORDS + _ARRAY_WORDS * number, each.ref.buffer, offset * each.ref.type.size)
+            for number, (each, offset) in enumerate(zip(arrays, offsets))
+        ]
+        for offsets in zip(*(batch.permute(others).offsets() for batch in batches))
+    ]
+    types = {"Value": value, "Plane": narrowest_holding(value, FLOAT64)}
+    text = specialised("exact.cu", types, {**_CONSTANTS, **constants, "ARRAYS": len(arrays)}, tables)
+    source = Source(text, "exact", _THREADS, is_ieee=True)
+    return Design(source, np.array(words, np.int64), min(-(-items // _THREADS), 2**30), launches)

@@ -1,0 +1,125 @@
+"""The programs that let the guard read A and B where they lie. Only its sums over each line cross ranks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from distgemm.errors import MemoryLimitError
+from distgemm.model.distribution import Axis, Distribution, Holding
+from distgemm.model.elements import opaque_type
+from distgemm.model.guard import First, Guide
+from distgemm.model.indices import IndexSet, Region, Shape, intersect, lengths, volume, whole
+from distgemm.model.operands import Operand
+from distgemm.model.operations import Queue, Ref, Tally
+from distgemm.model.problem import Problem
+from distgemm.model.relayout import Relayout
+from distgemm.model.result import Result
+from distgemm.model.view import View, blocks
+from distgemm.partition.program import Builder, Held, Program
+from distgemm.partition.search import over_limit
+from distgemm.partition.stepping import MOST_STEPS
+
+_WORD = opaque_type(np.dtype(np.int64))
+_MOST_LINES = 1 << 18
+_MOST_STAGED_BYTES = 256 << 20
+BYTES_PER_LINE = 512  # of the tables in the workspace, and of the host's arithmetic on them
+
+
+class Block(NamedTuple):
+    """Consecutive lines of an operand, and one rank's programs for the two rounds over its part of them."""
+
+    first_line: int
+    shape: Shape  # the batch axes, then the lines
+    mine: Region  # positions in the block
+    rounds: list[Program]  # they fill the buffer "table", the second from the buffer "guides"
+
+
+def summed_first(problem: Problem) -> tuple[Problem, list[Relayout]]:
+    """The problem with each Partial factor summed into stripes beforehand, and the moves that do so.
+
+    The guard must see the very values that are multiplied, and two sums of the same addends may round differently.
+    """
+    relayouts, factors = [], {}
+    for factor in (problem.a, problem.b):
+        if factor.distribution.holding is Holding.ADDENDS:
+            stripes = _divided(factor.distribution.shape, whole(factor.distribution.shape), problem.ranks)
+            views = (View.dense(tuple(shape), factor.order) for shape in stripes.lengths.T.tolist())
+            refs = tuple(Ref(f"{factor.name}.summed", factor.type, view) if view.size else None for view in views)
+            summed = replace(factor, distribution=stripes, refs=refs, stored=factor.type, snapshots=frozenset())
+            factors[factor.name] = summed
+            relayouts.append(Relayout(factor, Result(summed, (), (None,) * problem.ranks)))
+    return replace(problem, a=factors.get("a", problem.a), b=factors.get("b", problem.b)), relayouts
+
+
+def kept_bytes(problem: Problem, relayouts: list[Relayout]) -> dict[str, int]:
+    """The buffers that last from the guard's programs to the product's, at their largest over the ranks."""
+    operands = [*problem.norms, *(each.result.operand for each in relayouts)]
+    sizes = {ref.buffer: each for each in operands for ref in each.refs if ref}
+    return {name: int(each.distribution.sizes.max()) * each.type.size for name, each in sizes.items()}
+
+
+def limit_beside(kept: dict[str, int], limit: int) -> int:
+    """What the kept buffers leave of the memory limit."""
+    if 4 * sum(kept.values()) > 3 * limit:
+        raise MemoryLimitError(over_limit(sum(kept.values()), limit))
+    return limit - sum(kept.values())
+
+
+def _divided(shape: Shape, region: Region, ranks: int) -> Distribution:
+    cut = int(np.argmax(lengths(region)))
+    axes = [Axis.same(indices, ranks) for indices in region]
+    axes[cut] = Axis.listed([region[cut].piece(rank, ranks) for rank in range(ranks)])
+    return Distribution(shape, axes)
+
+
+def survey(factor: Operand, rank: int, limit: int) -> Iterator[Block]:
+    """Every rank gets the same blocks."""
+    factor = factor.reshaped(len(factor.axes), transpose=factor.name == "b")
+    shape, ref, first_line = factor.distribution.shape, factor.refs[rank], 0
+    most_lines = max(1, min(_MOST_LINES, limit // 2 // BYTES_PER_LINE))
+    for starts, extents in blocks(shape[:-1], most_lines):
+        region = tuple(IndexSet.span(i, i + n) for i, n in zip((*starts, 0), (*extents, shape[-1])))
+        own = factor.distribution.region(rank)
+        if factor.distribution.holding is Holding.REPLICAS:
+            read = _divided(shape, region, factor.distribution.ranks).region(rank)
+        else:
+            read = intersect(own, region)
+        source = Held(ref, own).view(read) if ref and volume(read) else None
+        rounds = [_round(factor, source, rank, limit // 4, is_second) for is_second in (False, True)] if source else []
+        mine = tuple(block.positions(indices) for block, indices in zip(region[:-1], read))
+        yield Block(first_line, extents, mine, rounds)
+        first_line += prod(extents)
+
+
+def _round(factor: Operand, source: Ref, rank: int, room: int, is_second: bool) -> Program:
+    builder, shape = Builder(rank, overlap=False), source.view.shape
+    builder.phase = "guard"
+    table, guides = (
+        builder.program.reserve(Ref(name, _WORD, View.dense((len(fields), *shape[:-1]))))
+        for name, fields in (("table", First), ("guides", Guide))
+    )
+    # What is uploaded, and what is rounded to type_a or type_b, passes through the workspace in chunks.
+    stages = {"upload": source.type} if source.on_host else {}
+    stages |= {} if factor.type.holds(source.type) else {"rounded": factor.type}
+    staged = sum(type_.size for type_ in stages.values())
+    most = max(1, min(room, _MOST_STAGED_BYTES) // staged) if staged else prod(shape)
+    if prod(shape) > most * MOST_STEPS:
+        raise MemoryLimitError(over_limit(3 * staged * prod(shape) // MOST_STEPS, 4 * room))
+
+    order = source.view.order
+    for corner, box in blocks(source.view.permute(order).shape, most):
+        starts, extents = (tuple(each[order.index(axis)] for axis in range(len(shape))) for each in (corner, box))
+        chunk = Held(source._replace(conjugated=False, view=source.view.window(starts, extents)), whole(extents))
+        for name, type_ in stages.items():
+            staging = builder.scratch(name, type_, chunk.region, order)
+            builder.copy(chunk, staging, chunk.region)
+            chunk = staging
+        sums, known = (
+            ref.seen_as(ref.view.window((0, *starts[:-1]), (ref.view.shape[0], *extents[:-1])))
+            for ref in (table, guides)
+        )
+        builder.emit(Tally(chunk.ref, sums, known if is_second else None), Queue.COMPUTE)
+    return builder.program

@@ -1,0 +1,163 @@
+"""The arithmetic and indexing of exact.cu, compiled as C++ for the host, against NumPy's on a GPU's programs.
+
+The kernels' threads are independent, so a loop can stand for the grid. This says nothing about a GPU or cuBLASLt.
+"""
+
+import ctypes
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from support.exact import hard_operands
+from support.memory import poisoned
+from support.simulator import HOPPER
+
+from distgemm.backends.cpu.exact import bind_emulating
+from distgemm.backends.cuda.exact_design import design
+from distgemm.backends.host import array_maker
+from distgemm.model import elements as el
+from distgemm.model.exact import NONFINITE_MARK, Exactness
+from distgemm.model.guard import First, guides_for
+from distgemm.model.operations import ExactMultiply, Multiply, Rebuild, Ref, Rounding, Tally
+from distgemm.model.options import MatmulOptions
+from distgemm.model.precision import resolve_precision
+from distgemm.model.rules import CublasRules
+from distgemm.model.view import View
+from distgemm.partition.emulation import Tiling
+from distgemm.runtime.protocols import Frame
+
+PRELUDE = """
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define asm(...) __builtin_trap()
+#define __ffsll __builtin_ffsll
+#define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
+#define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
+#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
+#define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
+#define __double_as_longlong(x) __builtin_bit_cast(long long, x)
+#define __double2loint(x) (int)__double_as_longlong(x)
+extern "C" {
+double fma(double, double, double), fabs(double), fmax(double, double), fmin(double, double), floor(double);
+double rint(double), trunc(double);
+float fabsf(float), fminf(float, float);
+long long llrint(double);
+}
+int __float2int_rn(float);
+template <class T> T min(T x, T y) { return x < y ? x : y; }
+template <class T> T max(T x, T y) { return x < y ? y : x; }
+template <class T> void atomicAdd(T* sum, T x) { *sum += x; }
+template <class T> void atomicMax(T* most, T x) { *most = max(*most, x); }
+static struct { unsigned x; } blockIdx, threadIdx, gridDim;
+"""
+GRID = """
+extern "C" void run(const Arguments* args, unsigned blocks) {
+    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+        for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) exact(*args);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def on_host(tmp_path_factory):
+    if not shutil.which("g++"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs g++")
+    folder, libraries = tmp_path_factory.mktemp("kernels"), {}
+
+    def launch(operation, frame):
+        source, words, blocks, launches = design(operation)
+        if source not in libraries:
+            path = folder / f"{len(libraries)}.so"
+            command = ["g++", "-std=c++17", "-w", "-ffp-contract=off", "-shared", "-fPIC", "-xc++", "-", "-o", path]
+            subprocess.run(command, input=PRELUDE + source.text + GRID, text=True, check=True)
+            libraries[source] = ctypes.CDLL(path)
+        for places in launches:
+            for word, buffer, offset in places:
+                words[word] = frame.addresses[buffer] + offset
+            libraries[source].run(ctypes.c_void_p(words.ctypes.data), blocks)
+
+    return launch
+
+
+def in_numpy(operation, frame):
+    with np.errstate(all="ignore"):
+        bind_emulating(operation, 1 << 20)(frame)
+
+
+def placed(frame, name, array):
+    frame.addresses[name] = array.ctypes.data
+    type_ = el.opaque_type(array.dtype) if array.dtype == np.int64 else el.element_type(array.dtype)
+    return Ref(name, type_, View(0, array.shape, tuple(stride // array.itemsize for stride in array.strides)))
+
+
+@pytest.mark.parametrize(("dtype", "order"), [(np.float32, "C"), (np.complex128, "F")])
+def test_the_guards_sums(on_host, dtype, order):
+    kinds = "range 4", "subnormal", "near overflow", "sparse", "zero lines"
+    values = np.array([hard_operands(kind, dtype, 3, 1, 4200)[0] for kind in kinds], order=order)
+    values[0, 1, 5:8] = np.inf, np.nan, -np.inf
+
+    def tables(launch):
+        frame, first, second = Frame(), *np.zeros((2, len(First), 5, 3), np.int64)
+        source = placed(frame, "a", values)
+        launch(Tally(source, placed(frame, "first", first), None), frame)
+        guides = guides_for(first)
+        launch(Tally(source, placed(frame, "second", second), placed(frame, "guides", guides)), frame)
+        return first, second
+
+    expected = tables(in_numpy)
+    assert expected[0][First.NONFINITE].sum() == 3 and expected[1][:2, 0].all()
+    np.testing.assert_array_equal(tables(on_host), expected)
+
+
+@pytest.mark.parametrize(
+    ("type_a", "type_b", "kind", "exactness", "in_planes"),
+    [
+        (np.float32, np.float32, "subnormal", Exactness(30), False),
+        (np.float64, np.float64, "near overflow", Exactness(74), False),
+        (np.complex128, np.complex128, "normal", Exactness(58, has_nonfinite=True), False),
+        (np.complex64, np.float32, "positive", Exactness(30), True),
+        (np.float64, np.float64, "scaled terms", Exactness(162), False),
+    ],
+)
+def test_residues_and_rebuilding(on_host, type_a, type_b, kind, exactness, in_planes):
+    a, b = hard_operands(kind, type_a, 6 * 19, 21, 37)
+    a, b = a.reshape(2, 3, 19, 37), np.array([b, b[::-1]] if type_a is type_b else [b.real, b.imag])[:, None]
+    a_norms, b_norms = (np.frexp(abs(x).max(axis, keepdims=True))[1] + 3.0 for x, axis in ((a, -1), (b, -2)))
+    if exactness.has_nonfinite:
+        a[1, 1, 2, 3], a_norms[1, 1, 2] = np.inf, NONFINITE_MARK + 1
+    precision = resolve_precision(*map(el.element_type, (type_a, type_b)), None, MatmulOptions(reproducible=True))
+
+    def result(launch):
+        frame, d = Frame(), poisoned((2, 3, 21, 19), precision.sums.dtype).swapaxes(-1, -2)
+        arrays = {"a": a, "b": np.broadcast_to(b, (2, 3, 37, 21)), "x": np.broadcast_to(a_norms, d.shape)}
+        refs = [placed(frame, *each) for each in (arrays | {"y": np.broadcast_to(b_norms, d.shape)}).items()]
+        refs[0] = refs[0]._replace(conjugated=a.dtype.kind == "c")
+        sums = poisoned((exactness.planes, *d.shape), precision.accumulator.dtype)
+        planes, target = tuple(placed(frame, str(i), x) for i, x in enumerate(sums)), placed(frame, "d", d)
+        product = ExactMultiply(
+            *refs, exactness, precision.sums, **({"planes": planes} if in_planes else {"target": target})
+        )
+        tiling = Tiling(product, CublasRules(precision, HOPPER, {}), 300_000)
+        packed = poisoned((tiling.need,), np.int8)
+        placed(frame, "packed", packed)
+        last = [Rebuild(exactness, planes, Rounding(target, *refs[2:]))] * in_planes
+        for operation in tiling.operations() + last:
+            if isinstance(operation, Multiply):
+                x, y, z = (
+                    array_maker(ref.view, ref.type)(packed.ctypes.data)
+                    for ref in (operation.a, operation.b, operation.target)
+                )
+                z[...] = x.astype(float) @ y
+            else:
+                launch(operation, frame)
+        return d
+
+    expected = result(in_numpy)
+    assert result(on_host).tobytes() == expected.tobytes()
+    finite = np.isfinite(a).all(axis=-1)
+    x, y = np.nan_to_num(a.conj(), posinf=0).astype(np.clongdouble), b.astype(np.clongdouble)
+    assert (abs(expected - x @ y) <= 8 * np.finfo(type_a).eps * abs(x) @ abs(y))[finite].all()
