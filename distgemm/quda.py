@@ -70,13 +70,13 @@ class QudaBLASParam:
 
     def to_bytes(self) -> bytes:
         """The C struct, in the version that `struct_size` names."""
-        if self.struct_size not in _STRUCTS:
-            raise ArgumentError(f"struct_size is {self.struct_size}; QUDA's struct has 112 or 120 bytes")
+        if (size := whole_number(self.struct_size, "struct_size")) not in _STRUCTS:
+            raise ArgumentError(f"struct_size is {size}; QUDA's struct has 112 or 120 bytes")
 
         def numbers(fields: tuple[str, ...]) -> list[int]:
             return [_ENUMS[f].index(self._letter(f)) if f in _ENUMS else getattr(self, f) for f in fields]
 
-        zero = [0] * (self.struct_size == 120)
+        zero = [0] * (size == 120)
         try:
             scalars = [
                 part
@@ -84,13 +84,17 @@ class QudaBLASParam:
                 for part in (each.real, each.imag)
             ]
             leading, trailing = numbers(_LEADING_FIELDS + _PLACE_FIELDS), numbers(_TRAILING_FIELDS)
-            return _STRUCTS[self.struct_size].pack(self.struct_size, *zero, *leading, *scalars, *zero, *trailing)
+            return _STRUCTS[size].pack(size, *zero, *leading, *scalars, *zero, *trailing)
         except (struct.error, TypeError) as error:
             raise ArgumentError(f"a field does not fit QUDA's struct, whose integers have 32 bits: {error}") from None
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "QudaBLASParam":
         """Reads either version. The length tells which, since callers may leave `struct_size` unset."""
+        try:
+            data = memoryview(data).tobytes()
+        except (TypeError, ValueError):
+            raise ArgumentError(f"data is a {type(data).__name__}; pass the struct's bytes") from None
         if len(data) not in _STRUCTS:
             raise ArgumentError(f"got {len(data)} bytes, but QUDA's struct has 112 or 120")
         size, *values = _STRUCTS[len(data)].unpack(data)
@@ -107,7 +111,7 @@ class QudaBLASParam:
 def _descriptor(param: QudaBLASParam, stride_unit: str | None, has_layouts: bool) -> GemmDesc:
     if not isinstance(param, QudaBLASParam):
         raise ArgumentError(f"param is {param!r}; pass a QudaBLASParam")
-    if stride_unit not in (None, "matrices", "elements"):
+    if not isinstance(stride_unit, str | None) or stride_unit not in (None, "matrices", "elements"):
         raise ArgumentError(f"stride_unit is {stride_unit!r}; use 'matrices' or 'elements'")
     sizes = {f: whole_number(getattr(param, f), f, 1) for f in (*_LEADING_FIELDS[2:], "batch_count")}
     places: dict[str, Any] = {f: whole_number(getattr(param, f), f) for f in _PLACE_FIELDS}

@@ -11,6 +11,7 @@ from typing import Any
 from distgemm.errors import ArgumentError
 
 FORMAT, FORMAT_VERSION = "distgemm-machine", 1
+_LONGEST_FILE = 1 << 20  # an array's file, named by mistake, is not read to its end
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def nominal_machine(backend: str) -> Machine:
 def load_machine(path: str | PathLike[str]) -> Machine:
     remedy = "write one with `distgemm info --save FILE`"
     try:
-        content = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+        with Path(path).open("rb") as file:
+            content = json.loads(file.read(_LONGEST_FILE))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise ArgumentError(f"cannot read the machine file {path}: {error}; {remedy}") from None
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
@@ -105,11 +107,14 @@ def load_machine(path: str | PathLike[str]) -> Machine:
         raise ArgumentError(f"{path}: gemm_rates needs {', '.join(H100_NODES.gemm_rates)}; {remedy}")
     if content["backend"] not in ("cuda", "cpu"):
         raise ArgumentError(f"{path}: backend is {content['backend']!r}; use 'cuda' or 'cpu'")
-    for key, value in {**content, **rates}.items():
-        if key not in ("name", "backend", "gemm_rates") and not _is_positive(value):
+    if not isinstance(content["name"], str):
+        raise ArgumentError(f"{path}: name is {content['name']!r}, but must be a text")
+    figures = [(key, value) for key, value in content.items() if key not in ("name", "backend", "gemm_rates")]
+    for key, value in (*figures, *rates.items()):
+        if not _is_positive(value):
             raise ArgumentError(f"{path}: {key} is {value!r}, but must be a positive number")
     return Machine(**{**content, "ranks_per_node": math.ceil(content["ranks_per_node"])})
 
 
 def _is_positive(value: Any) -> bool:
-    return isinstance(value, int | float) and 1e-30 < value < 1e30
+    return type(value) in (int, float) and 1e-30 < value < 1e30

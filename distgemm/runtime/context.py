@@ -160,14 +160,16 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
         unanimous([getattr(each, name) for each in wishes], name)
     mine, nodes = wishes[team.rank], [each.node for each in wishes]
     mpi = launcher.load_mpi()
-    place, neighbours = launcher.place_on_node(nodes, team.rank, not mpi or team.size == mpi.COMM_WORLD.size)
+    is_whole_job = not mpi or team.size == mpi.COMM_WORLD.size
+    place, neighbours = launcher.place_on_node(nodes, team.rank, is_whole_job)
+    gpu = selection.choose_gpu(team, mine.backend, device, nodes, place, is_whole_job)
     # Ranks outside the communicator are taken to be bound like those in it.
     rivals = sum(each.node == mine.node and bool(each.cores & mine.cores) for each in wishes)
     is_unbound = len(mine.cores) == os.cpu_count()
     threads = max(1, len(mine.cores) // (max(rivals, neighbours) if is_unbound else rivals))
 
     def start_engine() -> tuple[str, str]:
-        engines.append(selection.make_engine(mine.backend, device, place, threads))
+        engines.append(selection.make_engine(mine.backend, device, gpu, threads))
         return engines[0].name, engines[0].identity
 
     names, identities = zip(*team.share(start_engine, "the start of a context"))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from distgemm.runtime import launcher
 from distgemm.runtime.notices import ANSWER_SECONDS, Kind, Notice, Notices
 
 GRACE_SECONDS = 10.0  # for MPI to start on a busy node, and for a caller to handle a CommunicationError
@@ -25,7 +26,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))  # mpi4py finalises MPI afte
 def starting_mpi(timeout: float) -> Iterator[None]:
     """Ends the process if MPI_Init outlasts the timeout. It holds the interpreter lock, so no thread could."""
     with ExitStack() as stack:
-        if "mpi4py.MPI" not in sys.modules:
+        if "mpi4py.MPI" not in sys.modules and launcher.seat() and not launcher.without_mpi.get():
             seconds = f"{max(timeout, GRACE_SECONDS):g}"
             message = (
                 f"distgemm: waited {seconds} s for the other ranks in the start of MPI; check that every rank "

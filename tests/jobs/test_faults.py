@@ -1,11 +1,9 @@
 """One rank's fault ends the others' call, and then the job. tests/long has each fault at each moment."""
 
 import pytest
-from support.failing_jobs import NEVER, check_the_others_are_told, run_with_fault
+from support.failing_jobs import NEVER, UNNOTICED, check_the_others_are_told, run_with_fault
 
 NCCL = {"DISTGEMM_BACKEND": "cuda", "DISTGEMM_TRANSPORT": "nccl"}
-# The launcher takes a rank under this shell for alive, as srun without -K takes a killed one.
-UNNOTICED = ("sh", "-c", '"$@"; status=$?; [ $status != 137 ] || sleep 600; exit $status', "sh")
 
 
 def test_an_error_in_mid_call_is_named_without_waiting_for_the_timeout(tmp_path):

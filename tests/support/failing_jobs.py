@@ -14,6 +14,8 @@ from pathlib import Path
 PROGRAM = Path(__file__).with_name("faulty.py")
 PATIENCE = 90  # far below the timeout of the jobs that have to end without it
 NEVER = 600
+# The launcher takes a rank under this shell for alive, as srun without -K takes a killed one.
+UNNOTICED = ("sh", "-c", '"$@"; status=$?; [ $status != 137 ] || sleep 600; exit $status', "sh")
 
 
 def marked_processes(mark):

@@ -18,10 +18,12 @@ def _path(key: str) -> Path:
 
 def load(key: str) -> tuple[int, ...] | None:
     """None if there is no entry, or only a damaged one."""
-    with suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         entry = json.loads(_path(key).read_bytes())
-        if (entry["format"], entry["version"], entry["key"]) == (FORMAT, FORMAT_VERSION, key):
-            return tuple(map(int, entry["configuration"]))
+        is_for_key = (entry["format"], entry["version"], entry["key"]) == (FORMAT, FORMAT_VERSION, key)
+        numbers = entry["configuration"]
+        if is_for_key and isinstance(numbers, list) and all(type(number) is int for number in numbers):
+            return tuple(numbers)
     return None
 
 
