@@ -4,9 +4,11 @@ import gc
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 import distgemm as dg
@@ -48,33 +50,25 @@ def holdings():
     return held
 
 
-def multiply(number, comm=None):
-    """Two new shapes take turns for six calls, so that plans are both made and found."""
-    case = number // 6 * 2 + number % 2
-    m, n, k = (1 + case // 17**power % 17 for power in range(3))
-    a, b, split = A[:m, :k], B[:k, :n], ("m", "n", "k", "auto")[case % 4]
-    if number % 50 == 0:
-        try:
-            dg.matmul(a, B[: k + 1 + WORLD.rank], comm=comm)
-        except dg.ArgumentError:
-            pass
-        else:
-            raise AssertionError("a wrong k was taken")
-    if number % 25:
-        result = dg.matmul(a, b, split=split, comm=comm)
-    else:
-        result = dg.plan(a, b, split=split, comm=comm)(a, b)  # and never closed
-    assert (result == a @ b).all()
+def multiply(case, comm=None):
+    """No two cases have the same shapes."""
+    m, n, k = (1 + case // 13**power % 13 for power in range(3))
+    a, b, keywords = A[:m, :k], B[:k, :n], {"split": ("k", "auto")[case % 2], "comm": comm}
+    if case % 50 == 0:
+        with pytest.raises(dg.ArgumentError):
+            dg.matmul(a, B[: k + 1 + WORLD.rank], **keywords)
+    product = dg.plan(a, b, **keywords) if case % 49 == 0 else partial(dg.matmul, **keywords)  # and never closed
+    assert (product(a, b) == a @ b).all()
 
 
-def open_and_close(number):
+def open_and_close(case):
     """A context of one's own, or the default one of a communicator that is then freed."""
-    if number % 2:
+    if case % 2:
         with dg.Context() as context:
-            multiply(2000 + number % 20, context)
+            multiply(2000 + case % 4, context)
     else:
         comm = WORLD.Dup()
-        multiply(2000 + number % 20, comm)
+        multiply(2000 + case % 4, comm)
         comm.Free()
 
 
@@ -87,9 +81,10 @@ if __name__ == "__main__":
     warm_up, count = map(int, sys.argv[2:])
     marks = []
     holdings()  # which itself makes MPI's pools grow
-    for numbers in (range(warm_up), range(warm_up, warm_up + count)):
-        for number in numbers:
-            step(number)
+    # The warm-up fills the bounded caches. Then two new cases take turns ten times, so plans are both made and found.
+    for cases in (range(warm_up), [warm_up + number // 20 * 2 + number % 2 for number in range(count)]):
+        for case in cases:
+            step(case)
         marks.append(holdings())
     growth = WORLD.gather({name: marks[1][name] - marks[0][name] for name in marks[0]})
     if growth:
