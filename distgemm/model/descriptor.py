@@ -11,6 +11,7 @@ from distgemm.model.problem import axis_names
 from distgemm.model.view import View, merge_axes
 
 MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
+C_LIBRARY = "c"  # of a form that stands for a pointer
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,16 @@ def describe(
             if form is None and role == "out" and all(shape):
                 raise ArgumentError(f"neither c nor d was passed, but this rank's part is {shape}")
             if form is not None:
-                is_placeholder = isinstance(layout, Root) and layout.rank != rank and not form.view.size
+                # As with MPI's collectives, a pointer that only the root needs may be anything elsewhere.
+                is_absent = not form.view.size or form.library == C_LIBRARY
+                is_placeholder = isinstance(layout, Root) and layout.rank != rank and is_absent
                 viewed[ROLES.index(role)] = None if is_placeholder else _view_into(form, desc, role, shape)
     keywords = {f"{role}_layout": layout for role, layout in layouts.items()}
     return Settings(**keywords, options=options, split=settings.split), tuple(viewed)
+
+
+def local_shape(desc: GemmDesc, settings: Settings, role: str, rank: int, ranks: int) -> Shape:
+    return _sized_layouts(desc, settings, ranks)[role]._local_shape(stored_shape(desc, role), rank, ranks)
 
 
 def _sized_layouts(desc: GemmDesc, settings: Settings, ranks: int) -> dict[str, Layout]:
@@ -134,9 +141,11 @@ def _view_into(buffer: ArrayForm, desc: GemmDesc, role: str, shape: Shape) -> Ar
     (_, offset), (_, stride) = field("{}_offset", 0), field("{}_stride", ld * slow)
     view = View(offset, shape, (stride, ld, 1) if desc.order == "row" else (stride, 1, ld))
     if view.size and view.span[1] > buffer.view.size:
+        is_null = buffer.library == C_LIBRARY and not buffer.view.size
+        given = "the pointer is NULL" if is_null else f"the buffer has {buffer.view.size} elements"
         raise ArgumentError(
-            f"the buffer has {buffer.view.size} elements, but {batch} matrices of {rows} x {columns} at offset "
-            f"{offset}, leading dimension {ld} and stride {stride} need {view.span[1]}"
+            f"{given}, but {batch} matrices of {rows} x {columns} at offset {offset}, leading dimension {ld} and "
+            f"stride {stride} need {view.span[1]}"
         )
     step = flat.strides[0] if flat.size > 1 else 1
     strides = tuple(step * each if extent > 1 else 0 for extent, each in zip(shape, view.strides))

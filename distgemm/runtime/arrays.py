@@ -11,7 +11,8 @@ import numpy as np
 
 from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
 from distgemm.model.call import ArrayForm
-from distgemm.model.elements import FP8, INT4
+from distgemm.model.descriptor import C_LIBRARY
+from distgemm.model.elements import FP8, INT4, element_type
 from distgemm.model.indices import Shape
 from distgemm.model.operations import BUFFER_ALIGNMENT
 from distgemm.model.view import View
@@ -19,6 +20,7 @@ from distgemm.model.view import View
 Reading = tuple[ArrayForm, int, Any]  # the form, the first element's address, and what keeps it valid
 _DLPACK_HOST_DEVICES = (1, 3)  # CPU and pinned memory
 _FOREIGN = "dlpack:"
+_ADDRESS_SPACE = 2**57
 
 
 @lru_cache(maxsize=1024)
@@ -99,6 +101,36 @@ def _read_sequence(values: Any) -> Reading:
     return form._replace(writable=False), address, array
 
 
+class Pointer:
+    """A C or Fortran caller's memory, as a flat buffer."""
+
+    __slots__ = ("address", "form")
+
+    def __init__(self, address: int, form: ArrayForm) -> None:
+        self.address, self.form = address, form
+
+
+@lru_cache(maxsize=1024)
+def _pointer_form(device: int, dtype: str, length: int | None) -> ArrayForm:
+    size = element_type(dtype).size
+    view = View(0, (_ADDRESS_SPACE // size if length is None else length,), (int(length not in (0, 1)),))
+    return ArrayForm(dtype, size, view, C_LIBRARY, None if device < 0 else device)
+
+
+def pointer_to(address: int, device: int, dtype: str, length: int | None = None) -> Pointer:
+    """`device` is -1 for host memory. A buffer of unknown length is as long as it needs to be, but NULL is empty."""
+    return Pointer(address, _pointer_form(device, dtype, length if address else 0))
+
+
+def _read_pointer(pointer: Pointer) -> Reading:
+    form = pointer.form
+    # C aligns a complex number only as its parts, but the GPU loads it whole.
+    unit = form.itemsize // 2 if form.device is None and "complex" in form.dtype else form.itemsize
+    if pointer.address % unit:
+        raise ArgumentError(f"the pointer {pointer.address:#x} to {form.dtype} is not aligned to {unit} bytes")
+    return form, pointer.address, pointer
+
+
 def _find_reader(kind: type) -> Callable[[Any], Reading]:
     if issubclass(kind, np.ma.MaskedArray):
         raise UnsupportedError("it is a masked array, whose mask would be lost; pass its .filled(0)")
@@ -125,7 +157,7 @@ class _Readers(dict[type, Callable[[Any], Reading]]):
         return reader
 
 
-READERS = _Readers()
+READERS = _Readers({Pointer: _read_pointer})
 
 
 def _identify_cupy(array: Any) -> tuple[int, Hashable]:
@@ -139,6 +171,10 @@ def _identify_torch(tensor: Any) -> tuple[int, Hashable]:
     return address, (address % BUFFER_ALIGNMENT, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, views)
 
 
+def _identify_pointer(pointer: Pointer) -> tuple[int, Hashable]:
+    return pointer.address, (pointer.address % BUFFER_ALIGNMENT, pointer.form)
+
+
 class _Identifiers(dict[type, Callable[[Any], tuple[int, Hashable]]]):
     """By type, the quickest way to an array's address and to all else that a plan depends on. KeyError if none."""
 
@@ -147,7 +183,7 @@ class _Identifiers(dict[type, Callable[[Any], tuple[int, Hashable]]]):
         return identify
 
 
-IDENTIFIERS = _Identifiers()
+IDENTIFIERS = _Identifiers({Pointer: _identify_pointer})
 
 
 def device_of(array: Any) -> int | None:

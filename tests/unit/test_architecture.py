@@ -7,7 +7,7 @@ from support.jobs import ROOT
 
 import distgemm
 
-LAYERS = ["errors", "model", "partition", "runtime", "api", "quda", "files", "cli", "__main__"]
+LAYERS = ["errors", "model", "partition", "runtime", "api", "quda", "capi", "files", "cli", "__main__"]
 
 
 def imports(path):

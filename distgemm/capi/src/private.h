@@ -1,0 +1,20 @@
+/* What the three libraries share. They are built together, so none of it is public. */
+#ifndef DISTGEMM_PRIVATE_H
+#define DISTGEMM_PRIVATE_H
+
+#include "distgemm.h"
+
+/* Calls a function of distgemm.capi.entry, from any thread, and starts Python if need be.
+ * `format` is that of Py_BuildValue, and must describe a tuple. */
+distgemm_status distgemm_private_call(const char *function, const char *format, ...);
+
+/* The GPU whose memory this is, or -1 for the host's. */
+int distgemm_private_device_of(const void *pointer);
+
+/* The GPU of this thread's CUDA context, or -1 if it has none. */
+int distgemm_private_current_device(void);
+
+#define ADDRESS(pointer) ((unsigned long long)(uintptr_t)(pointer))     /* format K */
+#define OPERAND(pointer) ADDRESS(pointer), distgemm_private_device_of(pointer) /* format Ki */
+
+#endif
