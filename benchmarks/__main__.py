@@ -22,7 +22,7 @@ from distgemm.runtime.selection import visible_gpus
 SECTIONS = {
     "cpu": {"cpu": ("cpu", "pdgemm", "auto-cpu"), "planning": ("cube",)},
     "gpu": {
-        "large": ("square", "narrow", "autotune"),
+        "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
         "host": ("host", "streaming"),
         "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 
 import distgemm as dg
@@ -29,6 +30,26 @@ def square():
         yield against_best_peer(
             "square", f"{gpu.name_of(dtype)} 8192³", times, 0.97, flops=gpu.flops(dtype, N, N, N), facts=facts
         )
+
+
+def emulated():
+    """The guard is part of each call."""
+    goals = {torch.float32: 2.5, torch.complex64: 3.5, torch.float64: 1.2, torch.complex128: 1.8}
+    for dtype, goal in goals.items():
+        a, b, d = gpu.random((N, N), dtype), gpu.random((N, N), dtype), gpu.poisoned((N, N), dtype)
+        exact = a[:16].cpu().numpy().astype(np.clongdouble) @ b[:, :64].cpu().numpy()
+
+        def error(result):
+            return np.linalg.norm(result[:16, :64].cpu().numpy() - exact) / np.linalg.norm(exact)
+
+        for option, value, target in (("compute_type", "emulated", goal), ("reproducible", True, 1.0)):
+            with dg.plan(a, b, out=d, options=gpu.queued(**{option: value})) as plan:
+                gpu.check(plan(a, b, out=d), a, b)
+                own, native = error(d), error(a @ b)
+                assert plan.stats.kernel == "emulated" and own <= native, (plan.stats.kernel, own, native)
+                times = gpu.race_on_device({"distgemm": lambda: plan(a, b, out=d), **gpu.usual_peers(a, b, d)})
+            problem = f"{gpu.name_of(dtype)} 8192³, {option}={value}: error {own:.1e}, native {native:.1e}"
+            yield against_best_peer("emulated", problem, times, target, flops=gpu.flops(dtype, N, N, N))
 
 
 def _with_tf32(call):
@@ -130,4 +151,4 @@ def autotune():
         os.environ["XDG_CACHE_HOME"] = before
 
 
-ROWS = {"square": square, "narrow": narrow, "autotune": autotune}
+ROWS = {"square": square, "narrow": narrow, "autotune": autotune, "emulated": emulated}

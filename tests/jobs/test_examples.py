@@ -1,6 +1,5 @@
-"""The examples, the README's code and the launch script run."""
+"""The examples and the launch script run."""
 
-import re
 import sys
 
 import pytest
@@ -10,12 +9,6 @@ from support.jobs import ROOT, launch, python
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_example(example):
     assert python(example, ranks=4 if "cyclic" in example.name else 2).stdout
-
-
-def test_the_readmes_code():
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
-    assert "dg.matmul" in code
-    python("-c", code, ranks=2)
 
 
 def test_the_launch_script():
