@@ -12,7 +12,7 @@ from distgemm.model.elements import ElementType
 from distgemm.model.indices import Region, lengths, whole
 from distgemm.model.operations import Ref
 from distgemm.model.picks import strided_pieces
-from distgemm.model.view import View, blocks, merge_axes
+from distgemm.model.view import Order, View, blocks, merge_axes
 from distgemm.runtime.protocols import Launch
 
 Array = NDArray[Any]
@@ -93,8 +93,8 @@ def copier(
     return copy
 
 
-def block_indices(shape: tuple[int, ...], most: int) -> Any:
-    return (tuple(slice(i, i + n) for i, n in zip(*box)) for box in blocks(shape, most))
+def block_indices(shape: tuple[int, ...], most: int, order: Order | None = None) -> Any:
+    return (tuple(slice(i, i + n) for i, n in zip(*box)) for box in blocks(shape, most, order))
 
 
 def _indexed_copier(

@@ -229,8 +229,8 @@ def wraps_sums(finish: Finish, precision: Precision | None) -> bool:
 
 def is_strict(finish: Finish, precision: Precision | None) -> bool:
     """Whether a Finish must round each operation by itself, and write only one kind of NaN."""
-    is_sum = finish.accumulate or finish.parts > 1
-    return bool(precision and precision.is_reproducible and not is_sum and (finish.sums or finish.epilogue != PLAIN))
+    is_last_step = not finish.accumulate and (finish.sums or finish.epilogue != PLAIN)
+    return bool(precision and precision.is_reproducible and is_last_step)
 
 
 def finish_arithmetic(finish: Finish, precision: Precision | None) -> ElementType | None:

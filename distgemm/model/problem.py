@@ -7,6 +7,7 @@ from math import prod
 
 from distgemm.model.distribution import Distribution, Holding
 from distgemm.model.elements import FLOAT64
+from distgemm.model.exact import Pass, passes
 from distgemm.model.indices import Shape
 from distgemm.model.operands import Operand
 from distgemm.model.operations import Epilogue, Ref
@@ -56,6 +57,12 @@ class Problem:
             everywhere = Distribution.everywhere(shape, self.ranks, Holding.REPLICAS)
             found.append(Operand(f"{factor.name}.norms", everywhere, refs, FLOAT64, FLOAT64, axes))
         return found
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        """Of an emulated product. A device may cut k shorter than here, and then need a modulus less."""
+        exactness, sums = self.precision.exactness, self.precision.sums
+        return passes(exactness, min(self.extents[-1], 1 << 16), sums.is_complex) if exactness else []
 
     @cached_property
     def finishers(self) -> dict[str, Operand]:

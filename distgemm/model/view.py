@@ -88,13 +88,13 @@ def merge_axes(views: Sequence[View]) -> list[View]:
     return [View(view.offset, tuple(shape) or (1,), tuple(kept) or (0,)) for view, kept in zip(views, strides)]
 
 
-def blocks(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
-    """Starts and shapes of boxes of at most `most` elements, each one run of a row-major array."""
-    block, room = [], max(most, 1)
-    for extent in reversed(shape):
-        block.append(max(1, min(extent, room)))
-        room = room // block[-1] if block[-1] == extent else 1
-    return boxes(shape, tuple(reversed(block)))
+def blocks(shape: Shape, most: int, order: Order | None = None) -> Iterator[tuple[Shape, Shape]]:
+    """Starts and shapes of boxes of at most `most` elements, each one run of an array in this order, or row-major."""
+    block, room = [1] * len(shape), max(most, 1)
+    for axis in reversed(order or range(len(shape))):
+        block[axis] = max(1, min(shape[axis], room))
+        room = room // block[axis] if block[axis] == shape[axis] else 1
+    return boxes(shape, tuple(block))
 
 
 def boxes(shape: Shape, box: Shape) -> Iterator[tuple[Shape, Shape]]:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm.model.distribution import Counts, Distribution
-from distgemm.model.exact import passes
 from distgemm.model.indices import Shape
 from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
@@ -65,15 +64,13 @@ def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDAr
     precision, terms = problem.precision, batch * (m + slack) * (n + slack) * (k + slack)
     a, b = (extents[[axis for axis in x.axes if axis is not None]].prod(axis=0) for x in (problem.a, problem.b))
     nbytes = a * problem.a.type.size + b * problem.b.type.size + batch * m * n * precision.d.size
-    if precision.exactness:
+    if problem.passes:
         # Residues and their sums are written and read again, and nothing hides that.
-        each = passes(precision.exactness, min(problem.extents[-1], 1 << 16), precision.sums.is_complex)
-        rate, per_residue = (
-            machine.gemm_rates["int8" if machine.has_device else "float32"],
-            _RESIDUE_BYTES[machine.backend],
-        )
-        per_channel = 2 * terms / rate + per_residue * (a + b + 2 * batch * m * n) / machine.memory_bandwidth
-        seconds = sum(one.code.channels for one in each) * per_channel + len(each) * nbytes / machine.memory_bandwidth
+        rate = machine.gemm_rates["int8" if machine.has_device else "float32"]
+        residues = _RESIDUE_BYTES[machine.backend] * (a + b + 2 * batch * m * n)
+        channels = sum(each.code.channels for each in problem.passes)
+        traffic = channels * residues + len(problem.passes) * nbytes
+        seconds = channels * 2 * terms / rate + traffic / machine.memory_bandwidth
     else:
         work = terms * (8 if precision.sums.is_complex else 2)
         seconds = np.maximum(work / machine.gemm_rates[precision.rate_key], nbytes / machine.memory_bandwidth)

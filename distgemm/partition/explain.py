@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from distgemm.model.exact import passes
 from distgemm.model.indices import Region, intersect, lengths, volume
 from distgemm.model.machine import Machine
 from distgemm.model.operands import Operand
@@ -89,10 +88,9 @@ def _about_emulation(problem: Problem, schedule: Schedule, machine: Machine) -> 
     if not precision.exactness:
         fell_back = problem.options.compute_type is ComputeType.EMULATED and 0 not in problem.extents
         return ["the guard chose a native product, for NaN, infinity or data of wide range"] * bool(fell_back)
-    every_pass = passes(precision.exactness, min(problem.extents[-1], 1 << 16), precision.sums.is_complex)
     notes = [
-        f"integers of {precision.exactness.width} bits, {len(every_pass[0].code.moduli)} moduli, "
-        f"{len(every_pass)} pass(es); the guard chooses again for each call's data"
+        f"integers of {precision.exactness.width} bits, {len(problem.passes[0].code.moduli)} moduli, "
+        f"{len(problem.passes)} pass(es); the guard chooses again for each call's data"
     ]
     native = replace(problem, precision=replace(precision, exactness=None))
     emulating, multiplying = (product_seconds(each, machine, tiles).max() for each in (problem, native))

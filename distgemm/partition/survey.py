@@ -110,8 +110,7 @@ def _round(factor: Operand, source: Ref, rank: int, room: int, is_second: bool) 
         raise MemoryLimitError(over_limit(3 * staged * prod(shape) // MOST_STEPS, 4 * room))
 
     order = source.view.order
-    for corner, box in blocks(source.view.permute(order).shape, most):
-        starts, extents = (tuple(each[order.index(axis)] for axis in range(len(shape))) for each in (corner, box))
+    for starts, extents in blocks(shape, most, order):
         chunk = Held(source._replace(conjugated=False, view=source.view.window(starts, extents)), whole(extents))
         for name, type_ in stages.items():
             staging = builder.scratch(name, type_, chunk.region, order)

@@ -13,7 +13,6 @@ from distgemm.runtime.protocols import Frame, Launch
 
 _LIMB_MASK = (1 << LIMB_BITS) - 1
 _WINDOW_BITS = 62  # enough beyond a float64's 53 to round once
-Index = tuple[slice, ...]
 
 
 def bind_emulating(operation: Emulating, workspace: int) -> Launch:
@@ -42,8 +41,7 @@ def _tally(tally: Tally, block: int) -> Launch:
 
     def launch(frame: Frame) -> None:
         source, table, *guides = arrays(frame)
-        for permuted in block_indices(source.transpose(order).shape, block):
-            index = tuple(permuted[order.index(axis)] for axis in range(len(order)))
+        for index in block_indices(source.shape, block, order):
             lines, parts = (slice(None), *index[:-1]), [np.abs(part) for part in _widened(source[index])]
             nonfinite = sum((~np.isfinite(part)).sum(axis=-1) for part in parts)
             parts = [np.where(np.isfinite(part), part, 0) for part in parts] if np.any(nonfinite) else parts
@@ -132,8 +130,7 @@ def _rebuild(rebuild: Rebuild, block: int) -> Launch:
 
     def launch(frame: Frame) -> None:
         addends, results, channels = (make(frame) for make in arrays)
-        for permuted in block_indices(results[0].transpose(order).shape, block):
-            index = tuple(permuted[order.index(axis)] for axis in range(len(order)))
+        for index in block_indices(results[0].shape, block, order):
             shape = results[0][index].shape
             if pass_:
                 sums = channels[0][(slice(None), *index)].astype(np.float64, order="C")
