@@ -11,6 +11,6 @@ if [ $# -eq 0 ]; then
     echo "usage: mpirun|srun [OPTION...] $0 COMMAND [ARGUMENT...]" >&2
     exit 2
 fi
-words=$("${PYTHON:-python3}" -m distgemm.runtime.binding prefix </dev/null)
+words=$("${PYTHON:-python3}" "$(dirname "$(realpath "$0")")/placement.py" prefix </dev/null)
 read -ra prefix <<<"$words"
 exec "${prefix[@]}" "$@"

@@ -16,7 +16,7 @@ refuse() {
 }
 
 [ $# -ge 2 ] || refuse "usage: $0 HOSTFILE COMMAND [ARGUMENT...]"
-file=$1
+here=$(dirname "$(realpath "$0")") file=$1
 shift
 [ -r "$file" ] && [ ! -d "$file" ] || refuse "cannot read the host file $file"
 
@@ -45,8 +45,9 @@ unset CUDA_VISIBLE_DEVICES
 if [[ $("$mpirun" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then
     # Open MPI passes on only the variables that it is told to. MPICH passes on all.
     options=(--bind-to none) hosts_flag=--host
+    usual='^(PATH$|PYTHON|(LD|DISTGEMM|NCCL|CUDA|CUPY|UCX|FI|OMP|OPENBLAS|MPI4PY)_)'
     for name in $(compgen -e); do
-        if [[ $name =~ ^(PATH$|LD_|PYTHON|(DISTGEMM|NCCL|CUDA|CUPY|UCX|FI|OMP|MPI4PY)_) || " ${FORWARD:-} " = *" $name "* ]]; then
+        if [[ $name =~ $usual || " ${FORWARD:-} " = *" $name "* ]]; then
             options+=(-x "$name")
         fi
     done
@@ -70,8 +71,9 @@ for host in "${hosts[@]}"; do
 done
 if [ ${#unknown[@]} -gt 0 ]; then
     place "${unknown[@]}"
-    ask='count=$("$PYTHON" -m distgemm.runtime.binding ranks) && echo "ranks ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} $count"'
-    answers=$("$mpirun" "${options[@]}" "${placement[@]}" sh -c "$ask" </dev/null) ||
+    # shellcheck disable=SC2016 # expanded on the hosts
+    ask='count=$("$PYTHON" "$0" ranks) && echo "ranks ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} $count"'
+    answers=$("$mpirun" "${options[@]}" "${placement[@]}" sh -c "$ask" "$here/placement.py" </dev/null) ||
         refuse "cannot run $PYTHON with distgemm on all of ${unknown[*]}${answers:+: $answers}"
     while read -r word index count; do
         [ "$word" != ranks ] || ranks[${unknown[$index]}]=$count
@@ -79,4 +81,4 @@ if [ ${#unknown[@]} -gt 0 ]; then
 fi
 
 place "${hosts[@]}"
-exec "$mpirun" "${options[@]}" "${placement[@]}" "$(dirname "$(realpath "$0")")/bind.sh" "$@"
+exec "$mpirun" "${options[@]}" "${placement[@]}" "$here/bind.sh" "$@"

@@ -11,5 +11,6 @@ if [ $# -eq 0 ] || ! [[ ${RANKS:-1} =~ ^[1-9][0-9]*$ ]]; then
     echo "usage: [RANKS=N] $0 COMMAND [ARGUMENT...]" >&2
     exit 2
 fi
-ranks=${RANKS:-$("${PYTHON:-python3}" -m distgemm.runtime.binding ranks)}
-exec mpirun -n "$ranks" "$(dirname "$(realpath "$0")")/bind.sh" "$@"
+here=$(dirname "$(realpath "$0")")
+ranks=${RANKS:-$("${PYTHON:-python3}" "$here/placement.py" ranks)}
+exec mpirun -n "$ranks" "$here/bind.sh" "$@"

@@ -1,23 +1,23 @@
-"""Shows versions, the ranks' GPUs and their capabilities, and measures the machine."""
+"""Shows versions, the ranks' GPUs and their capabilities, measures the machine, and names faults of the set-up."""
 
 import argparse
-import platform
+import os
 import sys
-from contextlib import suppress
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from distgemm import __version__
 from distgemm.cli import flags
+from distgemm.cli.diagnosis import Finding, Wish, diagnose
 from distgemm.cli.measure import measure
 from distgemm.cli.report import Report, table
-from distgemm.errors import ArgumentError
+from distgemm.cli.survey import Setup, survey
+from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.model.machine import Machine
 from distgemm.model.quantities import format_bytes, format_seconds
-from distgemm.runtime.launcher import load_mpi, node_name
-
-_PACKAGES = ("numpy", "mpi4py", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "nvmath-python", "nccl4py")
+from distgemm.runtime.context import Context
+from distgemm.runtime.launcher import load_mpi
+from distgemm.runtime.topology import format_list
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +25,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_context_flags(parser)
 
 
-def _versions() -> dict[str, str]:
-    versions = {"distgemm": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+def _library_versions() -> dict[str, str]:
+    versions = {}
     if lt := sys.modules.get("nvmath.bindings.cublasLt"):
         versions["cuBLASLt"] = str(lt.get_version())
     if nccl := sys.modules.get("nccl.bindings.nccl"):
@@ -51,34 +48,71 @@ def _model_rows(machine: Machine, unmeasured: list[str]) -> list[tuple[str, str]
     return rows
 
 
+def _place(rank: int, setup: Setup, device: int | None, engine: str) -> dict[str, Any]:
+    visible = [gpu.uuid for gpu in setup.gpus]
+    where = {"node": setup.node, "cpus": format_list(setup.cpus), "visible_gpus": visible}
+    return {"rank": rank, **where, "device": device, "engine": engine}
+
+
+def _place_row(place: dict[str, Any]) -> tuple[str, str]:
+    # A bound rank's GPU is always number 0, so the start of its UUID is shown, as nvidia-smi -L prints it.
+    uuid = "" if place["device"] is None else f" (GPU-{place['visible_gpus'][place['device']][:8]})"
+    return f"rank {place['rank']}", f"{place['node']}, CPUs {place['cpus']}, {place['engine']}{uuid}"
+
+
+def _finding_rows(findings: list[Finding]) -> list[tuple[str, str]]:
+    return [row for each in findings for row in (("problem", each.problem), ("  remedy", each.remedy))]
+
+
+def _wish(options: argparse.Namespace) -> Wish:
+    backend, transport = (
+        os.environ.get(f"DISTGEMM_{name.upper()}", given).lower() if given == "auto" else given
+        for name, given in (("backend", options.backend), ("transport", options.transport))
+    )
+    return Wish(backend, transport, options.device)
+
+
 def execute(options: argparse.Namespace) -> Report:
-    with flags.open_context(options) as context:
-        team, engine = context._dispatcher.team, context._dispatcher.engine
-        machine, unmeasured = measure(context)
+    """The survey needs no GPU, so that it can explain a context that does not open."""
+    with Context(backend="cpu", transport="mpi", timeout=options.timeout) as plain:
+        setups = plain._dispatcher.team.share(survey, "the survey of the set-up")
+    findings = diagnose(setups, _wish(options))
+    try:
+        with flags.open_context(options) as context:
+            return _report(context, options.save, setups, findings)
+    except DistGemmError as error:
+        if findings:
+            error.args = (f"{error}\n{table(_finding_rows(findings))}",)
+        raise
 
-        def save() -> None:
-            try:
-                if options.save and team.rank == 0:
-                    options.save.write_text(machine.to_json())
-            except OSError as error:
-                raise ArgumentError(f"cannot write {options.save}: {error.strerror}") from None
 
-        team.share(save)
-        places = team.share(
-            lambda: {"rank": team.rank, "node": node_name(), "device": engine.device, "engine": engine.description}
-        )
-        mpi, versions, capabilities = load_mpi(), _versions(), asdict(engine.capabilities)
-        vendor = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1]) if mpi else "none"
-        supported = [name.removesuffix("_supported") for name, value in capabilities.items() if value is True]
-        peak = f"; peak {engine.capabilities.peak_tflops:.0f} TFLOP/s in float16" * bool(supported)
-        rows = [
-            ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
-            ("MPI", vendor),
-            ("back end", f"{context.backend}, over {context.transport}"),
-            *((f"rank {place['rank']}", f"{place['node']}, {place['engine']}") for place in places),
-            ("tensor cores", (", ".join(supported) or "none") + peak),
-            *_model_rows(machine, unmeasured),
-        ]
-        facts = {"backend": context.backend, "transport": context.transport, "ranks": context.size, "mpi": vendor}
-        more = {"capabilities": capabilities, "versions": versions, "placement": places, "machine": asdict(machine)}
-        return Report({**facts, **more, "unmeasured": unmeasured}, table(rows))
+def _report(context: Context, file: Path | None, setups: list[Setup], findings: list[Finding]) -> Report:
+    team, engine = context._dispatcher.team, context._dispatcher.engine
+    machine, unmeasured = measure(context)
+
+    def save() -> None:
+        try:
+            if file and team.rank == 0:
+                file.write_text(machine.to_json())
+        except OSError as error:
+            raise ArgumentError(f"cannot write {file}: {error.strerror}") from None
+
+    team.share(save)
+    places = team.share(lambda: _place(team.rank, setups[team.rank], engine.device, engine.description))
+    mpi, versions, capabilities = load_mpi(), setups[0].versions | _library_versions(), asdict(engine.capabilities)
+    vendor = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1]) if mpi else "none"
+    supported = [name.removesuffix("_supported") for name, value in capabilities.items() if value is True]
+    peak = f"; peak {engine.capabilities.peak_tflops:.0f} TFLOP/s in float16" * bool(supported)
+    rows = [
+        ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        ("MPI", vendor),
+        ("back end", f"{context.backend}, over {context.transport}"),
+        *map(_place_row, places),
+        ("tensor cores", (", ".join(supported) or "none") + peak),
+        *_model_rows(machine, unmeasured),
+        *(_finding_rows(findings) or [("problems", "none found")]),
+    ]
+    facts = {"backend": context.backend, "transport": context.transport, "ranks": context.size, "mpi": vendor}
+    more = {"capabilities": capabilities, "versions": versions, "placement": places, "machine": asdict(machine)}
+    problems = [each._asdict() for each in findings]
+    return Report({**facts, **more, "unmeasured": unmeasured, "problems": problems}, table(rows))

@@ -1,4 +1,4 @@
-"""A rank's GPU, cores and memory, chosen before it starts. The scripts in launch/ run this module.
+"""A rank's GPU, cores and memory, chosen before it starts. launch/placement.py is the way in.
 
 The ranks cannot talk yet, so each works out the shares of all ranks on its node and takes its own.
 """
@@ -10,7 +10,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from distgemm.errors import DistGemmError
 from distgemm.runtime import gpus, launcher, topology
 from distgemm.runtime.launcher import Seat
 from distgemm.runtime.topology import Cpus
@@ -56,11 +55,15 @@ def choose(
     return None, share_cores(cores, [Cpus()] * seat.neighbours)[seat.place]
 
 
-def sees_part_of_the_gpus(seat: Seat, count: int, environment: Mapping[str, str]) -> bool:
-    """Whether srun has dealt the node's GPUs out among the tasks."""
+def srun_binds_gpus(environment: Mapping[str, str]) -> bool:
+    """As --gpu-bind and --gpus-per-task make it do."""
     bindings = [environment.get(name, "") for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND")]
-    is_bound = any("gpu:" in binding and "none" not in binding for binding in bindings)
-    return seat.is_srun and (is_bound or count < launcher.number("SLURM_GPUS_ON_NODE", 0, environment))
+    return any("gpu:" in binding and "none" not in binding for binding in bindings)
+
+
+def sees_part_of_the_gpus(seat: Seat, count: int, environment: Mapping[str, str]) -> bool:
+    granted = launcher.number("SLURM_GPUS_ON_NODE", 0, environment)
+    return seat.is_srun and (count < granted or srun_binds_gpus(environment))
 
 
 def srun_cpus(environment: Mapping[str, str]) -> Cpus:
@@ -87,7 +90,7 @@ def _usable_gpus() -> list[gpus.Gpu]:
     return [] if os.environ.get("DISTGEMM_BACKEND", "").lower() == "cpu" else gpus.visible()
 
 
-def _prefix() -> list[str]:
+def prefix() -> list[str]:
     """The words that go before a rank's command."""
     if not (seat := launcher.seat()):
         print("distgemm: no launcher that bind.sh knows started this process, so it stays unbound", file=sys.stderr)
@@ -110,15 +113,5 @@ def _prefix() -> list[str]:
     return words
 
 
-def main(question: str) -> None:
-    try:
-        if question == "prefix":
-            print(*_prefix())
-        else:
-            print(len(_usable_gpus() or topology.cores_of(job_cpus(launcher.seat()))))
-    except DistGemmError as error:
-        sys.exit(f"distgemm: {launcher.node_name()}: {error}")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+def ranks_for_node() -> int:
+    return len(_usable_gpus() or topology.cores_of(job_cpus(launcher.seat())))

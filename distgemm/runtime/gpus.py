@@ -27,16 +27,22 @@ class Claim(NamedTuple):
     uuids: tuple[str, ...]
 
 
-def load_driver() -> ctypes.CDLL | None:
+def _load_driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
 
 
+def driver_version() -> int | None:
+    """The newest major version of CUDA that the driver supports."""
+    driver, version = _load_driver(), ctypes.c_int()
+    return version.value // 1000 if driver and not driver.cuDriverGetVersion(ctypes.byref(version)) else None
+
+
 def visible() -> list[Gpu]:
     """In CUDA's order. Asks the driver itself, so that a GPU is noticed even when CuPy is missing or broken."""
-    if not (driver := load_driver()):
+    if not (driver := _load_driver()):
         return []
     _mend_forwarded_list()
     status, count, device = driver.cuInit(0), ctypes.c_int(), ctypes.c_int()

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,16 +112,13 @@ def check_world(size: int, environment: Mapping[str, str] = os.environ) -> None:
 @contextmanager
 def _remedy_if_fatal() -> Iterator[None]:
     """Under the wrong launcher MPI_Init may end the process, so a child stands by to say what to do."""
-    if not seat() or "mpi4py.MPI" in sys.modules or hasattr(ctypes.CDLL(None), "MPI_Init"):
+    with ExitStack() as stack:
+        if seat() and "mpi4py.MPI" not in sys.modules and not hasattr(ctypes.CDLL(None), "MPI_Init"):
+            note = f"distgemm: MPI did not start. {_remedy(os.environ)}"
+            command = ["/bin/sh", "-c", 'read -r _ || printf "%s\\n" "$0" >&2', note]
+            with suppress(OSError):  # an image without a shell
+                stack.callback(subprocess.Popen(command, stdin=subprocess.PIPE).communicate, b"\n")
         yield
-        return
-    note = f"distgemm: MPI did not start. {_remedy(os.environ)}"
-    script = 'read -r _ || printf "%s\\n" "$0" >&2'
-    with subprocess.Popen(["/bin/sh", "-c", script, note], stdin=subprocess.PIPE) as witness:
-        try:
-            yield
-        finally:
-            witness.communicate(b"\n")
 
 
 def load_mpi() -> Any:

@@ -54,7 +54,7 @@ def make_engine(backend: str, device: int | None, chosen: int, threads: int) -> 
     try:
         from distgemm.backends.cuda.engine import CudaEngine
 
-        return CudaEngine(chosen % count if device is None else device, threads)
+        return CudaEngine(chosen if device is None else device, threads)
     except Exception as error:
         raise UnsupportedError(
             f"this rank sees {count} GPUs but cannot use them ({type(error).__name__}: {error}). Install distgemm "
