@@ -55,7 +55,6 @@ class Scheduler(Host):
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         self.environment |= {
             "SLURM_CONF": str(folder / "slurm.conf"),
-            "OMPI_MCA_btl": "self,vader,tcp",
             "OMPI_MCA_btl_tcp_if_include": "lo",
             "OMPI_MCA_oob_tcp_if_include": "lo",
         }
@@ -64,3 +63,20 @@ class Scheduler(Host):
         assert re.findall(r"^\d+: (\w+)", self.run("ip", "-o", "link", "show", "up").stdout, re.M) == ["lo"]
         self.run("bash", "-c", _START)
         wait_until(lambda: not self.run("srun", "-I", "-N2", "true", status=None).returncode, "SLURM to start", 60)
+
+    def submit(self, *arguments, cwd, submitter="sbatch", environment=None):
+        done = self.run(submitter, "--parsable", "--output=job.log", *arguments, cwd=cwd, environment=environment)
+        return done.stdout.strip()
+
+    def fields(self, job):
+        return dict(re.findall(r"(\S+?)=(\S*)", self.run("scontrol", "show", "job", job).stdout))
+
+    def finish(self, job, cwd, status=0):
+        """The job's log."""
+        wait_until(lambda: not self.run("squeue", "--noheader", f"--jobs={job}").stdout, f"job {job}", 300)
+        log = (cwd / "job.log").read_text()
+        assert self.fields(job)["ExitCode"] == f"{status}:0", log
+        return log
+
+    def batch(self, *arguments, cwd, status=0, **keywords):
+        return self.finish(self.submit(*arguments, cwd=cwd, **keywords), cwd, status)
