@@ -8,7 +8,6 @@ from distgemm.files.stored import Box, run_length
 from distgemm.model.indices import Shape
 from distgemm.model.view import blocks, boxes
 
-_RUN_BYTES = 16 << 10  # beginning a run in a file costs as much as moving this many bytes of it
 _FEWEST_ELEMENTS = 1 << 14  # memory never forces a part below this
 _SMALL_BYTES = 8 << 20  # a rank's share of a part that is not worth cutting
 _SHORT_SECONDS = 5  # nor is a part that takes less, for progress or for a stop
@@ -46,6 +45,7 @@ class Pace(NamedTuple):
 
     product_seconds: float
     bandwidth: float  # at which all ranks together get at the files
+    run_bytes: int  # beginning a run in a file costs as much as moving this many bytes of it
 
 
 def economic_part(
@@ -62,7 +62,7 @@ def economic_part(
     def traffic(file: Footprint, part: Shape) -> float:
         passes = prod(count for axis, count in enumerate(counts(part)) if axis not in file.axes)
         run = max(run_length(file.shape, file.window_shape(part), file.is_fortran), 1)
-        return passes * prod(file.shape) * (file.itemsize + _RUN_BYTES / run)
+        return passes * prod(file.shape) * (file.itemsize + pace.run_bytes / run)
 
     def seconds(part: Shape) -> float:
         return pace.product_seconds + sum(traffic(file, part) for file in files) / pace.bandwidth

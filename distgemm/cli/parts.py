@@ -34,6 +34,7 @@ from distgemm.partition.explain import Stats
 from distgemm.runtime.context import Context
 
 _DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache
+_BLAS_EXTENT = 256  # from here on a core multiplies at about its full rate
 _ALWAYS_IN_MEMORY = 1 << 18
 
 
@@ -113,7 +114,18 @@ class FileProduct:
             is_broadcast = role == "c" and file.shape != self.shape
             sharded = consecutive(file.window_shape(part), ranks, file.is_fortran)
             defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
-        return flags.settings_of(self._options, ranks, defaults)
+        settings, axis = flags.settings_of(self._options, ranks, defaults), int(self._writing(part).axis) - len(part)
+        is_default = all(settings.layout(role) == layout for role, layout in defaults.items())
+        if (
+            self._shares_cache
+            and is_default
+            and settings.split == "auto"
+            and axis >= -2
+            and part[axis] >= _BLAS_EXTENT * ranks
+        ):
+            # Each rank multiplies what it writes, which takes neither messages nor workspace.
+            return replace(settings, split="mn"[axis])
+        return settings
 
     def _writing(self, part: Shape) -> Sharded:
         return consecutive(part, self._context.size, self._out.is_fortran)
@@ -146,6 +158,7 @@ class FileProduct:
             pace = Pace(
                 self.problem.flops / machine.gemm_rates[self.problem.precision.rate_key] / ranks,
                 machine.host_bandwidth * ranks if is_cached else _DISK_BANDWIDTH * self._nodes,
+                1 << 10 if is_cached and self._nodes == 1 else 16 << 10,
             )
             part = self._watch.on_first_rank(
                 lambda: economic_part(self.shape, files, pace, lambda part: sum(self._needs(part)), self._room),

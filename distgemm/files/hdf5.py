@@ -3,6 +3,8 @@
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,8 @@ def h5py_for(path: Path) -> Any:
         raise UnsupportedError(
             f"{path} needs h5py, which cannot be imported ({error}); install it, or distgemm's extra `hdf5`"
         ) from None
+    with suppress(ImportError):
+        import_module("hdf5plugin")  # which registers Blosc, Zstandard and other filters
     return h5py
 
 
@@ -116,7 +120,9 @@ def open_hdf5(path: Path, name: str | None) -> Stored:
         paths, block = (holder, *_other_files(dataset, label)), _block_shape(shape, chunk)
 
     def decode(rank: int, ranks: int) -> Iterator[Block]:
-        with reading(label, "readable (damaged, or in need of a filter plugin)"), h5py.File(path, "r") as file:
+        expected = "readable (damaged, or compressed by a filter that needs hdf5plugin)"
+        # No chunk is read twice, so none is cached.
+        with reading(label, expected), h5py.File(path, "r", rdcc_nbytes=0) as file:
             dataset = file[name]
             for number, (starts, extents) in enumerate(boxes(shape, block)):
                 if number % ranks == rank:

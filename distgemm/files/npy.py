@@ -40,6 +40,8 @@ def _parse(file: IO[bytes], path: Path, size: int, label: object) -> Plain:
         raise ValueError(f"its version is {version[0]}.{version[1]}, and those known are 1.0, 2.0 and 3.0")
     # Version 3 differs from 2 only in how the names of fields are encoded, and fields are refused.
     shape, is_fortran, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(head)
+    if head.getvalue()[head.tell() - 1] == ord("\r"):
+        raise ValueError("it was copied as text, which has changed its bytes; copy it again in binary mode")
     if dtype.hasobject:
         raise ArgumentError(f"{label} holds Python objects, which are never unpickled; save an array of numbers")
     return check_whole(

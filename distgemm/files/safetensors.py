@@ -47,8 +47,9 @@ def _header(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
             if type(first) is not int or type(last) is not int or not end == first <= last:
                 raise ValueError(f"the bytes of {name!r} do not follow those of the tensor before it")
             end = last
-        if 8 + length + end > size:
-            raise ArgumentError(f"{path} is cut short: it has {size} bytes, but its header promises {8 + length + end}")
+        if (due := 8 + length + end) != size:
+            fault = "is cut short" if size < due else "is too long"
+            raise ArgumentError(f"{path} {fault}: it has {size} bytes, but its header promises {due}")
     return entries, metadata, 8 + length
 
 

@@ -1,9 +1,16 @@
 """The commands, on several ranks."""
 
 import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from support.failing_jobs import wait_until, watched_job
+from support.file_jobs import hidden_files, integers
 from support.jobs import distgemm, facts
 from support.scenarios import BF16
 
@@ -13,10 +20,6 @@ KEYS = {"seconds", "tflops", "error", "backend", "transport", "ranks", "split"}
 def save(folder, **arrays):
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
-
-
-def integers(*shape):
-    return np.random.default_rng(shape).integers(-99, 99, shape).astype(float)
 
 
 def test_the_bare_command_verifies_each_split():
@@ -41,6 +44,50 @@ def test_files_with_every_kind_of_flag(tmp_path):
     distgemm("run", "A.npy", "B.npy", "-o", "C.npy", *flags.split(), *layouts.split(), ranks=3, cwd=tmp_path)
     due = (1 + 2j) * integers(7)[:, None] * (a.conj().swapaxes(1, 2) @ b) + (-3 - 1j) * c + integers(11)
     np.testing.assert_array_equal(np.load(tmp_path / "C.npy"), due)
+
+
+# Each write takes a while, so that the job is still running when the test acts, however fast the machine is.
+SLOWLY = """
+import os, sys, time
+from distgemm.cli import main, watch
+from distgemm.files.stored import Plain
+write, watch._QUIET_SECONDS = Plain.write, 0
+def slowly(*arguments):
+    with open("writers", "a") as file:
+        print(os.getpid(), file=file)
+    time.sleep(float(sys.argv[1]))
+    write(*arguments)
+Plain.write = slowly
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize(("number", "target"), [(signal.SIGUSR1, "launcher"), (signal.SIGTERM, "one rank")])
+def test_a_signal_saves_the_job_for_another_rank_count(tmp_path, number, target):
+    a, b, writers = integers(2000, 9), integers(9, 1000), tmp_path / "writers"
+    save(tmp_path, A=a, B=b)
+    arguments = "run", "A.npy", "B.npy", "-o", "D.npy", "--resume"
+    with watched_job([sys.executable, "-c", SLOWLY, 0.3, *arguments, "--memory-limit", "256KiB"], tmp_path, 2) as job:
+        wait_until(lambda: writers.exists() and writers.read_text().count("\n") > 2, "the second part")
+        os.kill(job.pid if target == "launcher" else int(writers.read_text().split()[0]), number)
+    assert job.returncode == 75 and job.log.count(f"stopped by {number.name}") == 1, job.log
+    assert "multiplying: " in job.log and "\r" not in job.log and not (tmp_path / "D.npy").exists()
+    assert 0 < facts(*arguments, ranks=3, cwd=tmp_path)["resumed"] < 1
+    np.testing.assert_array_equal(np.load(tmp_path / "D.npy"), a @ b)
+    assert hidden_files(tmp_path) == []
+
+
+def test_a_terminal_gets_a_bar_through_the_launcher(tmp_path):
+    save(tmp_path, A=integers(300, 300))
+    (terminal, device), shown = pty.openpty(), b""
+    job = "mpirun", "-n", "2", sys.executable, "-c", SLOWLY, "0", "run", "A.npy", "A.npy", "-o", "D.npy"
+    keywords = {"stdin": subprocess.DEVNULL, "stderr": device, "cwd": tmp_path, "env": os.environ | {"TERM": "xterm"}}
+    subprocess.run([*job, "--memory-limit", "1MiB"], check=True, timeout=240, **keywords)
+    os.close(device)
+    with suppress(OSError), open(terminal, "rb", buffering=0) as file:
+        while text := file.read(4096):
+            shown += text
+    assert b"\rmultiplying [#" in shown and b"#] 100%" in shown
 
 
 def test_bfloat16_files(tmp_path):

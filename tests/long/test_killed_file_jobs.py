@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.failing_jobs import marked_processes, wait_until, watched_job
+from support.failing_jobs import PATIENCE, marked_processes, wait_until, watched_job
 from support.file_jobs import hidden_files, integers
 from support.jobs import facts
 
@@ -68,7 +68,8 @@ def test_a_job_killed_at_any_moment_resumes_to_the_right_result(tmp_path, seed):
     ) as job:
         wait_until(lambda: share_saved(tmp_path, output) >= 0 or job.poll() is not None, "the partial file")
         victims = processes_of(job) if job.poll() is None else []
-        while share_saved(tmp_path, output) < threshold and job.poll() is None:
+        deadline = time.monotonic() + PATIENCE
+        while share_saved(tmp_path, output) < threshold and job.poll() is None and time.monotonic() < deadline:
             time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.03))
         for process in victims:
@@ -81,4 +82,3 @@ def test_a_job_killed_at_any_moment_resumes_to_the_right_result(tmp_path, seed):
     np.testing.assert_array_equal(read(output), due)
     assert report["resumed"] == pytest.approx(np.clip(saved, 0, 1))
     assert hidden_files(tmp_path) == [f".{output.name}.resume"] * in_place
-    print(f"killed with {saved:.2f} saved, status {job.returncode}")

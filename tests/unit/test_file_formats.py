@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import zipfile
+from pathlib import Path
 
 import h5py
 import ml_dtypes
@@ -226,6 +227,13 @@ def test_refusals(line, message):
     A.tofile("x.bin")
     os.mkfifo("pipe")
     refuses(line, message)
+
+
+def test_a_file_that_was_copied_as_text():
+    save_file({"a": np.frombuffer(b"1234567\n" * 7).reshape(1, 7)}, "x.safetensors")
+    for name, message in (("A.npy", "copied as text"), ("x.safetensors", "too long")):
+        Path(name).write_bytes(Path(name).read_bytes().replace(b"\n", b"\r\n"))
+        refuses(name, message)
 
 
 def test_a_format_is_known_by_its_signature():

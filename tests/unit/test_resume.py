@@ -270,9 +270,11 @@ def test_parts_tile_a_result_however_often_it_is_cut_anew():
 def test_inputs_on_disk_are_read_no_more_often_than_memory_forces():
     n, room = 1 << 17, 1 << 31
     files = [Footprint((n, n), axes, 8, False) for axes in ((0, None), (None, 1), (0, 1))]
-    rows, columns = economic_part((n, n), files, Pace(10, 1e9), lambda part: 8 * prod(part), room)
+    rows, columns = economic_part((n, n), files, Pace(10, 1e9, 1 << 14), lambda part: 8 * prod(part), room)
     assert 8 * rows * columns == room and n / rows + n / columns == 2 * n / (room / 8) ** 0.5
-    assert prod(economic_part((n, n), files, Pace(1e5, 1e10), lambda part: 8 * prod(part), room)) * 8 < room / 16
+    assert (
+        prod(economic_part((n, n), files, Pace(1e5, 1e10, 1 << 10), lambda part: 8 * prod(part), room)) * 8 < room / 16
+    )
 
 
 def test_reproducible_parts_never_change():
