@@ -64,14 +64,20 @@ class Code:
     def roots(self) -> tuple[int, ...]:
         return tuple(next(j for j in range(p) if j * j % p == p - 1) if self.is_complex else 0 for p in self.moduli)
 
-    def factors(self, conjugated: bool) -> list[list[int]]:
-        """For each channel, the multipliers of the low and high halves of a real and an imaginary part."""
-        signs = ((-1, 1) if conjugated else (1, -1)) if self.is_complex else (0,)
-        return [
-            [balanced(unit << shift, p) for unit in (1, sign * root) for shift in (0, HALF_BITS)]
-            for p, root in zip(self.moduli, self.roots)
-            for sign in signs
-        ]
+    @cached_property
+    def factors(self) -> dict[bool, list[list[int]]]:
+        """For each channel, the multipliers of the low and high halves of a real and an imaginary part.
+
+        The key says whether the values are to be conjugated.
+        """
+        return {
+            conjugates: [
+                [balanced(unit << shift, p) for unit in (1, sign * root) for shift in (0, HALF_BITS)]
+                for p, root in zip(self.moduli, self.roots)
+                for sign in signs[: 1 + self.is_complex]
+            ]
+            for conjugates, signs in ((False, (1, -1)), (True, (-1, 1)))
+        }
 
     @cached_property
     def weights(self) -> list[list[list[int]]]:

@@ -1,5 +1,6 @@
 """An emulated product as tiles that fit the packing buffer: encode A and B, multiply residues, rebuild the sums."""
 
+from functools import cache, partial
 from itertools import groupby
 from math import prod
 from typing import NamedTuple
@@ -48,7 +49,7 @@ class Tiling:
         longest_k = ((1 << self.packing.sums.digits) - self.packing.sums.is_integer) // _LARGEST_TERM // 128 * 128
         limits = (*self.extents[:-3], _LONGEST_SIDE, _LONGEST_SIDE, longest_k)
         self.tile = tuple(map(min, self.extents, limits))
-        self.need = self._scratch(self.tile).end
+        self.need, self.fewest = self._scratch(self.tile).end, prod(self._counts(self.tile))
         while self.need > room and (smaller := self._smaller()):
             self.tile, self.need = smaller, self._scratch(smaller).end
         self.count = prod(self._counts(self.tile))
@@ -87,7 +88,7 @@ class Tiling:
 
         def shapes(box: Shape) -> list[Shape]:
             m, n, k = (-(-extent // packing.line) * packing.line for extent in box[-3:])
-            a, b = (_distinct_batch(ref, box) for ref in (product.a, product.b))
+            a, b = _distinct_batch(product.a, product.a_norms, box), _distinct_batch(product.b, product.b_norms, box)
             return [(count, *a, m, k), (count, *b, n, k), (count, *box[:-3], m, n), box[:-1]]
 
         whole, used = shapes(tile), shapes(shape or tile)
@@ -111,10 +112,11 @@ class Tiling:
     def operations(self) -> list[Operation]:
         operations: list[Operation] = []
         latest: dict[str, Encode] = {}
+        every_pass, scratch_for = self._passes(self.tile), cache(partial(self._scratch, self.tile))
         for _, column in groupby(boxes(self.extents, self.tile), lambda box: box[0][:-1]):
-            steps = [(box, each) for box in column for each in self._passes(self.tile)]
+            steps = [(box, each) for box in column for each in every_pass]
             for number, ((starts, shape), each) in enumerate(steps):
-                scratch = self._scratch(self.tile, shape)
+                scratch = scratch_for(shape)
                 for name, encode in zip("ab", self._encodings(starts, shape, each, scratch)):
                     if latest.get(name) != encode:
                         operations.append(encode)
@@ -130,7 +132,7 @@ class Tiling:
         b, b_norms = (ref.seen_as(transposed(ref.view)) for ref in (product.b, product.b_norms))
         sides = (product.a, product.a_norms, -3, scratch.a, pass_.a), (b, b_norms, -2, scratch.b, pass_.b)
         for ref, norms, lines, target, part in sides:
-            corner, box = (*starts[:-3], starts[lines]), (*_distinct_batch(ref, shape), shape[lines])
+            corner, box = (*starts[:-3], starts[lines]), (*_distinct_batch(ref, norms, shape), shape[lines])
             source = ref.seen_as(ref.view.window((*corner, starts[-1]), (*box, shape[-1])))
             along = View(norms.view.window(corner, box).offset, source.view.shape, (*norms.view.strides[:-1], 0))
             target = _corner(target, (pass_.code.channels, *box, target.view.shape[-1]))
@@ -167,9 +169,9 @@ class Tiling:
         return [rebuild, Finish(scratch.rounded, cut(product.target), epilogue)]
 
 
-def _distinct_batch(ref: Ref, box: Shape) -> Shape:
-    """A matrix that the batch shares is encoded once."""
-    return tuple(length if stride else 1 for length, stride in zip(box[:-3], ref.view.strides))
+def _distinct_batch(ref: Ref, norms: Ref, box: Shape) -> Shape:
+    """A matrix that the batch shares is encoded once, unless other ranks' parts of k give it different norms."""
+    return tuple(length if any(each) else 1 for length, *each in zip(box[:-3], ref.view.strides, norms.view.strides))
 
 
 def _corner(ref: Ref, shape: Shape) -> Ref:

@@ -46,7 +46,8 @@ class _Legaliser:
         if not isinstance(operation, ExactMultiply):
             return [operation]
         tiling = Tiling(operation, self.rules, self.room)
-        self.splits += tiling.count - 1
+        if self.room < self.rules.staging_cap:  # else more memory would not make the tiles fewer
+            self.splits += tiling.count // tiling.fewest - 1
         if tiling.need > self.room or self.splits > MOST_STEPS:
             need = max(tiling.need, 2 * self.room * self.splits // MOST_STEPS)
             raise MemoryLimitError(over_limit(self.taken + need, self.limit))

@@ -236,8 +236,10 @@ def read_arguments(
             continue
         if place >= _FIRST_SCALE and is_host_scalar(array):
             factor, has_scales = as_scalar(array, ROLES[place]), True
-            alpha, gain = (alpha, factor) if ROLES[place] == "d_scale" else (alpha * factor, gain)
-            continue
+            if not task.settings.options.reproducible:
+                alpha, gain = (alpha, factor) if ROLES[place] == "d_scale" else (alpha * factor, gain)
+                continue
+            array = np.array([factor + 0.0])  # so that it rounds as the same scale in a GPU's memory does
         try:
             forms[place], addresses[place], owners[place] = READERS[type(array)](array)
         except DistGemmError as error:

@@ -143,3 +143,20 @@ def test_a_range_that_cannot_be_covered_is_refused_before_anything_is_written(wo
 def test_what_cannot_keep_the_promise_is_refused(world, options, keywords, pattern):
     x, options = world.put(np.ones((2, 2), np.float32)), dg.MatmulOptions(reproducible=True, **options)
     world.refuses(dg.UnsupportedError, pattern, dg.matmul, x, x, options=options, **keywords)
+
+
+def test_a_piece_that_repeats_along_the_batch_on_one_rank_only(world):
+    a = np.arange(1.0, 2 * 3 * world.size + 1).reshape(2, 1, -1) ** 3
+    a[1, :, :3] = a[0, :, :3]
+    mine = world.shard(a, 2)
+    if world.rank == 0:
+        mine = (pytest.importorskip("cupy") if world.on_gpu else np).broadcast_to(mine[:1], mine.shape)
+    layouts = {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k")}
+    d = dg.matmul(mine, world.put(np.ones((3, 1))), options=OPTIONS, split="k", **layouts)
+    world.equal(d, a.sum(axis=2, keepdims=True))
+
+
+def test_a_scale_gives_the_same_bits_as_a_number_and_as_an_array(world):
+    a = world.put(scrambled((9, 9), float, 0))
+    x, y = (dg.matmul(a, a, alpha=0.3, a_scale=s, d_scale=s, options=OPTIONS) for s in (0.7, world.put([0.7])))
+    assert to_host(x).tobytes() == to_host(y).tobytes()

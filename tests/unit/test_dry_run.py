@@ -7,7 +7,7 @@ import pytest
 
 import distgemm as dg
 from distgemm.cli import main
-from distgemm.model.call import ArrayForm, Call, ScalarKinds, checked_settings
+from distgemm.model.call import ArrayForm, Call, ScalarKinds, Settings, checked_settings
 from distgemm.model.descriptor import describe
 from distgemm.model.elements import BFLOAT16, COMPLEX128, FLOAT64
 from distgemm.model.machine import CPU_CORES, H100_NODES
@@ -169,3 +169,10 @@ def test_bad_flags(capsys, flags, status, message):
     assert main(f"plan --ranks 4 --m 4096 --n 4096 --k 4096 {flags}".split()) == status
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+def test_tiles_that_no_memory_could_spare_are_not_too_many(monkeypatch):
+    monkeypatch.setattr("distgemm.partition.legalise.MOST_STEPS", 4)
+    arrays = {"a": ((1, 9000), FLOAT64), "b": ((9000, 1), FLOAT64)}
+    calls = imagined_calls(arrays, Settings(options=dg.MatmulOptions(reproducible=True)), ScalarKinds(), 1, False)
+    assert dry_run(calls, CPU_CORES, 1 << 24).stats.kernel == "emulated"

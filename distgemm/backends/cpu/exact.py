@@ -102,7 +102,7 @@ def _reduced(values: Array, code: Code) -> Array:
 
 def _encode(encode: Encode, block: int) -> Launch:
     arrays, code, k = _arrays(encode.source, encode.norms, encode.target), encode.code, encode.source.view.shape[-1]
-    factors: Array = np.array(code.factors(encode.source.conjugated), np.float64)
+    factors: Array = np.array(code.factors[encode.source.conjugated], np.float64)
 
     def launch(frame: Frame) -> None:
         source, norms, target = arrays(frame)

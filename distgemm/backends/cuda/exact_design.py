@@ -75,7 +75,7 @@ def _encode(encode: Encode) -> Design:
         "PART": min(encode.part, 0),
         "HAS_HIGH": encode.part >= 0 or (encode.part == Part.WHOLE and encode.width > HALF_BITS),
     }
-    tables = {"MODULI": code.channel_moduli, "FACTORS": code.factors(source.conjugated)}
+    tables = {"MODULI": code.channel_moduli, "FACTORS": code.factors[source.conjugated]}
     lanes = words if _runs_along_k(source) else min(words, _ENCODING_LANES)
     arrays = [_Array(source), _Array(encode.norms), _stacked(encode.target)]
     return _design(arrays, source.type, constants, tables, lanes, -(-words // lanes), encode.width, encode.part)
