@@ -124,15 +124,15 @@ def pgemm(
         ctypes.c_int.from_address(forwards).value = 1
         return
 
-    stored = (m, k) if trans[0] == "N" else (k, m), (k, n) if trans[1] == "N" else (n, k), (m, n)
-    a, b, c = (
-        _Operand(fields[8 + 13 * i :][:13], stored[i], shape, place, pointers[2 * i :][:2], type_) for i in range(3)
-    )
     scalars = [np.frombuffer(ctypes.string_at(each, type_.size), type_.dtype).item() for each in (alpha, beta)]
     if not k or not scalars[0]:
         if scalars[1] == 1:
             return
-        scalars[0] = 0  # with k = 0 even an infinite alpha has no effect
+        k = scalars[0] = 0  # neither factor counts, nor an infinite alpha
+    stored = (m, k) if trans[0] == "N" else (k, m), (k, n) if trans[1] == "N" else (n, k), (m, n)
+    a, b, c = (
+        _Operand(fields[8 + 13 * i :][:13], stored[i], shape, place, pointers[2 * i :][:2], type_) for i in range(3)
+    )
     _multiply(context, (m, n, k), trans, scalars, a.part, b.part, c.part, c.part)
     # Each holder of a replicated C has a share of the result. A product with k = 0 and beta = 1 hands them round.
     for replica in c.replicas():

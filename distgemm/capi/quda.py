@@ -41,6 +41,7 @@ class _Setup:
             if device not in self._local:
                 opened = host.open_context(None, -1, **_ON_CPU) if device is None else host.open_context(None, device)
                 self._local[device] = opened
+                self._local.setdefault(opened.device, opened)
             return self._local[device]
 
     def shared_context(self, is_native: bool) -> Context:

@@ -60,7 +60,7 @@ def _c_string(text: str) -> str:
 def environment_header() -> str:
     # The first place is the folder of the script or of the command, unless Python was told to leave that out.
     first, *others = paths = [os.path.abspath(path) for path in sys.path]
-    if not sys.flags.safe_path and not os.path.samefile(first, HOME.parents[1]):
+    if not sys.flags.safe_path and Path(first).resolve() != HOME.parents[1].resolve():
         paths = others
     bootstrap = _BOOTSTRAP.format(paths=paths, series=sys.version_info[:2], fingerprint=fingerprint())
     return f"#define PYTHON_EXECUTABLE {_c_string(sys.executable)}\n#define BOOTSTRAP {_c_string(bootstrap)}\n"

@@ -102,7 +102,7 @@ def _read_sequence(values: Any) -> Reading:
 
 
 class Pointer:
-    """A C or Fortran caller's memory, as a flat buffer."""
+    """A C or Fortran caller's memory, as a flat buffer. It is never changed."""
 
     __slots__ = ("address", "form")
 
@@ -117,6 +117,7 @@ def _pointer_form(device: int, dtype: str, length: int | None) -> ArrayForm:
     return ArrayForm(dtype, size, view, C_LIBRARY, None if device < 0 else device)
 
 
+@lru_cache(maxsize=1024)
 def pointer_to(address: int, device: int, dtype: str, length: int | None = None) -> Pointer:
     """`device` is -1 for host memory. A buffer of unknown length is as long as it needs to be, but NULL is empty."""
     return Pointer(address, _pointer_form(device, dtype, length if address else 0))

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support.jobs import ROOT, distgemm, facts, launch, python
-from toolchain import Installation, need
+from toolchain import ON_CPU, Installation, need
 
 from distgemm import errors
 from distgemm.capi import entry, sources, structs
@@ -112,7 +112,7 @@ def test_without_fortran_from_a_copy_that_then_changes_and_goes(built, tmp_path)
     assert not list(prefix.rglob("*fortran*"))
 
     program = Installation(prefix, tmp_path).compile("smallest.c", compiler="cc")
-    hostile = {"PYTHONHOME": "/nowhere", "PYTHONPATH": "/nowhere", "LC_ALL": "C", "DISTGEMM_BACKEND": "cpu"}
+    hostile = {"PYTHONHOME": "/nowhere", "PYTHONPATH": "/nowhere", "LC_ALL": "C"} | ON_CPU
     assert launch(program, environment=hostile).stdout == "19 22 43 50\n"
     with (home / "distgemm" / "capi" / "include" / "distgemm.h").open("a") as header:
         header.write("/* a later release */\n")

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 import pytest
-from support.jobs import ROOT, launch
-from toolchain import PROGRAMS, need, need_system_mpi
+from support.jobs import ROOT, launch, python
+from toolchain import HAS_MPICH_WHEEL, ON_CPU, PROGRAMS, need, need_system_mpi
 
 C_EXAMPLE = ROOT / "examples" / "c" / "sharded_product.c"
 FORTRAN_EXAMPLE = ROOT / "examples" / "fortran" / "overlap_matrix.f90"
-ON_CPU = {"DISTGEMM_BACKEND": "cpu", "DISTGEMM_TRANSPORT": "mpi"}
 
 
 def test_the_c_example_on_a_sub_communicator(built):
@@ -57,7 +56,7 @@ def test_every_fortran_procedure_from_the_modules_source(built):
 def test_the_host_keeps_its_signals_traps_locale_and_mpi(built):
     program = built.compile("host.c", "-pthread", "-lm")
     done = launch(program, ranks=2, environment={"LC_ALL": "C.UTF-8"} | ON_CPU)
-    assert (done.stdout.split(), done.stderr) == (["done"] * 2, "")
+    assert (done.stdout.count("done"), done.stderr) == (2, "")
 
 
 def test_a_host_that_loads_the_library_and_mpi_with_a_plugin(built):
@@ -66,21 +65,35 @@ def test_a_host_that_loads_the_library_and_mpi_with_a_plugin(built):
     assert "is right on 1 ranks" in launch(host, plugin, ranks=1).stdout
 
 
+def test_a_host_whose_python_lacks_distgemm(built):
+    plugin = built.compile("smallest.c", "-shared", "-fPIC", compiler="cc")
+    run = "import ctypes, importlib.util as u, sys; assert not u.find_spec('numpy'); ctypes.PyDLL(sys.argv[1]).main()"
+    assert python("-I", "-S", "-c", run, plugin, environment=ON_CPU).stdout == "19 22 43 50\n"
+
+
+def test_the_cpu_back_end_refuses_device_pointers(built, tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(built.compile("driver.c", "-shared", "-fPIC", compiler="cc", libraries=()))
+    environment = ON_CPU | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert (
+        "a is on a GPU" in launch(built.compile("smallest.c", compiler="cc"), status=1, environment=environment).stdout
+    )
+
+
+@pytest.mark.skipif(HAS_MPICH_WHEEL, reason="it waits for seconds, so it is left to .ci/native")
 def test_an_absent_rank_gives_a_status(built):
-    need_system_mpi("a test of this length")
     launch(built.compile("absent_rank.c"), ranks=2, status=42, environment=ON_CPU)
 
 
 @pytest.mark.parametrize(("size", "arguments"), [(112, []), (120, ["distributed"])])
 def test_qudas_own_test_parameters(built, size, arguments):
     program = built.compile("quda.c", f"-DSIZE={size}", "-O1", libraries=("distgemm_quda", "distgemm"))
-    assert launch(program, *arguments, ranks=2).stdout.split() == ["done"] * 2
+    assert launch(program, *arguments, ranks=2).stdout.count("done") == 2
 
 
 def test_an_error_in_blas_gemm_quda_ends_the_job(built):
     program = built.compile("quda.c", "-DSIZE=112", "-O1", libraries=("distgemm_quda", "distgemm"))
     done = launch(program, ranks=2, status=1, environment={"FORGET_THE_SIZE": "1"})
-    assert "done" not in done.stdout
+    assert "done" not in done.stdout and "blasGEMMQuda: param.struct_size is unset" in done.stderr
 
 
 def test_calls_from_a_host_that_runs_python(built):

@@ -13,6 +13,7 @@ from support.jobs import ROOT, launch
 
 PROGRAMS = Path(__file__).with_name("programs")
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
+ON_CPU = {"DISTGEMM_BACKEND": "cpu", "DISTGEMM_TRANSPORT": "mpi"}
 # The wheel has no Fortran bindings, and no system library is built for it.
 HAS_MPICH_WHEEL = Path(sys.prefix, "bin", "mpichversion").exists()
 

@@ -1,5 +1,4 @@
 /* QUDA's blasGEMMQuda, and the functions of distgemm_quda.h. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "distgemm_quda.h"
@@ -18,8 +17,7 @@ distgemm_status distgemm_quda_gemm(const void *a, const void *b, void *c, int us
 void blasGEMMQuda(void *a, void *b, void *c, int use_native, void *param) {
     /* It is a bool in some versions of QUDA, and then only its lowest byte counts. */
     if (distgemm_quda_gemm(a, b, c, use_native & 0xff, param) == DISTGEMM_SUCCESS) return;
-    fprintf(stderr, "distgemm: blasGEMMQuda: %s\n", distgemm_last_error());
-    fflush(NULL);
+    announce_end(__func__, distgemm_last_error());
     distgemm_private_call("end_job", "()");
     exit(EXIT_FAILURE);
 }

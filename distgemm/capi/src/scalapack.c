@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "private.h"
@@ -59,10 +58,8 @@ static void find_scalapack(void) {
     }
 }
 
-/* P?GEMM has no status, and to return would leave a wrong C behind. */
 static void end_job(int context, const char *routine, const char *message) {
-    fprintf(stderr, "distgemm: %s: %s\n", routine, message);
-    fflush(NULL);
+    announce_end(routine, message);
     if (scalapack) Cblacs_abort(context, EXIT_FAILURE);
     exit(EXIT_FAILURE);
 }
