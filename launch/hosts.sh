@@ -75,9 +75,11 @@ if [ ${#unknown[@]} -gt 0 ]; then
     ask='count=$("$PYTHON" "$0" ranks) && echo "ranks ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} $count"'
     answers=$("$mpirun" "${options[@]}" "${placement[@]}" sh -c "$ask" "$here/placement.py" </dev/null) ||
         refuse "cannot run $PYTHON with distgemm on all of ${unknown[*]}${answers:+: $answers}"
-    while read -r word index count; do
-        [ "$word" != ranks ] || ranks[${unknown[$index]}]=$count
-    done <<<"$answers"
+    for index in "${!unknown[@]}"; do
+        answer="ranks $index ([0-9]+)"
+        [[ $answers =~ $answer ]] || refuse "${unknown[$index]} did not say how many ranks suit it; give it a count"
+        ranks[${unknown[$index]}]=${BASH_REMATCH[1]}
+    done
 fi
 
 place "${hosts[@]}"

@@ -23,6 +23,9 @@ print("" if is_cray else {"MPICH": "pmi2", "Open MPI": "pmix"}.get(MPI.get_vendo
 }
 plugin=${MPI_PLUGIN:-$plugin}
 
+# A step gets the job's GPUs unasked. This figure would be wrong for a job that was given --gres as well.
+unset SLURM_GPUS_PER_NODE
+
 # Without --kill-on-bad-exit a killed rank hangs the step. Some versions of srun do not inherit --cpus-per-task.
 SRUN=(srun --kill-on-bad-exit --export=ALL ${plugin:+"--mpi=$plugin"})
 SRUN+=(${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})

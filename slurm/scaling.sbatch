@@ -47,7 +47,7 @@ measure() {
 
 # The ranks double inside a node, and then the nodes double.
 nodes=$SLURM_JOB_NUM_NODES
-per_node=$((SLURM_NTASKS / nodes))
+per_node=$((${SLURM_NTASKS:-nodes * SLURM_NTASKS_PER_NODE} / nodes))
 for ((count = 1; count < per_node; count *= 2)); do measure 1 $count "$@"; done
 for ((count = 1; count < nodes; count *= 2)); do measure $count $per_node "$@"; done
 measure "$nodes" $per_node "$@"

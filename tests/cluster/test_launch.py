@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from hosts import WHERE, Host, assert_bound, need, need_namespaces, places
@@ -78,9 +79,22 @@ def test_a_bad_line_is_named(hostfile, line):
     assert f"line 2: '{line}'" in done.stderr and not done.stdout
 
 
+def test_a_host_that_does_not_answer_gets_no_guessed_count(hostfile):
+    example = re.search(r"```text\n(.*?)```", (ROOT / "docs" / "clusters.md").read_text(), re.S)[1]
+    assert "gpu01 did not say" in hostfile(example, status=2).stderr
+
+
 def test_an_empty_or_absent_host_file(hostfile):
     assert "lists no host" in hostfile("# none\n", status=2).stderr
     assert "cannot read" in launch(LAUNCH / "hosts.sh", "/no/such/file", "true", status=2).stderr
+
+
+def test_the_container_definition_names_files_and_extras_that_exist():
+    text, project = (LAUNCH / "distgemm.def").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
+    files = re.findall(r"^    (\S+) /opt/distgemm/", text, re.M)
+    assert project["project"]["readme"] in files and all((ROOT / name).exists() for name in files)
+    extras = re.search(r"distgemm\[(.*)\]", text)[1].replace("{{ CUDA }}", "13").split(",")
+    assert set(extras) <= set(project["project"]["optional-dependencies"])
 
 
 def test_the_guard_covers_the_world_by_name_and_spares_comm_self():
@@ -96,6 +110,8 @@ print("refused")
     assert python("-c", code, environment={"SLURM_STEP_NUM_TASKS": "4"}).stdout == "refused\n"
 
 
+@pytest.mark.slow_cluster
+@pytest.mark.any_mpi
 def test_a_sweep_with_a_failed_run_still_gets_its_table_and_plot(tmp_path):
     run = {"verified": True, "split": {"batch": 1, "m": 1, "n": 1, "k": 1}, "bytes_received": 0, "seconds": 1}
     run |= {"backend": "cuda", "transport": "nccl"}

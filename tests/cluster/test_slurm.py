@@ -70,7 +70,7 @@ def test_a_step_of_one_task_and_tasks_that_are_meant_to_be_separate(slurm, plugi
 
 @slow
 def test_the_job_for_several_nodes_binds_its_ranks(slurm, gpus, tmp_path):
-    flags = "--ntasks-per-node=2", "--gpus-per-node=2"
+    flags = "--ntasks-per-node=2", "--gres=gpu:2"
     arguments = JOBS / "many_nodes.sbatch", "info", "--backend=cpu", "--json"
     report = last_json(slurm.batch(*flags, *arguments, cwd=tmp_path, environment=gpus))
     assert report["unmeasured"] == []
@@ -123,23 +123,52 @@ def test_the_scaling_sweep(slurm, tmp_path):
         assert run["ranks"] == int(ranks) and run["tflops"] * run["seconds"] * 1e12 == pytest.approx(work)
 
 
+@pytest.fixture
+def half_done(slurm, operands, tmp_path):
+    """Submits requeue.sbatch, and holds its ranks still once they have saved a part, so the product can be short."""
+    right = operands(4000, 1500, 1500)
+
+    def submit(**environment):
+        arguments = JOBS / "requeue.sbatch", *PRODUCT, "--memory-limit=1MiB", "--json"
+        job = slurm.submit("--ntasks-per-node=2", *arguments, cwd=tmp_path, environment=environment)
+        wait_until((tmp_path / ".D.npy.resume").exists, "a part to be saved", pause=0.005)
+        slurm.run("scancel", "--signal=STOP", f"{job}.0")
+        return job, right
+
+    return submit
+
+
+def await_the_warning(folder):
+    wait_until(lambda: "time limit is near" in (folder / "job.log").read_text(), "the warning")
+    assert not (folder / "D.npy").exists()
+
+
 @slow
 @any_mpi
-def test_a_product_is_requeued_at_its_time_limit_and_goes_on(slurm, operands, tmp_path):
-    """The ranks are held still until SLURM's own warning comes, so the product need not be long."""
-    right, log = operands(4000, 1500, 1500), tmp_path / "job.log"
-    arguments = JOBS / "requeue.sbatch", *PRODUCT, "--memory-limit=1MiB", "--json"
-    job = slurm.submit("--ntasks-per-node=2", *arguments, cwd=tmp_path)
-    wait_until((tmp_path / ".D.npy.resume").exists, "a part to be saved", pause=0.005)
-    slurm.run("scancel", "--signal=STOP", f"{job}.0")
+def test_a_product_is_requeued_at_its_time_limit_and_goes_on(slurm, half_done, tmp_path):
+    job, right = half_done()
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=3")
-    wait_until(lambda: "time limit is near" in log.read_text(), "the warning")
+    await_the_warning(tmp_path)
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
-    assert not (tmp_path / "D.npy").exists()
     slurm.run("scancel", "--signal=CONT", f"{job}.0")
-    text = slurm.finish(job, tmp_path)
-    assert slurm.fields(job)["Restarts"] == "1" and "stopped by SIGUSR1" in text
-    assert 0 < last_json(text)["resumed"] < 1 and np.array_equal(np.load(tmp_path / "D.npy"), right)
+    log = slurm.finish(job, tmp_path)
+    assert slurm.fields(job)["Restarts"] == "1" and "stopped by SIGUSR1" in log
+    assert 0 < last_json(log)["resumed"] < 1 and np.array_equal(np.load(tmp_path / "D.npy"), right)
+
+
+@slow
+@any_mpi
+@pytest.mark.parametrize(("signal", "most"), [("TERM", "20"), ("USR1", "0")])
+def test_no_requeue_without_the_warning_or_beyond_the_limit(slurm, half_done, tmp_path, signal, most):
+    job, _ = half_done(MOST_REQUEUES=most)
+    if signal == "USR1":
+        slurm.run("scancel", "--batch", "--signal=USR1", job)
+        await_the_warning(tmp_path)
+    else:
+        slurm.run("scancel", "--signal=TERM", f"{job}.0")
+    slurm.run("scancel", "--signal=CONT", f"{job}.0", status=None)
+    assert f"stopped by SIG{signal}" in slurm.finish(job, tmp_path, status=75)
+    assert slurm.fields(job)["Restarts"] == "0" and (tmp_path / ".D.npy.resume").exists()
 
 
 @slow

@@ -65,6 +65,7 @@ def test_every_split_and_layout_on_uneven_hosts(launch):
 
 
 @pytest.mark.slow_cluster
+@pytest.mark.any_mpi
 def test_info_measures_both_links(launch, tmp_path):
     report = json.loads(launch("east:2\nwest:1", *DISTGEMM, "info", "--json", "--save", "machine.json").stdout)
     assert [place["node"] for place in report["placement"]] == ["east", "east", "west"]
