@@ -29,6 +29,7 @@ from distgemm.model.operands import about
 from distgemm.model.precision import addend_type
 from distgemm.model.quantities import format_bytes
 from distgemm.model.reading import build_problem
+from distgemm.partition.cost import product_seconds
 from distgemm.partition.dry_run import distribution_of, imagined_calls
 from distgemm.partition.explain import Stats
 from distgemm.runtime.context import Context
@@ -156,7 +157,7 @@ class FileProduct:
         else:
             is_cached = sum(prod(file.shape) * file.itemsize for file in files[:-1]) < self.host_bytes * ranks / 2
             pace = Pace(
-                self.problem.flops / machine.gemm_rates[self.problem.precision.rate_key] / ranks,
+                float(product_seconds(self.problem, machine, np.array(self.problem.extents)[:, None])[0]) / ranks,
                 machine.host_bandwidth * ranks if is_cached else _DISK_BANDWIDTH * self._nodes,
                 1 << 10 if is_cached and self._nodes == 1 else 16 << 10,
             )

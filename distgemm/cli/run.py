@@ -5,7 +5,6 @@ import os
 import time
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 from math import prod
 from pathlib import Path
 
@@ -77,7 +76,6 @@ def execute(options: argparse.Namespace) -> Report:
         try:
             return job.run()
         except Stopped as reason:
-            signals.received = str(reason)
             job.watch.note(
                 f"stopped by {reason} with {job.finished:.1%} of the result saved; --resume goes on from there"
             )
@@ -212,8 +210,9 @@ class _Job:
         descriptor, next_save = watch.alone(open_result, "creating the output"), time.monotonic() + _SAVE_SECONDS[0]
         with watch.progress("multiplying", total, total - elements_in(self.unfinished)) as show:
             for part, rest in parts_of(self.unfinished, product.part):
-                for upcoming, _ in (part, rest), *islice(parts_of(rest, product.part), 1):
-                    product.read_ahead(arrays, upcoming)
+                product.read_ahead(arrays, part)
+                for starts, extents in rest[:1]:
+                    product.read_ahead(arrays, (starts, tuple(map(min, extents, product.part))))
                 is_due = any(watch.share(partial(write, *product.multiply(arrays, part)), "writing the output"))
                 self.parts += 1
                 if is_due or watch.stop_reason or not rest:

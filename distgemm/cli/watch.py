@@ -40,14 +40,14 @@ class Signals:
 
 @contextmanager
 def noted_signals() -> Iterator[Signals]:
-    signals, before = Signals(), [signal.getsignal(number) for number in _SIGNALS]
+    signals = Signals()
     signals.listen()
     try:
         yield signals
     finally:
-        # A signal may come twice, from the batch system and from the launcher, and must not change the exit status.
-        for number, handler in zip(_SIGNALS, before):
-            signal.signal(number, signal.SIG_IGN if signals.received else handler or signal.SIG_DFL)
+        # The process is about to end. A late or repeated signal must not change the status that tells how.
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _is_on_terminal() -> bool:

@@ -67,7 +67,7 @@ def test_a_signal_saves_the_job_for_another_rank_count(tmp_path, number, target)
     a, b, writers = integers(2000, 9), integers(9, 1000), tmp_path / "writers"
     save(tmp_path, A=a, B=b)
     arguments = "run", "A.npy", "B.npy", "-o", "D.npy", "--resume"
-    with watched_job([sys.executable, "-c", SLOWLY, 0.3, *arguments, "--memory-limit", "256KiB"], tmp_path, 2) as job:
+    with watched_job([sys.executable, "-c", SLOWLY, 0.3, *arguments, "--memory-limit", "1MiB"], tmp_path, 2) as job:
         wait_until(lambda: writers.exists() and writers.read_text().count("\n") > 2, "the second part")
         os.kill(job.pid if target == "launcher" else int(writers.read_text().split()[0]), number)
     assert job.returncode == 75 and job.log.count(f"stopped by {number.name}") == 1, job.log

@@ -3,11 +3,15 @@
 import json
 import os
 import re
+import signal
 import sys
 
 import numpy as np
 import pytest
-from support.jobs import ROOT, launch, python
+from support.file_jobs import run
+from support.jobs import ROOT, facts, launch, python
+
+from distgemm.files.stored import Plain
 
 
 @pytest.mark.parametrize(("ranks", "seeds"), [(2, (0, 40)), (3, (40, 70))])
@@ -21,6 +25,23 @@ def test_ten_times_the_data_takes_no_more_private_memory(case):
     assert large["data_bytes"] > 9.9 * small["data_bytes"]
     # A part's extents are powers of two, so a rank's share of one lies anywhere between 4 and 8 MiB.
     assert large["private_bytes"] < small["private_bytes"] + (8 << 20)
+
+
+def test_reproducible_bits_survive_ranks_memory_and_a_stop(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    # The later rows span a wide range, so a call that sees them needs other moduli than one that does not.
+    a, b = random.standard_normal((4300, 6)), random.standard_normal((6, 1000))
+    a[4200:] *= np.exp(8 * random.standard_normal((100, 6)))
+    np.savez(tmp_path / "x", a=a, b=b)
+    job = "x.npz:a x.npz:b --reproducible --resume"
+    assert facts("run", *job.split(), "-o", "whole.npy", ranks=3, cwd=tmp_path)["parts"] == 2
+
+    write = Plain.write
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Plain, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGUSR1)))
+    run(f"{job} -o stopped.npy --memory-limit 64MiB", 75)
+    assert facts("run", *job.split(), "-o", "stopped.npy", "--split", "k", ranks=2, cwd=tmp_path)["parts"] == 1
+    assert (tmp_path / "stopped.npy").read_bytes() == (tmp_path / "whole.npy").read_bytes()
 
 
 def test_the_manuals_file_jobs(tmp_path):

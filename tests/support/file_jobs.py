@@ -1,9 +1,10 @@
-"""The `run` command inside the test's own process, on one rank and without MPI."""
+"""The `run` command inside the test's own process, on one CPU rank and without MPI."""
 
 import contextlib
 import io
 import json
 import shlex
+import signal
 
 import numpy as np
 
@@ -18,13 +19,16 @@ def integers(*shape, seed=0):
 def attempt(line):
     """The exit status, standard output and standard error."""
     out, err, token = io.StringIO(), io.StringIO(), without_mpi.set(True)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = main(["run", *shlex.split(line), "--json"])
+            status = main(["run", *shlex.split(line), "--json", "--backend=cpu", "--transport=mpi"])
     except SystemExit as stop:
         status = stop.code
     finally:
         without_mpi.reset(token)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return status, out.getvalue(), err.getvalue()
 
 

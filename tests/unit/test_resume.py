@@ -30,10 +30,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "_SAVE_SECONDS", (0, 0))
     for name, array in {"A": A, "B": B, "D": OLD}.items():
         np.save(name, array)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 @pytest.fixture
