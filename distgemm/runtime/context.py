@@ -1,10 +1,8 @@
 """`Context`, and the contexts that calls get when they name none."""
 
-import atexit
 import os
 import sys
-import weakref
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -16,7 +14,7 @@ from distgemm.model.layouts import whole_number
 from distgemm.model.machine import Machine, load_machine
 from distgemm.model.operands import unanimous
 from distgemm.model.quantities import parse_bytes
-from distgemm.runtime import launcher, lifetime, selection
+from distgemm.runtime import closing, launcher, lifetime, selection
 from distgemm.runtime.arrays import device_of
 from distgemm.runtime.dispatcher import Dispatcher
 from distgemm.runtime.planner import Planner
@@ -24,9 +22,6 @@ from distgemm.runtime.protocols import Engine
 from distgemm.runtime.team import Team
 
 DEFAULT_TIMEOUT = 1800.0
-# In the order of opening, which is the same on all ranks: NCCL's communicators must be destroyed in step.
-_open_dispatchers: "weakref.WeakValueDictionary[object, Dispatcher]" = weakref.WeakValueDictionary()
-_open_teams: dict[Team, None] = {}  # also of contexts that were dropped unclosed
 
 
 class _Wishes(NamedTuple):
@@ -68,9 +63,9 @@ def _patience(timeout: Any) -> float:
     return DEFAULT_TIMEOUT
 
 
-def _communicator(comm: Any, timeout: Any = None) -> Any:
-    with lifetime.starting_mpi(_patience(timeout)):
-        return launcher.communicator(comm)
+def _start_mpi(timeout: Any = None) -> None:
+    if "mpi4py.MPI" not in sys.modules:
+        lifetime.start_mpi(_patience(timeout))
 
 
 def _limit(memory_limit: Any) -> int | None:
@@ -99,10 +94,9 @@ class Context:
         machine: str | os.PathLike[str] | None = None,
         check_replicas: str = "first",
     ) -> None:
-        comm = _communicator(comm, timeout)
-        _close_all_at_exit()
-        if comm and comm.size > 1:
-            _close_all_at_finalize()
+        _start_mpi(timeout)
+        comm = launcher.communicator(comm)
+        closing.prepare(comm.size if comm else 1)
         team = Team(comm, _patience(timeout))
 
         def wish() -> _Wishes:
@@ -133,19 +127,17 @@ class Context:
         self.device: int | None = engines[0].device
         self.rank: int = team.rank
         self.size: int = team.size
-        _open_dispatchers[object()] = self._dispatcher
-        if team.size > 1:
-            _open_teams[team] = None
+        closing.note_opened(self._dispatcher)
 
     def close(self) -> None:
         """Waits for queued work and frees everything. Closing twice is harmless."""
-        _close(self._dispatcher, None)
+        closing.close(self._dispatcher, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        _close(self._dispatcher, error)
+        closing.close(self._dispatcher, error)
 
     def __repr__(self) -> str:
         return (
@@ -190,64 +182,6 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
     return Dispatcher(planner, mine.check_replicas)
 
 
-def _close(dispatcher: Dispatcher, error: BaseException | None) -> None:
-    """The other ranks hear that this one has left before NCCL's communicators go, which may wait for them."""
-    if dispatcher.closed:
-        return
-    team, engine, transport = dispatcher.team, dispatcher.engine, dispatcher.planner.transport
-    try:
-        if not team.failure:
-            dispatcher.synchronize()
-    finally:
-        dispatcher.closed = True
-        dispatcher.one_shots.compiled.clear()
-        _open_teams.pop(team, None)
-        team.close(error)
-        previous = engine.enter()
-        try:
-            transport.close()
-            if team.failure and transport.name == "mpi":
-                lifetime.keep(dispatcher)  # MPI cannot call off a transfer that has begun
-            else:
-                engine.close()
-        finally:
-            engine.leave(previous)
-
-
-def _close_all(is_exit: bool) -> None:
-    """A context of one rank needs no MPI, and may outlive it."""
-    error = getattr(sys, "last_value", None) if is_exit else None
-    with ExitStack() as stack:  # runs last to first, and all of it whatever fails
-        if (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
-            stack.callback(lifetime.wind_down)
-        for team in _open_teams:
-            stack.callback(team.close, error)
-        for dispatcher in reversed(list(_open_dispatchers.values())):
-            if is_exit or dispatcher.team.size > 1:
-                stack.callback(_close, dispatcher, error)
-
-
-@cache
-def _close_all_at_exit() -> None:
-    process = os.getpid()  # a forked child must not speak for this rank
-    atexit.register(lambda: _close_all(is_exit=True) if os.getpid() == process else None)
-
-
-@cache
-def _close_all_at_finalize() -> None:
-    """MPI_Finalize first deletes the attributes of COMM_SELF, also when a C or Fortran host calls it."""
-    mpi = launcher.load_mpi()
-
-    def finalize(*_: object) -> None:
-        try:
-            _close_all(is_exit=False)
-        finally:
-            if lifetime.has_failed():
-                mpi.COMM_WORLD.Abort(1)
-
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=finalize), True)
-
-
 @cache
 def _attribute_key() -> int:
     """A communicator carries its own default context, and closes it when it is freed."""
@@ -264,7 +198,8 @@ def context_for(comm: Any, operand: Any = None) -> Context:
         return comm
     if comm is None and _world_context:
         return _world_context[0]
-    resolved = _communicator(comm)
+    _start_mpi()
+    resolved = launcher.communicator(comm)
     context: Context | None = resolved.Get_attr(_attribute_key()) if resolved else None
     if context is None:
         context = Context(resolved, device=device_of(operand))
@@ -275,8 +210,18 @@ def context_for(comm: Any, operand: Any = None) -> Context:
     return context
 
 
+def opened_context_for(comm: Any) -> Context | None:
+    """Opens none, so one rank may ask alone."""
+    if isinstance(comm, Context):
+        return comm
+    if comm is None and (_world_context or "mpi4py.MPI" not in sys.modules):
+        return next(iter(_world_context), None)
+    context: Context | None = launcher.communicator(comm).Get_attr(_attribute_key())
+    return context
+
+
 def local_context(operand: Any) -> Context:
     """The default context of this rank alone."""
-    with lifetime.starting_mpi(_patience(None)):
-        mpi = launcher.load_mpi()
+    _start_mpi()
+    mpi = launcher.load_mpi()
     return context_for(mpi and mpi.COMM_SELF, operand)

@@ -5,12 +5,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from distgemm.runtime import launcher
-from distgemm.runtime.notices import ANSWER_SECONDS, Kind, Notice, Notices
+from distgemm.runtime.notices import ANSWER_SECONDS, DEPARTURES, Kind, Notice, Notices
 
 GRACE_SECONDS = 10.0  # for MPI to start on a busy node, and for a caller to handle a CommunicationError
 _WATCHDOG = 'timeout "$1" cat; [ $? = 124 ] && { echo "$2" >&2; kill -KILL $PPID; }'
@@ -22,20 +21,20 @@ _kept: list[Any] = [_leaving, _failed]
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))  # mpi4py finalises MPI after Python has freed its objects
 
 
-@contextmanager
-def starting_mpi(timeout: float) -> Iterator[None]:
+def start_mpi(timeout: float) -> None:
     """Ends the process if MPI_Init outlasts the timeout. It holds the interpreter lock, so no thread could."""
+    if not launcher.seat() or launcher.without_mpi.get():
+        return
+    seconds = f"{max(timeout, GRACE_SECONDS):g}"
+    message = (
+        f"distgemm: waited {seconds} s for the other ranks in the start of MPI; check that every rank starts MPI "
+        "and is alive, or raise `timeout`"
+    )
+    command = ["/bin/sh", "-c", _WATCHDOG, "distgemm", seconds, message]
     with ExitStack() as stack:
-        if "mpi4py.MPI" not in sys.modules and launcher.seat() and not launcher.without_mpi.get():
-            seconds = f"{max(timeout, GRACE_SECONDS):g}"
-            message = (
-                f"distgemm: waited {seconds} s for the other ranks in the start of MPI; check that every rank "
-                "starts MPI and is alive, or raise `timeout`"
-            )
-            command = ["/bin/sh", "-c", _WATCHDOG, "distgemm", seconds, message]
-            with suppress(OSError):  # an image without a shell goes unwatched
-                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL))
-        yield
+        with suppress(OSError):  # an image without a shell goes unwatched
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL))
+        launcher.load_mpi()
 
 
 def keep(*objects: Any) -> None:
@@ -78,9 +77,11 @@ def _let_the_others_exit(notices: Notices, reason: str) -> None:
     heard = notices.heard
     notices.listen_until(lambda: len(heard) == notices.size - 1)
     with suppress(AttributeError, OSError, ValueError):  # streams that are missing or closed
-        if all(rank > notices.rank or each.kind is Kind.LEFT for rank, each in heard.items()):
+        if all(rank > notices.rank or each.kind in DEPARTURES for rank, each in heard.items()):
             sys.stderr.write(f"distgemm: ending the job, because {reason}\n")
         sys.stderr.flush()
         sys.stdout.flush()
     notices.tell_all(Notice(Kind.EXITING, 0, reason))
-    notices.listen_until(lambda: all(each.kind in (Kind.LEFT, Kind.EXITING) for each in heard.values()), GRACE_SECONDS)
+    notices.listen_until(
+        lambda: all(each.kind in (*DEPARTURES, Kind.EXITING) for each in heard.values()), GRACE_SECONDS
+    )

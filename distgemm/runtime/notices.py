@@ -20,7 +20,11 @@ class Kind(IntEnum):
     FAILED = 0  # the text is the cause, on whichever rank it arose
     ASKING = 1  # the text is a symptom, such as a timeout, and the sender wants to know who is alive
     LEFT = 2  # in good order
-    EXITING = 3  # after a failure
+    GONE = 3  # has left, and no longer listens for the previous rank's leaving
+    EXITING = 4  # after a failure
+
+
+DEPARTURES = Kind.LEFT, Kind.GONE
 
 
 class Notice(NamedTuple):
@@ -40,6 +44,7 @@ class Notices:
         self._inbox, self._status = bytearray(_HEADER.size + _TEXT_BYTES), MPI.Status()
         self._receive = comm.Irecv(self._inbox, MPI.ANY_SOURCE, self._tag)
         self._sends: list[Any] = []
+        self._last_word: Any = None
         self.heard: dict[int, Notice] = {}  # the latest from each rank
 
     def listen(self) -> bool:
@@ -53,7 +58,7 @@ class Notices:
         return has_news
 
     def _send(self, notice: Notice, ranks: Iterable[int]) -> None:
-        message = _HEADER.pack(notice.kind, notice.steps) + notice.text.encode(errors="replace")[:_TEXT_BYTES]
+        message = _packed(notice)
         for rank in ranks:
             with suppress(self._mpi.Exception):  # that rank is dead
                 self._sends.append(self._comm.Isend(message, rank, self._tag))
@@ -83,16 +88,34 @@ class Notices:
 
     def leave(self, notice: Notice) -> None:
         """The receive stays posted for the previous rank's notice: unread, it could turn up in a later communicator."""
-        self._send(notice, [(self.rank + 1) % self.size])
+        previous, following = (self.rank - 1) % self.size, (self.rank + 1) % self.size
         self.listen()
-        if (self.rank - 1) % self.size in self.heard:
+        if following not in self.heard or self.heard[following].kind is not Kind.GONE:
+            self._send(notice, [following])
+        if previous in self.heard:
             self.stop()
+        else:
+            # Made now, because the communicator is about to be freed.
+            self._last_word = self._comm.Send_init(_packed(notice._replace(kind=Kind.GONE)), previous, self._tag)
 
     def is_settled(self) -> bool:
-        """After `leave`: whether MPI has done with this object's buffers."""
-        return bool(self._mpi.Request.Testall([self._receive, *self._sends]))
+        """After `leave`: whether MPI has done with this object."""
+        is_settled: bool = self._mpi.Request.Testall([self._receive, *self._sends])
+        if is_settled and self._last_word:
+            self._last_word.Free()
+        return is_settled
 
     def detach(self) -> None:
-        """After `leave`: lets MPI_Finalize complete what is left. The caller keeps this object alive."""
-        for request in filter(None, (self._receive, *self._sends)):
+        """Before MPI_Finalize, where some libraries warn of receives and messages that are left over.
+
+        The caller keeps this object alive.
+        """
+        if self._receive and not self._receive.Test():
+            self._last_word.Start()
+            self.stop()
+        for request in filter(None, (self._last_word, *self._sends)):
             request.Free()
+
+
+def _packed(notice: Notice) -> bytes:
+    return _HEADER.pack(notice.kind, notice.steps) + notice.text.encode(errors="replace")[:_TEXT_BYTES]

@@ -13,11 +13,12 @@ from distgemm import errors
 from distgemm.errors import CommunicationError, DistGemmError, MemoryLimitError
 from distgemm.model.operands import name_ranks
 from distgemm.runtime import lifetime
-from distgemm.runtime.notices import Kind, Notice, Notices
+from distgemm.runtime.notices import DEPARTURES, Kind, Notice, Notices
 
 _Value = TypeVar("_Value")
 _WORD = 2**64
 _PATIENCE = 0.02  # seconds of polling before a rank that waits for the others starts to sleep
+_FAILURES = Kind.FAILED, Kind.EXITING
 _THEN = "\0"  # between a symptom and its remedy in a notice
 _USUAL_REMEDY = "check that every rank makes this call and is alive, or raise `timeout`"
 
@@ -83,7 +84,7 @@ class Team:
         if self.failure:
             raise self.refusal()
         if self._notices.listen() or self._notices.heard:
-            if cause := self._cause():
+            if cause := self._cause() or self._departure():
                 self.fail(cause)
                 raise CommunicationError(f"{cause}; rank {self.rank} gave up in {phase}")
             for kind, _, text in list(self._notices.heard.values()):
@@ -93,11 +94,12 @@ class Team:
             raise self.fail_and_ask(f"rank {self.rank} waited {self.timeout:g} s for the other ranks in {phase}")
 
     def _cause(self) -> str | None:
+        return next((each.text for each in self._notices.heard.values() if each.kind in _FAILURES), None)
+
+    def _departure(self) -> str | None:
         """A rank may leave while the others finish a step that it has done its part in."""
-        for kind, steps, text in self._notices.heard.values():
-            if kind in (Kind.FAILED, Kind.EXITING) or (kind is Kind.LEFT and steps < self._steps):
-                return text
-        return None
+        heard = self._notices.heard.values()
+        return next((each.text for each in heard if each.kind in DEPARTURES and each.steps < self._steps), None)
 
     def fail_and_ask(self, symptom: str, remedy: str = _USUAL_REMEDY) -> CommunicationError:
         """Fails the team for a fault that may lie with another rank, and names those that do not answer."""
@@ -105,7 +107,7 @@ class Team:
         notices.tell_all(Notice(Kind.ASKING, self._steps, symptom + _THEN + remedy))
         notices.listen_until(lambda: len(notices.heard) == self.size - 1 or self._cause() is not None)
         silent = notices.silent_ranks()
-        verdict = f"{name_ranks(silent)} did not answer" if silent else "every rank is alive"
+        verdict = self._departure() or (f"{name_ranks(silent)} did not answer" if silent else "every rank is alive")
         return self.fail(self._cause() or f"{symptom}, and {verdict}; {remedy}")
 
     def fail(self, reason: str) -> CommunicationError:

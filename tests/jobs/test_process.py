@@ -3,6 +3,8 @@
 import pytest
 from support.jobs import distgemm, python
 
+from distgemm.backends.cpu.engine import available_host_bytes
+
 HEAVY = "[name for name in ('mpi4py.MPI', 'cupy', 'torch', 'nccl', 'nvmath') if name in sys.modules]"
 
 
@@ -67,3 +69,31 @@ def test_ranks_that_share_a_gpu_use_mpi_and_say_so_once():
 def test_a_gpu_that_cannot_be_used_is_reported():
     code = "import sys; sys.modules['cupy'] = None; import distgemm; distgemm.Context()"
     assert "cannot use them" in python("-c", code, environment={"DISTGEMM_BACKEND": ""}, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": "900", "job/memory.stat": "anon 150\nfile 700\nshmem 50"}
+            | {"job/step/memory.max": "max", "job/step/memory.stat": "anon 10"},
+        ),
+        (
+            "5:cpu,cpuacct:/other\n4:memory:/slurm/job\n0::/",
+            {"memory/slurm/job/memory.stat": "hierarchical_memory_limit 900\ntotal_rss 200\ntotal_cache 700"},
+        ),
+        ("4:memory:/docker/1f2e", {"memory/memory.stat": "hierarchical_memory_limit 900\ntotal_rss 200"}),
+    ],
+)
+def test_planning_keeps_within_the_control_groups_that_would_kill_the_rank(tmp_path, groups, files):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+
+    write("proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 2 kB\nHugePages_Total: 0")
+    write("proc/self/cgroup", groups)
+    assert available_host_bytes(tmp_path) == 2048
+    for name, text in files.items():
+        write(f"sys/fs/cgroup/{name}", text)
+    assert available_host_bytes(tmp_path) == 700

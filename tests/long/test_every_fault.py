@@ -95,7 +95,23 @@ except dg.CommunicationError:
     assert job.returncode == 1 and (tmp_path / "untouched").exists(), job.log
 
 
-def test_ranks_may_close_and_exit_far_apart():
+def test_a_rank_without_memory_for_the_result_leaves_the_context_usable():
+    code = """
+import resource, numpy as np, pytest, distgemm as dg
+context, a = dg.Context(), np.ones((8000, 2))
+assert (dg.matmul(a.T, a, comm=context) == 8000).all()
+if context.rank == 1:
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20), resource.RLIM_INFINITY))
+with pytest.raises(dg.MemoryLimitError, match="rank 1: no memory for a result"):
+    dg.matmul(a, a.T, comm=context)
+assert (dg.matmul(a.T, a, split="k", comm=context) == 8000).all()
+"""
+    python("-c", code, ranks=2, environment=CPU)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_may_close_and_exit_far_apart(ranks):
     """Leaving is no fault while the others only finish what was begun, or do work of their own."""
     code = """
 import time, numpy as np, distgemm as dg
@@ -103,14 +119,16 @@ a = np.ones((300, 300))
 with dg.Context() as context:
     plan = dg.plan(a, a, out_layout=dg.Root(), split="m", comm=context)
     plan(a, a)
-    if context.rank == 2:
+    if context.rank == context.size - 1:
         plan._shelf.latest.executor.launches.insert(0, lambda frame: time.sleep(0.5))
     result = plan(a, a)
     assert context.rank or (result == 300).all()
-assert (dg.matmul(a, a, split="k") == 300).all()
-time.sleep(2.5 * (context.rank == 1))
+with dg.Context():
+    assert (dg.matmul(a, a, split="k") == 300).all()
+    time.sleep(2.5 * (context.rank == 0))
 """
-    assert python("-c", code, ranks=3, environment=CPU).stderr == ""
+    done = python("-c", code, ranks=ranks, environment=CPU)
+    assert done.stdout + done.stderr == ""
 
 
 ON_RANK_1 = """

@@ -243,3 +243,10 @@ def test_the_tuning_cache(randoms, tmp_path, monkeypatch):
         found.add(configuration := tuning_cache.load("key"))
         assert configuration is None or list(configuration) == json.loads(path.read_bytes())["configuration"]
     assert found >= {None, (66, 1, 0)}
+
+
+def test_a_quda_call_on_a_closed_context():
+    with dg.Context(backend="cpu", transport="mpi") as context:
+        param = QudaBLASParam(m=1, n=1, k=1, lda=1, ldb=1, ldc=1, data_type="D")
+    with pytest.raises(dg.ArgumentError, match="closed"):
+        blas_gemm(*FLAT.copy(), param, comm=context)

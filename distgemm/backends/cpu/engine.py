@@ -115,14 +115,28 @@ class CpuEngine:
         self.release()
 
 
-def available_host_bytes() -> int:
-    """What the kernel can give without swapping, within the limits of this process's control groups."""
-    lines = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(lines["MemAvailable"].split()[0]) * 1024
-    with suppress(OSError, StopIteration):
-        own = next(line[4:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::/"))
-        for group in (Path("/sys/fs/cgroup", each) for each in (Path(own), *Path(own).parents)):
-            with suppress(OSError, ValueError):
-                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                available = min(available, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return max(available, 0)
+def available_host_bytes(root: Path = Path("/")) -> int:
+    """What the kernel can give without swapping, within this process's limits: beyond them it is killed."""
+    rooms = [_figures(root / "proc/meminfo")["MemAvailable:"] * 1024]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            # A container sees its own group at the top, under the host's name for it.
+            for each in (Path(own), *Path(own).parents):
+                with suppress(OSError, ValueError, KeyError):
+                    rooms.append(_room_in(root / "sys/fs/cgroup" / controllers / each.relative_to("/"), controllers))
+    return max(min(rooms), 0)
+
+
+def _room_in(group: Path, controllers: str) -> int:
+    """Only version 1 of control groups names its controllers. Cached files can be dropped, and do not count."""
+    figures = _figures(group / "memory.stat")
+    if controllers:
+        return figures["hierarchical_memory_limit"] - figures["total_rss"] - figures.get("total_shmem", 0)
+    return int((group / "memory.max").read_text()) - figures["anon"] - figures.get("shmem", 0)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
