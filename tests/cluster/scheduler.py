@@ -64,6 +64,14 @@ class Scheduler(Host):
         self.run("bash", "-c", _START)
         wait_until(lambda: not self.run("srun", "-I", "-N2", "true", status=None).returncode, "SLURM to start", 60)
 
+    def await_idle_nodes(self):
+        """A job holds its nodes for a moment after it ends, and the next would then be put on others."""
+        wait_until(lambda: not self.run("squeue", "--noheader").stdout, "the queue to empty")
+
+    def srun(self, *arguments, **keywords):
+        self.await_idle_nodes()
+        return self.run("srun", *arguments, **keywords)
+
     def submit(self, *arguments, cwd, submitter="sbatch", environment=None):
         done = self.run(submitter, "--parsable", "--output=job.log", *arguments, cwd=cwd, environment=environment)
         return done.stdout.strip()

@@ -29,6 +29,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def slurm(cluster):
+    cluster.await_idle_nodes()
     yield cluster
     cluster.run("scancel", "--user=root")
 
@@ -55,16 +56,16 @@ def test_the_job_for_one_node(slurm, operands, tmp_path):
 
 def test_a_wrong_mpi_option_is_refused(slurm, plugin):
     for wrong in {"none", "pmi2", "pmix"} - {plugin}:
-        done = slurm.run("srun", "--ntasks=2", f"--mpi={wrong}", *BENCH, status=None)
+        done = slurm.srun("--ntasks=2", f"--mpi={wrong}", *BENCH, status=None)
         assert done.returncode and not done.stdout and re.search(f"distgemm: .*--mpi={plugin}", done.stderr), done
 
 
 @slow
 def test_a_step_of_one_task_and_tasks_that_are_meant_to_be_separate(slurm, plugin, gpus):
-    assert json.loads(slurm.run("srun", "--ntasks=1", f"--mpi={plugin}", *BENCH).stdout)["ranks"] == 1
+    assert json.loads(slurm.srun("--ntasks=1", f"--mpi={plugin}", *BENCH).stdout)["ranks"] == 1
     if plugin == "pmi2":  # Open MPI does not start at all without PMIx
-        farm = "srun", "--ntasks=2", "--gres=gpu:2", "--mpi=none", "env", "-u", "SLURM_STEP_NUM_TASKS", *WHERE
-        lines = slurm.run(*farm, environment=gpus).stdout.splitlines()
+        farm = "--ntasks=2", "--gres=gpu:2", "--mpi=none", "env", "-u", "SLURM_STEP_NUM_TASKS", *WHERE
+        lines = slurm.srun(*farm, environment=gpus).stdout.splitlines()
         assert sorted(places(line)[0]["gpu"] for line in lines) == ["node1/0", "node1/1"]
 
 
@@ -183,14 +184,14 @@ def test_no_requeue_without_the_warning_or_beyond_the_limit(slurm, half_done, tm
     ],
 )
 def test_gpu_choice_under_srun(slurm, gpus, plugin, flags, right):
-    ranks = places(slurm.run("srun", f"--mpi={plugin}", *flags.split(), *WHERE, environment=gpus).stdout)
+    ranks = places(slurm.srun(f"--mpi={plugin}", *flags.split(), *WHERE, environment=gpus).stdout)
     assert [rank["gpu"] for rank in ranks] == right.split()
 
 
 @slow
 def test_the_wrapper_under_srun(slurm, gpus, plugin):
     def ranks(flags):
-        return places(slurm.run("srun", f"--mpi={plugin}", *flags.split(), BIND, *WHERE, environment=gpus).stdout)
+        return places(slurm.srun(f"--mpi={plugin}", *flags.split(), BIND, *WHERE, environment=gpus).stdout)
 
     assert_bound(ranks("-n2 --gres=gpu:2"), ["node1/0", "node1/1"])
     assert_bound(ranks("-n2 --gres=gpu:2 --gpu-bind=map_gpu:1,0"), ["node1/1", "node1/0"])
