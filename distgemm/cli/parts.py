@@ -115,15 +115,10 @@ class FileProduct:
             is_broadcast = role == "c" and file.shape != self.shape
             sharded = consecutive(file.window_shape(part), ranks, file.is_fortran)
             defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
-        settings, axis = flags.settings_of(self._options, ranks, defaults), int(self._writing(part).axis) - len(part)
-        is_default = all(settings.layout(role) == layout for role, layout in defaults.items())
-        if (
-            self._shares_cache
-            and is_default
-            and settings.split == "auto"
-            and axis >= -2
-            and part[axis] >= _BLAS_EXTENT * ranks
-        ):
+        settings = flags.settings_of(self._options, ranks, defaults)
+        is_default = settings.split == "auto" and all(settings.layout(role) == each for role, each in defaults.items())
+        axis = int(self._writing(part).axis) - len(part)
+        if self._shares_cache and is_default and axis >= -2 and part[axis] >= _BLAS_EXTENT * ranks:
             # Each rank multiplies what it writes, which takes neither messages nor workspace.
             return replace(settings, split="mn"[axis])
         return settings

@@ -134,6 +134,20 @@ def open_hdf5(path: Path, name: str | None) -> Stored:
     return Encoded(paths, shape, dtype, is_fortran, decode, (2 * prod(chunk) + prod(block)) * dtype.itemsize)
 
 
+def _free_name(h5py: Any, file: Any, name: str) -> tuple[Any, str]:
+    """The group for a new dataset, and its name in there. An older dataset gives way."""
+    group, (*folders, last) = file, [step for step in name.split("/") if step] or ["/"]
+    for folder in folders:
+        if isinstance(group.get(folder, getlink=True), h5py.ExternalLink | h5py.SoftLink):
+            raise ValueError(f"{folder} is a link; give the name that it stands for")
+        group = group.require_group(folder)
+    if isinstance(group.get(last), h5py.Group):
+        raise ValueError("it is a group")
+    if group.get(last, getlink=True):
+        del group[last]
+    return group, last
+
+
 def create_hdf5(array: Plain, name: str, old: Path | None) -> int:
     """Adds a contiguous dataset to a copy of `old`, and returns where the elements begin."""
     h5py = h5py_for(array.path)
@@ -144,21 +158,14 @@ def create_hdf5(array: Plain, name: str, old: Path | None) -> int:
         type_ = np.dtype("V1")
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    mode, steps = "r+" if old else "w", [step for step in name.split("/") if step]
     # The job holds its own lock on this file.
-    with h5py.File(array.path, mode, locking=False, alignment_threshold=1, alignment_interval=_ALIGNMENT) as file:
-        group = file
-        try:
-            for step in steps[:-1]:
-                if isinstance(group.get(step, getlink=True), h5py.ExternalLink | h5py.SoftLink):
-                    raise ValueError(f"{step} is a link; give the name that it stands for")
-                group = group.require_group(step)
-            if not steps or isinstance(group.get(steps[-1]), h5py.Group):
-                raise ValueError("it is a group")
-            if group.get(steps[-1], getlink=True):
-                del group[steps[-1]]
-            dataset = group.create_dataset(steps[-1], array.shape, type_, dcpl=settings, fill_time="never")
-        except (ValueError, TypeError, KeyError) as error:
-            raise ArgumentError(f"cannot make a dataset named {name!r}: {error}") from None
-        offset: int = dataset.id.get_offset() or 0
-    return offset
+    access = {"locking": False, "alignment_threshold": 1, "alignment_interval": _ALIGNMENT}
+    try:
+        with h5py.File(array.path, "r+" if old else "w", **access) as file:
+            group, last = _free_name(h5py, file, name)
+            dataset = group.create_dataset(last, array.shape, type_, dcpl=settings, fill_time="never")
+            return int(dataset.id.get_offset() or 0)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ArgumentError(f"cannot make a dataset named {name!r}: {error}") from None
+    except RuntimeError as error:  # as h5py reports a failure to extend the file
+        raise OSError(str(error)) from None

@@ -41,6 +41,16 @@ def reserve(descriptor: int, size: int) -> None:
         os.posix_fallocate(descriptor, 0, size)
 
 
+def _rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+    with suppress(OSError):  # not every file system syncs a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
 class Output:
     def __init__(
         self, target: Target, result: Plain, options: dict[str, str], inputs: dict[str, str], scratch: Path
@@ -54,6 +64,7 @@ class Output:
         self._key = hashlib.sha256(os.fsencode(final)).hexdigest()[:12]
         self._prefix = f".{final.name if len(os.fsencode(final.name)) <= _LONGEST_NAME else self._key}."
         self._record_path = final.with_name(f"{self._prefix}resume")
+        self._draft = final.with_name(f"{self._prefix}resume.new")
         self._record: Record | None = None
         self._lock: int | None = None
         self._token = secrets.token_hex(4)
@@ -84,10 +95,9 @@ class Output:
         return replace(self._result, path=self._partial, offset=self._record.offset), self._record.unfinished
 
     def _has_published(self, record: Record) -> bool:
-        files = {**self._files, str(self._final): ""}
-        is_same_job = not records.changes(
-            record._replace(files={**record.files, str(self._final): ""}), self._options, files
-        )
+        """The output's own identity differs from the recorded one, because the result has replaced it."""
+        before, now = ({**files, str(self._final): ""} for files in (record.files, self._files))
+        is_same_job = before == now and record.options == self._options
         return is_same_job and self._final.exists() and record.published == stamp(self._final)
 
     def _adopt(self, record: Record) -> Record:
@@ -159,27 +169,14 @@ class Output:
     def save(self, unfinished: list[Box], published: str | None = None) -> None:
         """Every rank has synced all that is not in `unfinished`."""
         assert self._record is not None
-        self._record, draft = self._record._replace(unfinished=unfinished, published=published), self._draft
+        self._record = self._record._replace(unfinished=unfinished, published=published)
         with writing(self._record_path):
-            with draft.open("wb") as file:
+            with self._draft.open("wb") as file:
                 file.write(records.encode(self._record))
                 file.flush()
                 os.fsync(file.fileno())
             self._is_worth_keeping = True
-            self._rename(draft, self._record_path)
-
-    @property
-    def _draft(self) -> Path:
-        return self._record_path.with_name(f"{self._record_path.name}.new")
-
-    def _rename(self, source: Path, target: Path) -> None:
-        os.replace(source, target)
-        with suppress(OSError):  # not every file system syncs a folder
-            folder = os.open(target.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            _rename(self._draft, self._record_path)
 
     def publish(self) -> None:
         with writing(self._target.address.path):
@@ -190,7 +187,7 @@ class Output:
                     f"the result is whole in {self._partial}"
                 )
             self.save([], stamp(self._partial))
-            self._rename(self._partial, self._final)
+            _rename(self._partial, self._final)
             # A job that has replaced an input must not run again if it is resumed, so its record stays.
             if not self._is_input:
                 self._record_path.unlink(missing_ok=True)

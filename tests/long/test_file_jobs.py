@@ -44,6 +44,16 @@ def test_reproducible_bits_survive_ranks_memory_and_a_stop(tmp_path, monkeypatch
     assert (tmp_path / "stopped.npy").read_bytes() == (tmp_path / "whole.npy").read_bytes()
 
 
+@pytest.mark.parametrize("name", ["D.npy", "D.h5", "D.safetensors"])
+def test_an_output_that_the_system_refuses_leaves_the_old_one(tmp_path, name):
+    np.save(tmp_path / "A", np.ones((5000, 2)))
+    (tmp_path / name).write_bytes(b"old")
+    job = f"ulimit -f 100000; exec {sys.executable} -m distgemm run A.npy A.npy --trans-b T -o {name} --backend cpu"
+    error = launch("bash", "-c", job, cwd=tmp_path, status=1).stderr
+    assert f"cannot write {name}" in error and "File too large" in error and "Traceback" not in error
+    assert sorted(os.listdir(tmp_path)) == ["A.npy", name] and (tmp_path / name).read_bytes() == b"old"
+
+
 def test_the_manuals_file_jobs(tmp_path):
     page = (ROOT / "docs/command-line.md").read_text()
     python("-c", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], cwd=tmp_path)

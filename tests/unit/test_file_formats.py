@@ -277,7 +277,12 @@ def test_an_hdf5_output_keeps_the_rest_of_its_file():
         file["in/a"], file["in/b"], file.attrs["note"] = A, B, "mine"
     for alpha in (1, 2):
         run(f"x.h5:in/a x.h5:in/b -o x.h5:out/d --alpha {alpha} --verify")
-    for output, message in (("x.h5", "3 arrays"), ("x.h5:in", "it is a group"), ("x.h5:in/a/d", "cannot make")):
+    for output, message in (
+        ("x.h5", "3 arrays"),
+        ("x.h5:in", "it is a group"),
+        ("x.h5:in/a/d", "cannot make"),
+        ("x.h5:/", "a group"),
+    ):
         assert message in run(f"A.npy B.npy -o {output}", 2)
     with h5py.File("x.h5") as file:
         assert file.attrs["note"] == "mine"
