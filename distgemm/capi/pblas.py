@@ -81,9 +81,10 @@ class _Operand:
     def __init__(
         self, fields: Sequence[int], extents: Shape, grid: Shape, place: Shape, memory: Pointers, type_: ElementType
     ) -> None:
-        self._starts, self._ld = fields[:2], fields[12]
+        row, column, _, _, m, n, imb, inb, mb, nb, rsrc, csrc, self._ld = fields
+        self._starts = row, column
         self._place, self._memory, self._type = place, memory, type_
-        whole = [Dealing(*fields[4 + axis : 12 : 2], grid[axis]) for axis in (0, 1)]  # type: ignore[call-arg]
+        whole = Dealing(m, imb, mb, rsrc, grid[0]), Dealing(n, inb, nb, csrc, grid[1])
         self._is_replicated = [axis.source == REPLICATED and axis.owners > 1 for axis in whole]
         self._axes, self._offsets = zip(*map(Dealing.part, whole, self._starts, extents, place))
         self.part = self._part(Submatrix(*self._axes), self._offsets)
@@ -98,9 +99,8 @@ class _Operand:
     def replicas(self) -> Iterator[_Part]:
         """Each whole copy of the submatrix, if there are several."""
         if all(self._is_replicated):
-            yield self._part(Submatrix(*map(Dealing.all_at, self._axes, self._place)), self._starts)._replace(
-                layout=Replicated()
-            )
+            all_here = Submatrix(*map(Dealing.all_at, self._axes, self._place))
+            yield self._part(all_here, self._starts)._replace(layout=Replicated())
         elif any(self._is_replicated):
             side, axes, offsets = self._is_replicated.index(True), list(self._axes), list(self._offsets)
             offsets[side] = self._starts[side]

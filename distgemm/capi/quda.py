@@ -10,6 +10,7 @@ from typing import TypeVar
 from distgemm.capi import host, structs
 from distgemm.capi.products import Pointers
 from distgemm.errors import ArgumentError
+from distgemm.model.elements import element_type
 from distgemm.quda import QudaBLASParam, blas_gemm
 from distgemm.runtime.arrays import pointer_to
 from distgemm.runtime.context import Context
@@ -17,8 +18,8 @@ from distgemm.runtime.context import Context
 _Value = TypeVar("_Value")
 _SIZES = {112: 112, 120: 120}
 _UNSET_SIZES = (0, 2**64 - 2**31)
+_UNIT_VARIABLE = "DISTGEMM_QUDA_STRIDE_UNIT"
 _ON_CPU = {"backend": "cpu", "transport": "mpi"}  # whatever DISTGEMM_BACKEND and DISTGEMM_TRANSPORT say
-_DTYPES = {"S": "float32", "D": "float64", "C": "complex64", "Z": "complex128"}
 
 
 def _from_environment(variable: str, choices: Mapping[int, _Value]) -> _Value | None:
@@ -59,7 +60,7 @@ class _Setup:
                 "120, in that field, to distgemm_quda_setup(), or in DISTGEMM_QUDA_STRUCT_SIZE"
             )
         param = QudaBLASParam.from_bytes(ctypes.string_at(address, _checked_size(size, "param.struct_size")))
-        return param, self.stride_unit or _from_environment("DISTGEMM_QUDA_STRIDE_UNIT", structs.STRIDE_UNITS)
+        return param, self.stride_unit or _from_environment(_UNIT_VARIABLE, structs.STRIDE_UNITS)
 
 
 _setup = _Setup()
@@ -94,7 +95,9 @@ def quda_setup(handle: int, struct_size: int, stride_unit: int, current_device: 
 def quda_gemm(pointers: Pointers, use_native: int, address: int, current_device: int) -> None:
     addresses, devices = pointers[::2], pointers[1::2]
     if _setup.shared:
-        param, unit = host.together(_setup.shared[0], lambda: _setup.read(address), use_native=bool(use_native))
+        asked = _setup.stride_unit or os.environ.get(_UNIT_VARIABLE, "").lower() or "matrices"
+        common = {"use_native": bool(use_native), "stride_unit": asked}
+        param, unit = host.together(_setup.shared[0], lambda: _setup.read(address), **common)
         context = _setup.shared_context(bool(use_native))
     else:
         param, unit = _setup.read(address)
@@ -102,7 +105,7 @@ def quda_gemm(pointers: Pointers, use_native: int, address: int, current_device:
         context = _setup.local_context(device if use_native else None)
     if unit is None and param.batch_count > 1 and max(param.a_stride, param.b_stride, param.c_stride) > 1:
         _warn_of_strides()
-    a, b, c = (pointer_to(*each, _DTYPES[str(param.data_type)]) for each in zip(addresses, devices))
+    a, b, c = (pointer_to(*each, element_type(param.data_type).name) for each in zip(addresses, devices))
     blas_gemm(a, b, c, param, stride_unit=unit or "matrices", stream=host.stream_for(context, 0), comm=context)
 
 

@@ -57,7 +57,8 @@ static void multiply(MPI_Comm comm) {
     int64_t b_shape[3], c_shape[3];
     check(distgemm_local_shape(context, &desc, DISTGEMM_OPERAND_B, b_shape));
     check(distgemm_local_shape(context, &desc, DISTGEMM_OPERAND_C, c_shape));
-    int64_t depth = b_shape[1], first_l = first_index(depth, comm), rows = c_shape[1], first_i = first_index(rows, comm);
+    int64_t depth = b_shape[1], first_l = first_index(depth, comm);
+    int64_t rows = c_shape[1], first_i = first_index(rows, comm);
     double *a = calloc(M * depth, sizeof *a), *b = calloc(depth * N, sizeof *b), *c = calloc(rows * N, sizeof *c);
     for (int64_t l = 0; l < depth; l++) {
         for (int64_t i = 0; i < M; i++) a[i * depth + l] = a_value(i, first_l + l);

@@ -175,6 +175,20 @@ def test_types_scales_and_an_epilog(context, put):
     assert d[0] == 256 * 257
 
 
+@pytest.mark.parametrize("fields", [{"reproducible": 1}, {"compute_type": constant("compute_emulated")}])
+def test_plans_of_emulated_products(context, put, fields):
+    random, alone = np.random.default_rng(2), open_context(NO_COMM)
+    a, b, c = (put(np.zeros((7, 7))) for _ in range(3))
+    for each in (context, alone):
+        C.plan_create(each, new_desc(float, 7, 7, 7, **fields), a, b, c, None, byref(plan := c_int64()))
+        for scale in (1, 2.0**40, 2.0**-40):
+            x, y = integers(random, (2, 7, 7), float) * scale
+            a[...], b[...] = put(x), put(y)
+            C.plan_execute(plan, a, b, c, None, None, None, None)
+            np.testing.assert_array_equal(to_host(c), x @ y)
+    C.context_destroy(byref(alone))
+
+
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [
@@ -305,7 +319,7 @@ def test_qudas_stride_units_and_struct_sizes(put, quda_setup, monkeypatch, capfd
     assert result(112, True) == both
 
 
-def test_distributed_quda_calls_must_agree(put, quda_setup):
+def test_distributed_quda_calls_must_agree(put, quda_setup, monkeypatch):
     QUDA.refuses("argument", "struct_size is 7", "quda_setup", WORLD, ctypes.c_size_t(7 * IS_LAST), 0)
     quda_setup(WORLD)
     a, c, good = put(np.ones(4, "f")), put(np.zeros(4, "f")), quda_struct()
@@ -314,4 +328,6 @@ def test_distributed_quda_calls_must_agree(put, quda_setup):
     QUDA.refuses("argument", "use_native", "quda_gemm", a, a, c, int(IS_LAST), good)
     QUDA.refuses("argument", "m must be at least 1", "quda_gemm", a, a, c, 1, quda_struct(m=0) if IS_LAST else good)
     QUDA.refuses("argument", "param is NULL", "quda_gemm", a, a, c, 1, None if IS_LAST else good)
+    monkeypatch.setenv("DISTGEMM_QUDA_STRIDE_UNIT", "elements" if IS_LAST else "")
+    QUDA.refuses("argument", "disagree on stride_unit", "quda_gemm", a, a, c, 1, good)
     assert (c == 2).all()

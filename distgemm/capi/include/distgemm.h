@@ -178,7 +178,8 @@ distgemm_status distgemm_context_destroy(distgemm_context *context);
 distgemm_status distgemm_context_info(distgemm_context context, int64_t *backend, int64_t *transport, int64_t *device);
 
 /* This rank's part of a DISTGEMM_OPERAND, as (batch, rows, columns) as stored. */
-distgemm_status distgemm_local_shape(distgemm_context context, const distgemm_desc *desc, int operand, int64_t shape[3]);
+distgemm_status distgemm_local_shape(distgemm_context context, const distgemm_desc *desc, int operand,
+                                     int64_t shape[3]);
 
 /* Collective. Each pointer is to host or device memory, and may be NULL where this rank's part is empty.
  * With d NULL, C is updated in place. `stream` is a cudaStream_t; NULL is the default stream. */

@@ -1,4 +1,4 @@
-/* Questions to the CUDA driver. It is loaded by name and never initialised here, so no CUDA is needed to build or run. */
+/* Questions to the CUDA driver. It is loaded by name and never initialised here, so the build needs no CUDA. */
 #include <dlfcn.h>
 #include <pthread.h>
 

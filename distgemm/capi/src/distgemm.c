@@ -25,7 +25,8 @@ distgemm_status distgemm_context_info(distgemm_context context, int64_t *backend
                                  ADDRESS(device));
 }
 
-distgemm_status distgemm_local_shape(distgemm_context context, const distgemm_desc *desc, int operand, int64_t shape[3]) {
+distgemm_status distgemm_local_shape(distgemm_context context, const distgemm_desc *desc, int operand,
+                                     int64_t shape[3]) {
     return distgemm_private_call("local_shape", "(LKiK)", ID(context), ADDRESS(desc), operand, ADDRESS(shape));
 }
 

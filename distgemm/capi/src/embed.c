@@ -70,7 +70,8 @@ static void start(void) {
         return;
     }
     if (access(PYTHON_EXECUTABLE, F_OK)) {
-        snprintf(obstacle, sizeof obstacle, "libdistgemm was built for %s, which is missing" REBUILD, PYTHON_EXECUTABLE);
+        snprintf(obstacle, sizeof obstacle, "libdistgemm was built for %s, which is missing" REBUILD,
+                 PYTHON_EXECUTABLE);
         return;
     }
     /* Extension modules look for Python's symbols in the global scope, where a host's dlopen may not have put them. */

@@ -49,7 +49,8 @@ contains
     real, intent(in) :: alpha, beta
     integer :: j
     do j = 1, 2
-      if (any(abs(d(:, :, j) - alpha*matmul(a(2:3, :, j), b) - beta*c(:, :, j) - spread(bias, 1, 2)) > 0)) error stop "D"
+      if (any(abs(d(:, :, j) - alpha*matmul(a(2:3, :, j), b) - beta*c(:, :, j) - spread(bias, 1, 2)) > 0)) &
+        error stop "D"
     end do
   end subroutine
 

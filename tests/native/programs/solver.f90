@@ -19,7 +19,8 @@ program solver
     call pdelset(b, i, 1, descb, sum([(element(i, j)*j, j=1, n)]))
   end do
 
-  if (command_argument_count() > 0) call pdgemm("N", "N", n, n, n, 1d0, a, 1, 1, desca, a, 2, 1, desca, 0d0, a, 1, 1, desca)
+  if (command_argument_count() > 0) &
+    call pdgemm("N", "N", n, n, n, 1d0, a, 1, 1, desca, a, 2, 1, desca, 0d0, a, 1, 1, desca)
   call pdgesv(n, 1, a, 1, 1, desca, pivots, b, 1, 1, descb, info)
   do i = 1, n
     call pdelget("A", " ", x, b, i, 1, descb)
