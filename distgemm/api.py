@@ -5,14 +5,13 @@ from copy import copy
 from types import TracebackType
 from typing import Any, Self
 
-from distgemm.errors import ArgumentError
 from distgemm.model.capabilities import TensorCoreCapabilities
 from distgemm.model.descriptor import GemmDesc
 from distgemm.model.layouts import Layout, Replicated
 from distgemm.model.options import MatmulOptions
 from distgemm.partition.explain import Stats
 from distgemm.runtime import selection
-from distgemm.runtime.context import context_for
+from distgemm.runtime.context import context_for, opened_context_for
 from distgemm.runtime.requests import Keywords, is_host_scalar
 
 _Split = str | Mapping[str, int]
@@ -109,11 +108,8 @@ class _Planned:
             self._beta = 1  # so that a call which forgets c is an error
         self._scales = [complex(scale) if is_host_scalar(scale) else None for scale in arrays[-3:]]
         self._has_scales = any(scale is not None for scale in self._scales)
-        self._closed = False
 
     def _run(self, arrays: tuple[Any, ...], alpha: Any, beta: Any, stream: Any) -> Any:
-        if self._closed:
-            raise ArgumentError("the plan is closed; make another")
         if self._has_scales:
             scales = (planned if given is None else given for given, planned in zip(arrays[-3:], self._scales))
             arrays = *arrays[:-3], *scales
@@ -135,7 +131,7 @@ class _Planned:
         return self._shelf.latest.explain(self.stats)
 
     def close(self) -> None:
-        self._closed = True
+        self._shelf.closed = True
         self._shelf.compiled.clear()
         self._shelf.known.clear()
         self._dispatcher.trim()
@@ -249,7 +245,8 @@ def plan_gemm(
 
 def synchronize(comm: Any = None) -> None:
     """Waits for this rank's calls with `blocking=False`, and raises whatever failed in them."""
-    context_for(comm)._dispatcher.synchronize()
+    if context := opened_context_for(comm):
+        context._dispatcher.synchronize()
 
 
 def capabilities() -> TensorCoreCapabilities:

@@ -50,7 +50,8 @@ def build_relayout(calls: Sequence[Call], has_device: bool) -> Relayout:
                 raise UnsupportedError(
                     f"addends of {name} cannot be summed; use float64, int32 or a narrower type"
                 ) from None
-            type_ = opaque_type(np.dtype(str(name)))
+            # A structured type's name does not parse, and any such type is refused alike.
+            type_ = opaque_type(np.dtype(str(name) if str(name).isidentifier() else "V"))
     source = Operand("a", distribution, local_refs("a", forms, type_, has_device), type_, type_)
 
     with about("dst"):

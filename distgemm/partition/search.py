@@ -40,8 +40,9 @@ def over_limit(buffers: int, limit: int) -> str:
     """The need that is stated leaves room for the engine's reserve beside `buffers`."""
     need = max(-(-buffers * 4 // 3), buffers + _LEAST_RESERVE)
     return (
-        f"the smallest workable step needs {need} bytes ({format_bytes(need)}) of workspace on a rank, but the "
-        f"limit is {limit} bytes ({format_bytes(limit)}); raise memory_limit, free some memory, or use more ranks"
+        f"the smallest workable step needs {need} bytes ({format_bytes(need)}) of workspace on a rank, with a "
+        f"reserve for packing, but the limit is {limit} bytes ({format_bytes(limit)}); raise memory_limit, free some "
+        "memory, or use more ranks"
     )
 
 

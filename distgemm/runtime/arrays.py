@@ -1,6 +1,7 @@
 """Callers' arrays as forms and addresses, and new arrays of their kind."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
-from distgemm.model.call import ArrayForm
+from distgemm.model.call import ArrayForm, FilePlace
 from distgemm.model.descriptor import C_LIBRARY
 from distgemm.model.elements import FP8, INT4, element_type
 from distgemm.model.indices import Shape
 from distgemm.model.operations import BUFFER_ALIGNMENT
+from distgemm.model.overlap import overlaps_itself
 from distgemm.model.view import View
 
 Reading = tuple[ArrayForm, int, Any]  # the form, the first element's address, and what keeps it valid
@@ -42,9 +44,25 @@ def _read_numpy(array: Any) -> Reading:
     form = _form(array.dtype, array.shape, array.strides, "numpy", None, False, flags.writeable)
     if form is None or not flags.aligned:
         regular = array.astype(array.dtype.newbyteorder("="))
-        regular.flags.writeable = flags.writeable
+        in_bytes = View(0, (*array.shape, array.itemsize), (*array.strides, 1))
+        regular.flags.writeable = flags.writeable and not overlaps_itself(in_bytes)
         return _read_numpy(regular)
     return form, array.ctypes.data, array
+
+
+def place_in_file(array: Any) -> FilePlace | None:
+    """None unless the array is a view of a `numpy.memmap` that writes through to a file with a name."""
+    root = array
+    while isinstance(getattr(root, "base", None), np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.mode not in ("r+", "w+") or not root.filename:
+        return None
+    try:
+        status = os.stat(root.filename)
+    except OSError:
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return FilePlace((os.uname().nodename, status.st_dev, status.st_ino), offset)
 
 
 def _read_cupy(array: Any) -> Reading:

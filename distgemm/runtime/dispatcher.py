@@ -30,6 +30,7 @@ class Shelf:
         self.compiled: dict[object, Compiled] = {}
         self.latest: Compiled | None = None
         self.known: dict[Hashable, Known] = {}
+        self.closed = False
 
 
 class Dispatcher:
@@ -167,6 +168,8 @@ class Dispatcher:
     ) -> tuple[Task, Arguments, list[int], Compiled]:
         team = self.team
         try:
+            if shelf.closed:
+                raise ArgumentError("the plan is closed; make another")
             task = shelf.task
             if task is None:
                 assert keywords is not None
@@ -182,7 +185,8 @@ class Dispatcher:
             intent = "redistribute" if task.is_relayout else f"plan {shelf.serial}" if shelf.serial else "a product"
             key = (self._agree(arguments.request.digest, (intent, *map(complex, arguments.scalars)), None), intent)
 
-        compiled = shelf.compiled.pop(key, None) or self.planner.compile(arguments.request, task.is_relayout)
+        runs_now = not shelf.serial or shelf.task is not None
+        compiled = shelf.compiled.pop(key, None) or self.planner.compile(arguments.request, task.is_relayout, runs_now)
         shelf.latest = shelf.compiled[key] = compiled
         if len(shelf.compiled) > _PLANS_KEPT:
             del shelf.compiled[next(iter(shelf.compiled))]

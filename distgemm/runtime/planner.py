@@ -27,6 +27,7 @@ from distgemm.partition.program import Program
 from distgemm.partition.relayout import choose_chunk, lower_relayout
 from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
 from distgemm.partition.survey import kept_bytes, limit_beside, summed_first, survey
+from distgemm.runtime.arrays import allocate
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.guard import Guard, Surveyed
 from distgemm.runtime.protocols import Brief, Engine, Kernels, Transport
@@ -93,7 +94,7 @@ class Planner:
     sharers: int  # ranks that draw on this rank's memory
     memory_limit: int | None
 
-    def compile(self, request: Request, is_relayout: bool) -> Compiled:
+    def compile(self, request: Request, is_relayout: bool, runs_now: bool) -> Compiled:
         team, engine = self.team, self.engine
 
         def introduce() -> tuple[Call, int]:
@@ -101,6 +102,11 @@ class Planner:
 
         calls, available = zip(*team.share(introduce))
         job = (build_relayout if is_relayout else build_problem)(calls, self.machine.has_device)
+        sizes = [form.view.size * form.itemsize if form else 0 for form in job.result.new_arrays]
+        if runs_now and max(sizes) > min(available):
+            # Planning a product whose result cannot exist could take minutes.
+            own = job.result.new_arrays[team.rank]
+            team.share(lambda: bool(own and allocate(own, 0)), "allocation")
         site = Site(self.machine, self.nodes, self._limit(job.result, available))
         if isinstance(job, Relayout):
             return self._compile_relayout(job, site, request)

@@ -1,5 +1,6 @@
 """One rank's arguments as a `Call`. Everything here is local, and is looked up when it was seen before."""
 
+import cmath
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.model.call import OUT, ROLES, ArrayForm, Call, ScalarKinds, checked_settings
+from distgemm.model.call import OUT, ROLES, ArrayForm, Call, FilePlace, ScalarKinds, checked_layout, checked_settings
 from distgemm.model.descriptor import GemmDesc, describe
 from distgemm.model.layouts import Layout
 from distgemm.model.operations import BUFFER_ALIGNMENT
 from distgemm.model.overlap import share_memory
-from distgemm.runtime.arrays import READERS, is_foreign
+from distgemm.runtime.arrays import READERS, is_foreign, place_in_file
 from distgemm.runtime.protocols import Engine
 
 Forms = tuple[ArrayForm | None, ...]
@@ -42,6 +43,9 @@ class Task:
     """Checked keywords, and what has been worked out for the arrays seen with them."""
 
     def __init__(self, keywords: Keywords, keeps_offsets: bool = False) -> None:
+        if keywords.is_relayout:
+            checked_layout(keywords.a_layout, "src")
+            checked_layout(keywords.out_layout, "dst")
         self.settings = checked_settings(*keywords[:6])
         self.desc: GemmDesc | None = keywords.desc
         self.is_relayout = keywords.is_relayout
@@ -105,8 +109,8 @@ class _Shaped:
         low, high = spans.pop(OUT)
         return [(place, low - span[1], high - span[0]) for place, span in spans.items()]
 
-    def request(self, addresses: list[int], scalars: tuple[bool | None, ...]) -> Request:
-        key: list[Any] = [scalars]
+    def request(self, addresses: list[int], scalars: tuple[bool | None, ...], out_place: FilePlace | None) -> Request:
+        key: list[Any] = [(scalars, out_place)]
         for place, shift in self.on_device:
             address = (addresses[place] + shift) | BUFFER_ALIGNMENT
             key.append(address & -address)
@@ -129,14 +133,16 @@ class _Shaped:
                 c_is_out = True
             elif share_memory(out.view, out.itemsize, form.view, form.itemsize, distance):
                 overlapping.append(ROLES[place])
+        scalars, out_place = key[0]
         call = Call(
             self.settings,
             self.forms,
-            ScalarKinds(*key[0]),
+            ScalarKinds(*scalars),
             tuple(overlapping),
             c_is_out,
             self.pinned,
             self.stated_sizes,
+            out_place and out_place._replace(offset=out_place.offset + shifts[OUT]),
         )
         libraries = dict.fromkeys(form.library for form in self.forms if form and _is_on_device(form))
         kinds = tuple(dict.fromkeys("dlpack" if is_foreign(library) else library for library in libraries))
@@ -210,6 +216,14 @@ def as_scalar(value: Any, name: str) -> complex:
     return number if number.imag else number.real
 
 
+def _scaled(alpha: complex, factor: complex, name: str) -> complex:
+    product = alpha * factor
+    is_regular = alpha and factor and cmath.isfinite(alpha) and cmath.isfinite(factor)
+    if is_regular and not (product and cmath.isfinite(product)):
+        raise ArgumentError(f"alpha times {name} ({alpha} · {factor}) leaves float64's range; scale an operand instead")
+    return product
+
+
 def is_host_scalar(value: Any) -> bool:
     return isinstance(value, Number | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
 
@@ -237,7 +251,9 @@ def read_arguments(
         if place >= _FIRST_SCALE and is_host_scalar(array):
             factor, has_scales = as_scalar(array, ROLES[place]), True
             if not task.settings.options.reproducible:
-                alpha, gain = (alpha, factor) if ROLES[place] == "d_scale" else (alpha * factor, gain)
+                alpha, gain = (
+                    (alpha, factor) if ROLES[place] == "d_scale" else (_scaled(alpha, factor, ROLES[place]), gain)
+                )
                 continue
             array = np.array([factor + 0.0])  # so that it rounds as the same scale in a GPU's memory does
         try:
@@ -249,4 +265,5 @@ def read_arguments(
     stated = beta is not None
     beta = as_scalar(beta, "beta") if stated else 1
     kinds = alpha == 0, alpha == 1, beta == 0 if stated else None, gain == 1, has_scales
-    return Arguments(shaped.request(addresses, kinds), addresses, owners, (alpha, beta, gain), passed)
+    out_place = place_in_file(owners[OUT]) if ranks > 1 else None
+    return Arguments(shaped.request(addresses, kinds, out_place), addresses, owners, (alpha, beta, gain), passed)

@@ -28,6 +28,8 @@ EVERYWHERE = [
     ({"c": np.ones((4, 3))}, ArgumentError, r"c: it is \(4, 3\)"),
     ({"c": SQUARE * 1j}, ArgumentError, "c: it is complex128"),
     ({"alpha": 1j}, ArgumentError, "alpha is 1j"),
+    ({"alpha": 1e-200, "a_scale": 1e-200}, ArgumentError, "alpha times a_scale"),
+    ({"out": np.lib.stride_tricks.as_strided(np.zeros(4, ">f8"), (4, 4), (0, 8))}, ArgumentError, "out: "),
     ({"beta": 2}, ArgumentError, "no rank passed c"),
     ({"bias": np.ones(3)}, ArgumentError, "bias.*length n = 4"),
     ({"a_scale": np.ones(3)}, ArgumentError, "a_scale.*m = 4"),
@@ -141,3 +143,35 @@ def test_contexts_that_cannot_be_opened(world):
     ]:
         world.refuses(ArgumentError, pattern, dg.Context, **keywords if world.is_last else {})
     world.refuses(UnsupportedError, "needs the cuda back end", dg.Context, backend="cpu", transport="nccl")
+
+
+def test_ranks_may_map_one_file_but_not_the_same_part(world, tmp_path):
+    path = world.gather(str(tmp_path / "d.npy"))[0]
+    if world.rank == 0:
+        np.save(path, np.full((4, 4), 7.0))
+    world.gather(None)
+    d = np.load(path, mmap_mode="r+")
+    if world.size > 1:
+        world.refuses(ArgumentError, "rank 0, rank 1 map the same part", dg.matmul, SQUARE, SQUARE, d, out=d, split="k")
+    mine = np.array_split(d, world.size, axis=1)[world.rank]
+    dg.matmul(SQUARE, SQUARE, mine, out=mine, out_layout=Sharded("n"), split="k")
+    world.gather(None)
+    world.equal(d, 11)
+
+
+def test_a_result_beyond_any_memory_is_refused_before_planning(world):
+    a = np.broadcast_to(np.float16(1), (10**8, 8))
+    world.refuses(dg.MemoryLimitError, "no memory for a result", dg.matmul, a, a.T)
+
+
+def test_a_plan_that_one_rank_has_closed(world):
+    with dg.plan(SQUARE, SQUARE) as plan:
+        if world.is_last:
+            plan.close()
+        world.refuses(ArgumentError, "the plan is closed", plan, SQUARE, SQUARE)
+
+
+def test_redistribute_names_its_own_arguments(world):
+    world.refuses(ArgumentError, "dst is 0", dg.redistribute, SQUARE, Sharded(0), 0)
+    records = np.ones((2, 2), [("x", "f4")])
+    world.refuses(UnsupportedError, "cannot be moved", dg.redistribute, records, Sharded(0), dg.Replicated())
