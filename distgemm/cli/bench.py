@@ -7,10 +7,9 @@ from math import prod
 
 import numpy as np
 
-from distgemm.backends.cpu.engine import available_host_bytes
 from distgemm.backends.host import store
 from distgemm.cli import flags
-from distgemm.cli.job import headline, precision_of, run_product
+from distgemm.cli.job import headline, host_bytes_each, precision_of, run_product
 from distgemm.cli.report import Report, table
 from distgemm.cli.verify import Piece
 from distgemm.errors import MemoryLimitError
@@ -41,12 +40,6 @@ def random_inputs(
     shapes = {role: lengths(each.region(context.rank)) for role, each in distributions.items()}
 
     def draw() -> None:
-        need = sum(prod(shapes[role]) * type_.size for role, (_, type_) in arrays.items())
-        if need > available_host_bytes():
-            raise MemoryLimitError(
-                f"a rank's inputs take {format_bytes(need)}, but the host has {format_bytes(available_host_bytes())} "
-                "free; use smaller sizes, or layouts that divide the inputs"
-            )
         for role, (_, type_) in arrays.items():
             is_shared = distributions[role].holding is Holding.REPLICAS
             random = np.random.default_rng([zlib.crc32(role.encode()), 0 if is_shared else context.rank])
@@ -62,10 +55,25 @@ def random_inputs(
     return pieces
 
 
+def _check_room(context: Context, arrays: Mapping[str, tuple[Shape, ElementType]], settings: Settings) -> None:
+    """Inputs are drawn on the host, and the result is verified there."""
+    need = sum(
+        int(distribution_of(role, shape, settings, context.size).sizes.max()) * type_.size
+        for role, (shape, type_) in arrays.items()
+    )
+    if need > (room := host_bytes_each(context)):
+        raise MemoryLimitError(
+            f"a rank's inputs and result take {format_bytes(need)}, but its share of the host's free memory is "
+            f"{format_bytes(room)}; use smaller sizes, or layouts that divide them"
+        )
+
+
 def execute(options: argparse.Namespace) -> Report:
     with flags.open_context(options) as context:
         settings = flags.settings_of(options, context.size)
-        arrays = flags.generated_arrays(options, precision_of(options.dtype, options.dtype, settings).d)
+        result = precision_of(options.dtype, options.dtype, settings).d
+        arrays = flags.generated_arrays(options, result)
+        _check_room(context, {**arrays, "out": ((*arrays["a"][0][:-2], options.m, options.n), result)}, settings)
         scalars = {name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES)}
         inputs, on_device = random_inputs(context, arrays, settings), options.operands == "device"
         outcome = run_product(context, inputs, settings, scalars, on_device=on_device, repeats=options.repeats)

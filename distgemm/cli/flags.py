@@ -7,6 +7,7 @@ from math import isqrt
 from typing import IO, Any, NoReturn
 
 from distgemm.errors import ArgumentError, DistGemmError
+from distgemm.files.stored import checked_shape
 from distgemm.model.call import Settings, checked_settings
 from distgemm.model.elements import ElementType, element_type
 from distgemm.model.indices import Shape
@@ -177,6 +178,8 @@ def generated_arrays(options: argparse.Namespace, result: ElementType) -> dict[s
     """The global shape, as stored, and the type of each input that the size flags describe."""
     batch = () if options.batch is None else (options.batch,)
     m, n, k = options.m, options.n, options.k
+    for name, shape in (("A", (m, k)), ("B", (k, n)), ("the result", (m, n))):
+        checked_shape((*batch, *shape), options.dtype.size, name)
     arrays = {
         "a": ((*batch, *((m, k) if options.trans_a == "N" else (k, m))), options.type_a or options.dtype),
         "b": ((*batch, *((k, n) if options.trans_b == "N" else (n, k))), options.type_b or options.dtype),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.api import plan
+from distgemm.backends.cpu.engine import available_host_bytes
 from distgemm.backends.host import Array
 from distgemm.cli.verify import Piece, Verdict, verify
 from distgemm.model import elements as el
@@ -77,6 +78,13 @@ def precision_of(a: ElementType, b: ElementType, settings: Settings) -> Precisio
     return resolve_precision(
         a, b, None, options, partial_result=isinstance(settings.out_layout, Partial), needs_fractions=True
     )
+
+
+def host_bytes_each(context: Context) -> int:
+    """Collective. The free memory that a rank can count on, beside the others on its node."""
+    planner = context._dispatcher.planner
+    neighbours = int((planner.nodes == planner.nodes[context.rank]).sum())
+    return min(planner.team.share(lambda: available_host_bytes() // neighbours))
 
 
 def to_device(array: Array, device: int) -> Any:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from distgemm.api import Plan, plan, redistribute
-from distgemm.backends.cpu.engine import available_host_bytes
 from distgemm.backends.host import block_indices, store
 from distgemm.cli import flags
 from distgemm.cli.cuts import Footprint, Pace, axes_followed, economic_part, reproducible_part
 from distgemm.cli.inputs import Input
-from distgemm.cli.job import is_absent, keywords_of
+from distgemm.cli.job import host_bytes_each, is_absent, keywords_of
 from distgemm.cli.watch import Watch
 from distgemm.errors import MemoryLimitError
 from distgemm.files.output import reserve
@@ -92,8 +91,7 @@ class FileProduct:
 
         planner = context._dispatcher.planner
         self._planner, self._nodes = planner, len(set(planner.nodes.tolist()))
-        neighbours = int((planner.nodes == planner.nodes[context.rank]).sum())
-        self.host_bytes = min(watch.share(lambda: available_host_bytes() // neighbours, "planning"))
+        self.host_bytes = host_bytes_each(context)
         self._room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's share of a part
         self._plans: dict[Shape, Plan] = {}
         self._buffer = np.empty(0, np.uint8)

@@ -39,7 +39,7 @@ def parse_scalar(text: str) -> float | complex:
 
 
 def format_bytes(count: float) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+    for power, unit in ((5, "PiB"), (4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power:
             return f"{count / 1024**power:.4g} {unit}"
     return f"{count:.0f} B"

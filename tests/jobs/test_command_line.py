@@ -131,6 +131,10 @@ def test_bench(flags):
     assert set(report) >= KEYS and report["verified"] and report["seconds"] > 0
 
 
+def test_bench_refuses_a_result_that_cannot_fit():
+    assert "inputs and result take" in distgemm("bench", "--m", 10**7, "--n", 10**7, "--k", 1, status=1).stderr
+
+
 def test_info_measures_a_machine_that_plans_can_use(tmp_path):
     report = facts("info", "--save", tmp_path / "machine.json", ranks=2)
     assert report["ranks"] == len(report["placement"]) == 2 and report["unmeasured"] == ["network"]
