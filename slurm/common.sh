@@ -6,8 +6,7 @@
 
 HERE=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 source "$HERE/site.sh"
-set -e # but not yet -u, which `module` and `activate` scripts may trip over
-set_up_environment
+set_up_environment # before -u, which `module` and `activate` scripts may trip over
 set -uo pipefail
 export PYTHON
 

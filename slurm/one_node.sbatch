@@ -10,8 +10,9 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --time=00:30:00
 
+set -e
 # SLURM runs a copy of this file, so it has to be asked where the original lies.
 script=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o)
-source "${DISTGEMM_SLURM:-$(dirname "${script%%.sbatch*}")}/common.sh" || exit
+source "${DISTGEMM_SLURM:-$(dirname "${script%%.sbatch*}")}/common.sh"
 
 "${SRUN[@]}" "${DISTGEMM[@]}" "$@"

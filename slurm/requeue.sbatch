@@ -18,9 +18,10 @@ most_requeues=${MOST_REQUEUES:-20}
 is_warned=false
 trap is_warned=true USR1
 
+set -e
 # SLURM runs a copy of this file, so it has to be asked where the original lies.
 script=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o)
-source "${DISTGEMM_SLURM:-$(dirname "${script%%.sbatch*}")}/common.sh" || exit
+source "${DISTGEMM_SLURM:-$(dirname "${script%%.sbatch*}")}/common.sh"
 
 restarts=${SLURM_RESTART_COUNT:-0}
 if ! $is_warned; then

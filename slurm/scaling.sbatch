@@ -11,9 +11,10 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --time=01:00:00
 
+set -e
 # SLURM runs a copy of this file, so it has to be asked where the original lies.
 script=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o)
-source "${DISTGEMM_SLURM:-$(dirname "${script%%.sbatch*}")}/common.sh" || exit
+source "${DISTGEMM_SLURM:-$(dirname "${script%%.sbatch*}")}/common.sh"
 
 m=16384 n=16384 k=16384
 if [ $# -gt 0 ] && [[ $1 != -* ]]; then

@@ -97,6 +97,9 @@ def test_the_job_for_several_nodes_with_a_sites_settings(slurm, operands, tmp_pa
     assert "the site is set up" in log and re.search(r"rank 1 +node2", log) and "on 2 ranks" in log
     assert np.array_equal(np.load(tmp_path / "D.npy"), right)
 
+    (copy / "slurm" / "site.sh").write_text(site.replace("# module load cuda openmpi", "sh -c 'exit 9'"))
+    assert slurm.batch(*arguments, cwd=tmp_path, status=9) == ""
+
 
 @slow
 @any_mpi
