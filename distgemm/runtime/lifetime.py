@@ -82,6 +82,5 @@ def _let_the_others_exit(notices: Notices, reason: str) -> None:
         sys.stderr.flush()
         sys.stdout.flush()
     notices.tell_all(Notice(Kind.EXITING, 0, reason))
-    notices.listen_until(
-        lambda: all(each.kind in (*DEPARTURES, Kind.EXITING) for each in heard.values()), GRACE_SECONDS
-    )
+    done = *DEPARTURES, Kind.EXITING
+    notices.listen_until(lambda: all(each.kind in done for each in heard.values()), GRACE_SECONDS)

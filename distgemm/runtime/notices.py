@@ -50,7 +50,7 @@ class Notices:
     def listen(self) -> bool:
         """Whether there is news."""
         has_news = False
-        while self._receive.Test(self._status):
+        while self._comm and self._receive.Test(self._status):
             kind, steps = _HEADER.unpack_from(self._inbox)
             text = self._inbox[_HEADER.size : self._status.count].decode(errors="replace")
             self.heard[self._status.source], has_news = Notice(Kind(kind), steps, text), True
@@ -97,6 +97,7 @@ class Notices:
         else:
             # Made now, because the communicator is about to be freed.
             self._last_word = self._comm.Send_init(_packed(notice._replace(kind=Kind.GONE)), previous, self._tag)
+        self._comm = None
 
     def is_settled(self) -> bool:
         """After `leave`: whether MPI has done with this object."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm import errors
-from distgemm.errors import CommunicationError, DistGemmError, MemoryLimitError
+from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError
 from distgemm.model.operands import name_ranks
 from distgemm.runtime import lifetime
 from distgemm.runtime.notices import DEPARTURES, Kind, Notice, Notices
@@ -129,6 +129,8 @@ class Team:
         """The communicator, for one more step."""
         if self.failure:
             raise self.refusal()
+        if self.comm is None:
+            raise ArgumentError("the context is closed; open another")
         self._steps += 1
         return self.comm
 

@@ -64,9 +64,9 @@ def multiply():
     dispatcher = context._dispatcher
     TEAMS.append(dispatcher.team)
     if context.transport == "nccl":
-        from nccl.bindings import nccl
-
-        nccl.comm_init_rank_scalable = before("nccl", nccl.comm_init_rank_scalable)
+        # After the ranks have met over MPI, so the others are left inside NCCL's own start.
+        transport = dispatcher.planner.transport
+        transport._watched = before("nccl", transport._watched)
 
     # Large enough that messages wait for their receiver.
     a, b = (np.random.default_rng(seed).integers(-9, 10, (601, 601)).astype(float) for seed in (1, 2))
