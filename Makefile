@@ -1,7 +1,8 @@
 # make run         a verified product with each split, on RANKS ranks
 # make test        the tests; with a GPU, on the GPU
+# make test-long   faults, killed jobs, leaks and fuzzing at full length
 # make test-gpu    the GPU tests over NCCL and over MPI, in the environment that is active
-# make lint        ruff and mypy
+# make lint        ruff, mypy and shellcheck
 #
 # MPI=site uses the mpirun on the PATH in place of the MPICH wheel.
 # CUDA=12, 13 or none overrides the choice that suits the driver.
@@ -24,26 +25,31 @@ in_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 export OMPI_MCA_rmaps_base_oversubscribe ?= 1
 export PRTE_MCA_rmaps_default_mapping_policy ?= :oversubscribe
 
-.PHONY: run test test-gpu lint clean
+.PHONY: run test test-long test-gpu lint clean
 
 run: $(ready)
 	$(in_venv) mpirun -n $(RANKS) python -m distgemm
 
 test: $(ready)
-	$(in_venv) python -m pytest -q tests/unit tests/jobs
+	$(in_venv) python -m pytest -q tests/unit tests/jobs tests/native tests/cluster
 	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n python -m pytest -q --only-mpi tests/ranks || exit; done
+
+test-long: $(ready)
+	$(in_venv) python -m pytest -q tests/long
 
 test-gpu: export DISTGEMM_BACKEND = cuda
 test-gpu:
 	for transport in nccl mpi; do for n in $(TEST_RANKS); do \
 	  DISTGEMM_TRANSPORT=$$transport mpirun -n $$n $(PYTHON) -m pytest -q --only-mpi tests/ranks || exit; \
 	done; done
-	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q tests/jobs
+	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q tests/jobs tests/native
+	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q -m gpu tests/cluster tests/long
 
 lint: $(ready)
 	$(in_venv) ruff check .
 	$(in_venv) ruff format --check .
 	$(in_venv) mypy
+	$(in_venv) shellcheck -x -P SCRIPTDIR launch/*.sh slurm/*.sh slurm/*.sbatch slurm/submit .ci/*
 
 # A new choice of extras starts afresh, because a left-over MPICH wheel would shadow the site's MPI.
 $(ready): pyproject.toml
