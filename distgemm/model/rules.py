@@ -202,6 +202,6 @@ def _conjugates_a_vector_product_slowly(product: Multiply) -> bool:
 
 
 def _has_a_separate_vector_c(product: Multiply) -> bool:
-    """cuBLASLt 13.1 has faulted on a matrix-vector product with C apart from D. Adding a vector later costs little."""
+    """A precaution: cuBLASLt 13.1 faulted on such a product under racecheck. Adding a vector later costs little."""
     c = product.epilogue.c
     return c is not None and c.buffer != product.target.buffer and 1 in product.extents[-3:-1]
