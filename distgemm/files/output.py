@@ -89,6 +89,7 @@ class Output:
             record = records.load(self._record_path) if resume else None
             if record and record.published and not self._final.with_name(f"{self._prefix}{record.token}.part").exists():
                 if self._has_published(record):
+                    self._tidy_up()
                     return None
                 record = None
             self._record = self._adopt(record) if record else self._create()
@@ -188,9 +189,13 @@ class Output:
                 )
             self.save([], stamp(self._partial))
             _rename(self._partial, self._final)
-            # A job that has replaced an input must not run again if it is resumed, so its record stays.
-            if not self._is_input:
-                self._record_path.unlink(missing_ok=True)
+            self._tidy_up()
+
+    def _tidy_up(self) -> None:
+        """A job that has replaced an input must not run again if it is resumed, so its record stays."""
+        self._remove_scratch(f".distgemm.{self._key}.")
+        if not self._is_input:
+            self._record_path.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """The finished parts are wrong, so nothing may go on from them."""

@@ -183,6 +183,18 @@ def test_an_update_in_place_happens_once_wherever_the_job_ends(at_call, target):
     assert 8 < moment < 99
 
 
+def test_a_job_killed_just_after_the_rename_is_only_tidied_up(monkeypatch):
+    np.save("A", A.astype(">f8"))
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "_LOADED_BYTES", 0)
+        for name in ("_tidy_up", "close"):
+            patch.setattr(output.Output, name, lambda self: None)
+        run(JOB)
+    assert len(hidden_files(Path())) == 2
+    assert run(f"{JOB} --resume")["parts"] == 0 and hidden_files(Path()) == []
+    assert_array_equal(np.load("D.npy"), A @ B)
+
+
 def test_an_input_that_changes_during_the_job(at_call):
     at_call(Plain, "write", 2, lambda: os.utime("B.npy", (1, 1)))
     assert "B.npy has changed during the job" in run(JOB, 1)
