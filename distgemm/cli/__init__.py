@@ -14,7 +14,7 @@ from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, UnsupportedError
 from distgemm.runtime.launcher import is_first_rank
-from distgemm.runtime.lifetime import has_failed
+from distgemm.runtime.lifetime import deliver_output, has_failed
 
 _SECONDS_TO_AGREE = 5
 
@@ -56,8 +56,8 @@ def _output_as_notes() -> Iterator[None]:
 
 def _end_the_job(status: int) -> int:
     """This rank has failed alone, and the others would wait for it."""
-    sys.stderr.flush()
     if (world := _world()) and world.size > 1:
+        deliver_output()
         world.Abort(status)
     return status
 

@@ -1,8 +1,12 @@
 """The start and the end of MPI in this process: the two waits for other ranks that MPI gives no deadline."""
 
 import ctypes
+import fcntl
+import os
+import stat
 import subprocess
 import sys
+import termios
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -58,6 +62,17 @@ def has_failed() -> bool:
     return bool(_failed)
 
 
+def deliver_output() -> None:
+    """Comes before MPI_Abort, on which MPICH's launcher drops whatever it has not yet read from the rank's pipes."""
+    deadline = time.monotonic() + 2 * ANSWER_SECONDS
+    for stream in (sys.stderr, sys.stdout):
+        with suppress(AttributeError, OSError, ValueError):  # a stream that is missing or closed
+            stream.flush()
+            is_pipe = stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+            while is_pipe and any(fcntl.ioctl(stream, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
 def wind_down() -> None:
     """The last use of MPI, once every context is closed."""
     with _lock:
@@ -76,11 +91,10 @@ def _let_the_others_exit(notices: Notices, reason: str) -> None:
     """MPI_Abort kills the ranks that are still handling their error, so those that answer get time."""
     heard = notices.heard
     notices.listen_until(lambda: len(heard) == notices.size - 1)
-    with suppress(AttributeError, OSError, ValueError):  # streams that are missing or closed
-        if all(rank > notices.rank or each.kind in DEPARTURES for rank, each in heard.items()):
+    if all(rank > notices.rank or each.kind in DEPARTURES for rank, each in heard.items()):
+        with suppress(AttributeError, OSError, ValueError):
             sys.stderr.write(f"distgemm: ending the job, because {reason}\n")
-        sys.stderr.flush()
-        sys.stdout.flush()
+    deliver_output()
     notices.tell_all(Notice(Kind.EXITING, 0, reason))
     done = *DEPARTURES, Kind.EXITING
     notices.listen_until(lambda: all(each.kind in done for each in heard.values()), GRACE_SECONDS)

@@ -7,13 +7,12 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.failing_jobs import PATIENCE, marked_processes, wait_until, watched_job
+from support.failing_jobs import PATIENCE, processes_in, wait_until, watched_job
 from support.file_jobs import hidden_files, integers
 from support.jobs import facts
 
@@ -45,11 +44,6 @@ def share_saved(folder, output):
     return 0 if list(folder.glob(".*.part")) else -1
 
 
-def processes_of(job):
-    environment = Path(f"/proc/{job.pid}/environ").read_bytes().decode().split("\0")
-    return marked_processes(next(entry for entry in environment if entry.startswith("JOB_MARK=")))
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_a_job_killed_at_any_moment_resumes_to_the_right_result(tmp_path, seed):
     chance = random.Random(seed)
@@ -67,7 +61,7 @@ def test_a_job_killed_at_any_moment_resumes_to_the_right_result(tmp_path, seed):
         [sys.executable, "-m", "distgemm", *arguments, "--memory-limit", "256KiB"], tmp_path, ranks
     ) as job:
         wait_until(lambda: share_saved(tmp_path, output) >= 0 or job.poll() is not None, "the partial file")
-        victims = processes_of(job) if job.poll() is None else []
+        victims = processes_in(tmp_path)
         deadline = time.monotonic() + PATIENCE
         while share_saved(tmp_path, output) < threshold and job.poll() is None and time.monotonic() < deadline:
             time.sleep(0.001)

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,21 +17,20 @@ NEVER = 600
 UNNOTICED = ("sh", "-c", '"$@"; status=$?; [ $status != 137 ] || sleep 600; exit $status', "sh")
 
 
-def marked_processes(mark):
-    """Launchers put ranks in process groups of their own, but pass the environment on."""
+def processes_in(folder):
+    """Launchers put ranks in process groups of their own, but in the job's folder."""
     found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
+    for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if mark.encode() in path.read_bytes():
-                found.append(int(path.parent.name))
+            if (path / "cwd").readlink() == folder.resolve() and int(path.name) != os.getpid():
+                found.append(int(path.name))
     return found
 
 
 @contextmanager
 def watched_job(command, folder, ranks=3, environment=None):
-    """Yields the launcher. Afterwards it has `returncode`, and its output in `log`."""
-    mark, log = uuid.uuid4().hex, folder / "log"
-    environment = os.environ | {"JOB_MARK": mark} | (environment or {})
+    """Yields the launcher. Afterwards it has `returncode`, and its output in `log`. `folder` is the job's alone."""
+    log, environment = folder / "log", os.environ | (environment or {})
     with log.open("w") as file:
         arguments = ["mpirun", "-n", str(ranks), *map(str, command)]
         job = subprocess.Popen(
@@ -44,9 +42,9 @@ def watched_job(command, folder, ranks=3, environment=None):
             job.wait(PATIENCE)
         job.log = log.read_text()
         assert job.returncode is not None, f"the job hangs\n{job.log}"
-        wait_until(lambda: not marked_processes(mark), "the job's processes to end")
+        wait_until(lambda: not processes_in(folder), "the job's processes to end")
     finally:
-        for process in marked_processes(mark):
+        for process in processes_in(folder):
             with suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
         job.wait()
