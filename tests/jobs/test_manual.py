@@ -11,7 +11,9 @@ PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT /
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page]], ids=lambda page: page.name)
 def test_python_blocks(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
-    script = f"for block in {blocks!r}: exec(block, {{}})\nprint('ran')"
+    # Each rank gets a folder of its own, since some blocks write files.
+    own_folder = "import os, tempfile; os.chdir(tempfile.mkdtemp(dir=os.getcwd()))"
+    script = f"{own_folder}\nfor block in {blocks!r}: exec(block, {{}})\nprint('ran')"
     assert python("-c", script, ranks=2, cwd=tmp_path).stdout.count("ran") >= 2
 
 
