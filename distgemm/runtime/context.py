@@ -192,15 +192,24 @@ def _attribute_key() -> int:
 _world_context: list[Context] = []
 
 
+def _carried_by(comm: Any) -> Context | None:
+    """Runs on every call that names a communicator, so it skips the launcher's checks, which take microseconds."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    is_usable = mpi and isinstance(comm, mpi.Intracomm) and comm and mpi.Is_initialized() and not mpi.Is_finalized()
+    return comm.Get_attr(_attribute_key()) if is_usable else None
+
+
 def context_for(comm: Any, operand: Any = None) -> Context:
     """A new default context takes the GPU that holds `operand`, if one does."""
     if isinstance(comm, Context):
         return comm
     if comm is None and _world_context:
         return _world_context[0]
+    if known := _carried_by(comm):
+        return known
     _start_mpi()
     resolved = launcher.communicator(comm)
-    context: Context | None = resolved.Get_attr(_attribute_key()) if resolved else None
+    context = _carried_by(resolved)
     if context is None:
         context = Context(resolved, device=device_of(operand))
         if resolved:
@@ -216,12 +225,12 @@ def opened_context_for(comm: Any) -> Context | None:
         return comm
     if comm is None and (_world_context or "mpi4py.MPI" not in sys.modules):
         return next(iter(_world_context), None)
-    context: Context | None = launcher.communicator(comm).Get_attr(_attribute_key())
-    return context
+    return _carried_by(launcher.communicator(comm))
 
 
 def local_context(operand: Any) -> Context:
     """The default context of this rank alone."""
-    _start_mpi()
-    mpi = launcher.load_mpi()
+    if not (mpi := sys.modules.get("mpi4py.MPI")):
+        _start_mpi()
+        mpi = launcher.load_mpi()
     return context_for(mpi and mpi.COMM_SELF, operand)

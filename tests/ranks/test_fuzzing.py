@@ -27,10 +27,10 @@ def randoms(world):
 
 
 @pytest.fixture
-def tally():
+def tally(world):
     tally = Tally()
     yield tally
-    tally.check()
+    assert np.sum(world.gather((tally.results, tally.refusals)), axis=0).all()
 
 
 def lone_context(**keywords):

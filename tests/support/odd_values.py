@@ -62,6 +62,3 @@ class Tally:
             raise
         else:
             self.results += 1
-
-    def check(self):
-        assert min(self.results, self.refusals) > 0, vars(self)
