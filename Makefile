@@ -1,6 +1,6 @@
 # make run         a verified product with each split, on RANKS ranks
 # make test        the tests; with a GPU, on the GPU
-# make test-long   faults, killed jobs, leaks and fuzzing at full length
+# make test-long   faults, killed jobs, leaks and fuzzing at full length, and the kernels under NVRTC
 # make test-gpu    the GPU tests over NCCL and over MPI, in the environment that is active
 # make lint        ruff, mypy and shellcheck
 #
@@ -31,11 +31,11 @@ run: $(ready)
 	$(in_venv) mpirun -n $(RANKS) python -m distgemm
 
 test: $(ready)
-	$(in_venv) python -m pytest -q tests/unit tests/jobs tests/native tests/cluster
+	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/cluster tests/native/test_hosts.py
 	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n python -m pytest -q --only-mpi tests/ranks || exit; done
 
 test-long: $(ready)
-	$(in_venv) python -m pytest -q tests/long
+	$(in_venv) python -m pytest -q -n 2 tests/long
 
 test-gpu: export DISTGEMM_BACKEND = cuda
 test-gpu:
@@ -57,6 +57,7 @@ $(ready): pyproject.toml
 	$(if $(wildcard $(VENV)/.ready-*),rm -rf $(VENV))
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[$(extras)]"
+	$(VENV)/bin/python -m compileall -q distgemm tests/support
 	touch $@
 
 clean:

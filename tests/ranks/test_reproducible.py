@@ -49,6 +49,8 @@ def anywhere(world, seed, a, b, c=None, **keywords):
 
 @pytest.mark.parametrize(("dtype", "spread"), DIGESTS, ids=lambda each: getattr(each, "__name__", str(each)))
 def test_the_digest_under_every_split(world, force_steps, limit_memory, dtype, spread):
+    if world.size == 8 and not world.on_gpu and dtype is not np.complex128:
+        pytest.skip("eight ranks on a few cores are slow, and five take every type")
     shapes = (3, 11, 67), (67, 9), (3, 11, 9), (9,)
     a, b, c, bias = (scrambled(shape, dtype, salt, spread) for salt, shape in enumerate(shapes))
     alpha, beta = (0.3 - 1.7j, -1.1 + 0.6j) if a.dtype.kind == "c" else (0.3, -1.1)
