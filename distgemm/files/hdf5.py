@@ -153,8 +153,8 @@ def create_hdf5(array: Plain, name: str, old: Path | None) -> int:
     h5py = h5py_for(array.path)
     if old:
         shutil.copyfile(old, array.path)
-    type_ = _bfloat16(h5py) if array.dtype == BFLOAT16.dtype else array.dtype
-    if any(array.dtype == each.dtype for each in FP8):
+    type_ = _bfloat16(h5py) if array.dtype.name == BFLOAT16.name else array.dtype
+    if any(array.dtype.name == each.name for each in FP8):
         type_ = np.dtype("V1")
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)

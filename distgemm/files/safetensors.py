@@ -7,25 +7,25 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.stored import Plain, checked_shape, chosen_name, reading
+from distgemm.model.elements import numpy_dtype
 
 _MOST_HEADER_BYTES = 100_000_000  # as in the library
 _ALIGNMENT = 64
 _METADATA = "__metadata__"
 _COPY_BYTES = 1 << 22
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    **{f"{kind.upper()}{bits}": np.dtype(f"{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
-    "C64": np.dtype(np.complex64),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 
 
@@ -63,10 +63,9 @@ def open_safetensors(path: Path, name: str | None) -> Plain:
     entries, _, start = _header(path)
     name = chosen_name(path, name, list(entries))
     entry, label = entries[name], f"{path}:{name}"
-    dtype = _DTYPES.get(str(entry["dtype"]))
-    if dtype is None:
+    if str(entry["dtype"]) not in _DTYPES:
         raise UnsupportedError(f"{label} has the type {entry['dtype']!r:.40}; those read are {', '.join(_DTYPES)}")
-    first, last = entry["data_offsets"]
+    dtype, (first, last) = numpy_dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
     array = Plain(path, checked_shape(entry["shape"], dtype.itemsize, label), dtype, start + first)
     if array.end != start + last:
         raise ArgumentError(
@@ -77,7 +76,7 @@ def open_safetensors(path: Path, name: str | None) -> Plain:
 
 def type_code(dtype: np.dtype[Any]) -> str:
     for code, known in _DTYPES.items():
-        if known == dtype:
+        if known == dtype.name:
             return code
     raise UnsupportedError(f"safetensors has no type for {dtype}; write .npy or .h5, or set --type-d complex64")
 
@@ -90,7 +89,7 @@ def create_safetensors(array: Plain, name: str, old: Path | None) -> int:
     entries[name] = {"dtype": type_code(array.dtype), "shape": array.shape, "data_offsets": (0, array.end)}
     end = 0
     # Tensors may have no gaps between them, so they are aligned by putting the widest types first.
-    for each in sorted(entries, key=lambda each: -_DTYPES.get(str(entries[each]["dtype"]), np.dtype("u1")).itemsize):
+    for each in sorted(entries, key=lambda each: -numpy_dtype(_DTYPES.get(str(entries[each]["dtype"]), "u1")).itemsize):
         first, last = entries[each]["data_offsets"]
         header[each] = {**entries[each], "data_offsets": (end, end := end + last - first)}
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from distgemm.errors import UnsupportedError
@@ -16,7 +15,6 @@ class ElementType:
     """One instance exists for each type, so types compare by identity."""
 
     name: str
-    dtype: np.dtype[Any]
     size: int
     digits: int  # bits of significand, or of magnitude for an integer
     largest: float
@@ -26,6 +24,10 @@ class ElementType:
 
     def __repr__(self) -> str:
         return self.name
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.name)
 
     @property
     def roundoff(self) -> float:
@@ -50,23 +52,28 @@ class ElementType:
         )
 
 
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """ml_dtypes can take longer to import than all the rest, so only a job that has its types pays for it."""
+    if name.startswith(("int4", "float8", "bfloat16")):
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the names)
+    return np.dtype(name)
+
+
 def _floating(scalar: Any) -> ElementType:
-    dtype, info = np.dtype(scalar), ml_dtypes.finfo(scalar)
+    dtype, info = np.dtype(scalar), np.finfo(scalar)
     limits = float(info.max), float(info.smallest_subnormal)
-    return ElementType(dtype.name, dtype, dtype.itemsize, int(info.nmant) + 1, *limits, dtype.kind == "c")
+    return ElementType(dtype.name, dtype.itemsize, int(info.nmant) + 1, *limits, dtype.kind == "c")
 
 
-def _integer(scalar: Any, bits: int) -> ElementType:
-    dtype = np.dtype(scalar)
-    return ElementType(dtype.name, dtype, dtype.itemsize, bits - 1, 2 ** (bits - 1) - 1, 1, is_integer=True)
+def _integer(bits: int) -> ElementType:
+    return ElementType(f"int{bits}", -(-bits // 8), bits - 1, 2 ** (bits - 1) - 1, 1, is_integer=True)
 
 
-INT4 = _integer(ml_dtypes.int4, 4)
-INT8 = _integer(np.int8, 8)
-INT32 = _integer(np.int32, 32)
-E4M3 = _floating(ml_dtypes.float8_e4m3fn)
-E5M2 = _floating(ml_dtypes.float8_e5m2)
-BFLOAT16 = _floating(ml_dtypes.bfloat16)
+INT4, INT8, INT32 = map(_integer, (4, 8, 32))
+E4M3 = ElementType("float8_e4m3fn", 1, 4, 448.0, 2.0**-9)
+E5M2 = ElementType("float8_e5m2", 1, 3, 57344.0, 2.0**-16)
+BFLOAT16 = ElementType("bfloat16", 2, 8, 2.0**128 - 2.0**120, 2.0**-133)
 FLOAT16 = _floating(np.float16)
 FLOAT32 = _floating(np.float32)
 FLOAT64 = _floating(np.float64)
@@ -122,4 +129,4 @@ def opaque_type(dtype: np.dtype[Any]) -> ElementType:
     """A type that can be moved but not converted or added."""
     if dtype.kind not in "biufc" or dtype.itemsize > 16:
         raise UnsupportedError(f"arrays of {dtype} cannot be moved; use a numeric type of at most 16 bytes")
-    return ElementType(dtype.name, dtype, dtype.itemsize, 0, 0, 0)
+    return ElementType(dtype.name, dtype.itemsize, 0, 0, 0)

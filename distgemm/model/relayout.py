@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -50,8 +51,7 @@ def build_relayout(calls: Sequence[Call], has_device: bool) -> Relayout:
                 raise UnsupportedError(
                     f"addends of {name} cannot be summed; use float64, int32 or a narrower type"
                 ) from None
-            # A structured type's name does not parse, and any such type is refused alike.
-            type_ = opaque_type(np.dtype(str(name) if str(name).isidentifier() else "V"))
+            type_ = opaque_type(_moved_dtype(str(name)))
     source = Operand("a", distribution, local_refs("a", forms, type_, has_device), type_, type_)
 
     with about("dst"):
@@ -60,3 +60,10 @@ def build_relayout(calls: Sequence[Call], has_device: bool) -> Relayout:
         if isinstance(old, Sharded) and isinstance(new, Sharded) and old.axis == new.axis and not new.sizes:
             targets = [Sharded(new.axis, distribution.lengths[int(new.axis)].tolist())] * len(calls)
         return Relayout(source, place_result(calls, targets, distribution.shape, type_, has_device))
+
+
+def _moved_dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:  # a structured type, or one that only another library knows
+        raise UnsupportedError(f"arrays of {name} cannot be moved; use a numeric type of at most 16 bytes") from None

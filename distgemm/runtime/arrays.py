@@ -13,7 +13,7 @@ import numpy as np
 from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
 from distgemm.model.call import ArrayForm, FilePlace
 from distgemm.model.descriptor import C_LIBRARY
-from distgemm.model.elements import FP8, INT4, element_type
+from distgemm.model.elements import FP8, INT4, element_type, numpy_dtype
 from distgemm.model.indices import Shape
 from distgemm.model.operations import BUFFER_ALIGNMENT
 from distgemm.model.overlap import overlaps_itself
@@ -220,7 +220,7 @@ def allocate(form: ArrayForm, stream: int) -> tuple[Any, int]:
         if form.library == "torch":
             return _allocate_torch(form, stream)
         if form.device is None:
-            array: Any = np.empty(shape, form.dtype)
+            array: Any = np.empty(shape, numpy_dtype(form.dtype))
             return array, array.ctypes.data
         import cupy
 
@@ -252,7 +252,7 @@ def _cupy_stream(handle: int) -> Any:
 @lru_cache
 def _cupy_dtype(name: str) -> np.dtype[Any]:
     """CuPy has no fp8 or int4 arrays, so it gets their bits."""
-    return np.dtype(np.uint8 if name in (type_.name for type_ in (*FP8, INT4)) else name)
+    return numpy_dtype("uint8" if name in (type_.name for type_ in (*FP8, INT4)) else name)
 
 
 def _allocate_torch(form: ArrayForm, stream: int) -> tuple[Any, int]:

@@ -5,6 +5,7 @@ import json
 from dataclasses import FrozenInstanceError, asdict
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -205,3 +206,10 @@ def test_an_fp8_file_as_numpy_writes_it(tmp_path):
     values = np.arange(4).astype(el.E5M2.dtype)
     np.save(tmp_path / "a.npy", values)
     assert open_npy(tmp_path / "a.npy").map().tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("type_", [el.E4M3, el.E5M2, el.BFLOAT16], ids=str)
+def test_the_narrow_types_limits_are_those_of_ml_dtypes(type_):
+    info = ml_dtypes.finfo(type_.dtype)
+    known = type_.dtype.itemsize, info.nmant + 1, float(info.max), float(info.smallest_subnormal)
+    assert (type_.size, type_.digits, type_.largest, type_.smallest) == known

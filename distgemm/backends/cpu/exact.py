@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from distgemm.backends.host import Array, array_maker, block_indices, components
-from distgemm.model import elements as el
 from distgemm.model.exact import HALF_BITS, LIMB_BITS, NONFINITE_MARK, Code, Exactness, Part, Pass
 from distgemm.model.guard import LOG_SHIFT, LOWEST_BIT_BIAS, MAXIMA, Guide
 from distgemm.model.operations import Emulating, Encode, Rebuild, Ref, Rounding, Tally
@@ -31,7 +30,7 @@ def _arrays(*refs: Ref) -> Callable[[Frame], list[Array]]:
 
 
 def _widened(values: Array) -> list[Array]:
-    if values.dtype in (el.INT4.dtype, el.E4M3.dtype, el.E5M2.dtype):
+    if values.itemsize == 1:
         values = values.astype(np.float32)
     return [part.astype(np.float64, order="C") for part in components(values)]
 

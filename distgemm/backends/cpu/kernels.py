@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from distgemm.backends.cpu.exact import bind_emulating
@@ -175,4 +174,4 @@ def _rounded(values: Array, mode: ComputeType) -> Array:
         bits = np.ascontiguousarray(values).view(np.uint32)
         rounded = ((bits + 0x1000) & 0xFFFFE000).view(np.float32)
         return np.where(np.isfinite(values), rounded, values)
-    return values.astype(np.float16 if mode is ComputeType.COMPUTE_32F_FAST_16F else ml_dtypes.bfloat16)
+    return values.astype(np.float16 if mode is ComputeType.COMPUTE_32F_FAST_16F else el.BFLOAT16.dtype)
