@@ -133,7 +133,10 @@ def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -
     if getattr(options, role) is None:
         raise ArgumentError(f"--{role}-shape, -dtype, -order and -offset describe a file, but there is no --{role}")
     if shape is None or dtype is None:
-        raise ArgumentError(f"a raw file needs both --{role}-shape and --{role}-dtype")
+        raise ArgumentError(
+            f"a raw file needs both --{role}-shape and --{role}-dtype; other formats take neither, nor --{role}-order "
+            f"or --{role}-offset"
+        )
     return Raw(shape, dtype, order == "col", offset)
 
 

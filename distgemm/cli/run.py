@@ -103,7 +103,10 @@ class _Job:
         opened = watch.on_first_rank(self._open_output, "creating the output")
         resumed, seconds, verdict = 1.0, 0.0, None
         if opened is None:
-            watch.note(f"an earlier run has finished {options.output}; without --resume it is computed again")
+            unchecked = ", and --verify cannot check it now that it has replaced an input" * options.verify
+            watch.note(
+                f"an earlier run has finished {options.output}{unchecked}; without --resume it is computed again"
+            )
         else:
             result, self.unfinished, prefix = opened
             if (resumed := self.finished) and prod(product.shape):
@@ -124,7 +127,7 @@ class _Job:
         tflops = product.problem.flops * (1 - resumed) / seconds / 1e12 if seconds else 0.0
         outcome = Outcome(product.stats, product.problem.extents, seconds, tflops, verdict)
         rows = [*outcome.columns().items(), ("parts", f"{self.parts} of shape {product.part}")]
-        rows.append(("wrote", f"{options.output}: {product.type} of shape {product.shape}"))
+        rows.append(("wrote" if opened else "kept", f"{options.output}: {product.type} of shape {product.shape}"))
         facts = outcome.facts(self.context) | {"parts": self.parts, "resumed": resumed * bool(prod(product.shape))}
         return Report(facts, f"{headline(self.context, outcome, self.inputs['a'].type)}\n{table(rows)}")
 

@@ -53,6 +53,8 @@ def parse_address(text: str) -> Address:
             address = Address(Path(os.path.expanduser(text[: colon.start()])), text[colon.end() :] or None)
             if os.path.isfile(address.path) or (address.format and not os.path.isdir(address.path)):
                 return address
+    if text.endswith("/") and not os.path.isdir(text):  # Path would drop the slash, and name a file
+        raise ArgumentError(f"{text!r} is not the name of a file; leave out the last slash")
     return Address(Path(os.path.expanduser(text)), None)
 
 
