@@ -81,16 +81,33 @@ def _as_complex(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     return np.dtype(f"{part.byteorder}c{dtype.itemsize}")
 
 
-def _other_files(dataset: Any, label: str) -> list[Path]:
+def _other_files(h5py: Any, dataset: Any, label: str, seen: set[tuple[Path, str]]) -> set[Path]:
     """Where a virtual or external dataset's elements lie. For a missing source HDF5 would make up values."""
-    own, found = Path(dataset.file.filename), []
-    for name in {source.file_name for source in dataset.virtual_sources()} - {"."} if dataset.is_virtual else ():
-        found.append(next((path for path in (own.parent / name, Path(name)) if path.is_file()), own.parent / name))
-    found += [Path(name) for name, _, _ in dataset.external or ()]
-    for path in found:
+    own, found, unplaced = Path(dataset.file.filename), set(), dataset.size * dataset.id.get_type().get_size()
+
+    def note(path: Path) -> Path:
         if not path.is_file():
             raise ArgumentError(f"{label} takes elements from {path}, which is missing")
-    return sorted(found)
+        found.add(path)
+        return path
+
+    for name, offset, size in dataset.external or ():
+        needed = min(size, unplaced)
+        if note(Path(name)).stat().st_size < offset + needed and needed:
+            raise ArgumentError(
+                f"{label} takes {needed} bytes from {name} at offset {offset}, but that file is shorter"
+            )
+        unplaced -= needed
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        places = [own] if source.file_name == "." else [own.parent / source.file_name, Path(source.file_name)]
+        path = note(next(filter(Path.is_file, places), places[0]))
+        if (key := (path.resolve(), source.dset_name)) not in seen:
+            seen.add(key)
+            with h5py.File(path, "r") as file:
+                if not isinstance(inner := file.get(source.dset_name), h5py.Dataset):
+                    raise ArgumentError(f"{label} takes elements from {path}:{source.dset_name}, which is missing")
+                found |= _other_files(h5py, inner, label, seen)
+    return found
 
 
 def _block_shape(shape: Shape, chunk: Shape) -> Shape:
@@ -117,7 +134,10 @@ def open_hdf5(path: Path, name: str | None) -> Stored:
         if is_as_numpy_has_it and is_contiguous and dataset.id.get_storage_size() == prod(shape) * dtype.itemsize > 0:
             return check_whole(Plain(holder, shape, dtype, dataset.id.get_offset()), holder.stat().st_size, label)
         chunk = dataset.chunks or (1,) * len(shape)
-        paths, block = (holder, *_other_files(dataset, label)), _block_shape(shape, chunk)
+        paths, block = (
+            (holder, *sorted(_other_files(h5py, dataset, label, set()) - {holder})),
+            _block_shape(shape, chunk),
+        )
 
     def decode(rank: int, ranks: int) -> Iterator[Block]:
         expected = "readable (damaged, or compressed by a filter that needs hdf5plugin)"

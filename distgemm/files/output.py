@@ -91,6 +91,11 @@ class Output:
                 if self._has_published(record):
                     self._tidy_up()
                     return None
+                if self._is_input and record.options == self._options and record.published == stamp(self._final):
+                    raise ArgumentError(
+                        f"an earlier run has already updated {self._target.address}, and another input has changed "
+                        "since; leave --resume out to apply the update again"
+                    )
                 record = None
             self._record = self._adopt(record) if record else self._create()
         return replace(self._result, path=self._partial, offset=self._record.offset), self._record.unfinished

@@ -142,3 +142,13 @@ def test_info_measures_a_machine_that_plans_can_use(tmp_path):
     sizes = "--m", 99, "--n", 99, "--k", 99, "--machine", tmp_path / "machine.json"
     assert facts("plan", "--ranks", 4, *sizes)["machine"] == report["machine"]["name"]
     assert facts("bench", *sizes)["verified"]
+
+
+def test_resuming_does_not_repeat_an_update_after_an_input_was_touched(tmp_path):
+    for name in "AC":
+        np.save(tmp_path / name, np.eye(2))
+    command = ["run", "A.npy", "A.npy", "--c", "C.npy", "-o", "C.npy", "--resume"]
+    distgemm(*command, cwd=tmp_path)
+    np.save(tmp_path / "A", np.eye(2))
+    assert "already updated" in distgemm(*command, cwd=tmp_path, status=2).stderr
+    np.testing.assert_array_equal(np.load(tmp_path / "C.npy"), 2 * np.eye(2))

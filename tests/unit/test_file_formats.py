@@ -166,7 +166,19 @@ def test_odd_hdf5_datasets(any_size):
     refuses("x.h5", "misaligned, nothing, odd, pad")
     refuses("x.h5:text", "does not multiply")
     refuses("x.h5:nothing", "shape")
+    with h5py.File("y.h5", "w") as file:
+        for name, source in {"nested": ("x.h5", "virtual"), "lacking": ("far.h5", "b")}.items():
+            layout = h5py.VirtualLayout(A.shape, "f8")
+            layout[:] = h5py.VirtualSource(*source, A.shape)
+            file.create_virtual_dataset(name, layout)
+        file.create_dataset("external", A.shape, "f8", external="outside.bin")[...] = A
+    reads_as("y.h5:nested", A)
+    reads_as("y.h5:external", A)
+    refuses("y.h5:lacking", "far.h5:b, which is missing")
+    os.truncate("outside.bin", 8)
+    refuses("y.h5:external", "that file is shorter")
     os.remove("far.h5")
+    refuses("y.h5:nested", "far.h5, which is missing")
     refuses("x.h5:virtual", "far.h5, which is missing")
 
 
