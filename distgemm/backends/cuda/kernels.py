@@ -12,7 +12,8 @@ from distgemm.backends.host import clearer
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType
 from distgemm.model.operations import Copy, Emulating, Local, Multiply, Queue
-from distgemm.model.options import ComputeType, GemmAlgo
+from distgemm.model.options import GemmAlgo
+from distgemm.model.precision import asks_for_exact_sums
 from distgemm.model.rules import CublasRules, Packing, Rules, batch_strides
 from distgemm.runtime.protocols import Brief, Launch
 
@@ -93,8 +94,7 @@ class CudaKernels:
             return launch
         if isinstance(operation, Emulating):
             return bind_emulating(operation, queue, self._card)
-        options = self._brief.options
-        is_ieee = options.reproducible or options.compute_type is ComputeType.EMULATED
+        is_ieee = asks_for_exact_sums(self._brief.options)
         if isinstance(operation, Copy):
             if operation.source.on_host or operation.target.on_host:
                 return self._link.bind(operation, queue)
