@@ -149,6 +149,7 @@ def _of_the_software(setup: Setup, wish: Wish, has_other_nodes: bool) -> Iterato
     harms = {("CUDA_LAUNCH_BLOCKING", "1"): "transfers cannot overlap products"}
     if wish.transport != "mpi":
         harms["NCCL_P2P_DISABLE", "1"] = "NCCL does not use NVLink"
+        harms["NCCL_COMM_BLOCKING", "1"] = "NCCL waits for an absent rank with no deadline"
         if has_other_nodes:
             harms["NCCL_IB_DISABLE", "1"] = "NCCL does not use InfiniBand"
             harms["NCCL_SOCKET_IFNAME", "lo"] = "NCCL cannot reach other nodes"

@@ -4,6 +4,7 @@ import pytest
 from support.failing_jobs import NEVER, UNNOTICED, check_the_others_are_told, run_with_fault
 
 NCCL = {"DISTGEMM_BACKEND": "cuda", "DISTGEMM_TRANSPORT": "nccl"}
+GRACE = 10  # seconds to ask who is alive and to abort, on a busy machine
 
 
 def test_an_error_in_mid_call_is_named_without_waiting_for_the_timeout(tmp_path):
@@ -18,6 +19,19 @@ def test_a_rank_that_exits_early_is_named_without_waiting_for_the_timeout(tmp_pa
 
 def test_a_stopped_rank_is_named_at_the_timeout(tmp_path):
     check_the_others_are_told(tmp_path, "stopped", "multiply", 1, r"waited 1 s .* in \w+.*, and rank 1 did not answer")
+
+
+@pytest.mark.parametrize(
+    ("transport", "timeout"),
+    [("mpi", 2), pytest.param("nccl", 10, marks=pytest.mark.gpu)],
+    ids=["over-mpi", "over-nccl"],
+)
+def test_a_rank_stopped_inside_a_product_on_a_grid(tmp_path, transport, timeout):
+    """Over NCCL each rank has several communicators to abort, and a kernel that is stuck on one of them."""
+    pattern, environment = f"waited {timeout} s .* rank 1 did not answer", {"DISTGEMM_TRANSPORT": transport}
+    check_the_others_are_told(tmp_path, "stopped", "multiply", timeout, pattern, ranks=4, environment=environment)
+    for rank in (0, 2, 3):
+        assert float((tmp_path / f"{rank}.seconds").read_text()) < timeout + GRACE
 
 
 @pytest.mark.gpu

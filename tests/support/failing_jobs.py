@@ -57,16 +57,16 @@ def wait_until(condition, what):
         time.sleep(0.05)
 
 
-def run_with_fault(folder, fault, moment, timeout, *, wrapper=(), environment=None):
+def run_with_fault(folder, fault, moment, timeout, *, ranks=3, wrapper=(), environment=None):
     """How the calls ended on each rank that got to say so, and the job's output."""
-    with watched_job([*wrapper, sys.executable, PROGRAM, fault, moment, timeout], folder, 3, environment) as job:
+    with watched_job([*wrapper, sys.executable, PROGRAM, fault, moment, timeout], folder, ranks, environment) as job:
         pass
     assert job.returncode != 0, job.log
     return {int(path.stem): json.loads(path.read_text()) for path in folder.glob("*.json")}, job.log
 
 
-def check_the_others_are_told(folder, fault, moment, timeout, pattern, **keywords):
-    outcomes, log = run_with_fault(folder, fault, moment, timeout, **keywords)
-    for rank in (0, 2):
+def check_the_others_are_told(folder, fault, moment, timeout, pattern, ranks=3, **keywords):
+    outcomes, log = run_with_fault(folder, fault, moment, timeout, ranks=ranks, **keywords)
+    for rank in (0, *range(2, ranks)):
         assert re.match(f"CommunicationError: .*{pattern}", outcomes.get(rank, "")), (outcomes, log)
     return outcomes.get(1), log

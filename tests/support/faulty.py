@@ -1,6 +1,7 @@
 """A user's program in which rank 1 meets a fault: `python faulty.py FAULT MOMENT TIMEOUT`.
 
-Each rank writes how its calls ended to RANK.json. None lets the error end it, so a status other than 0 is distgemm's.
+Each rank writes how its calls ended to RANK.json, and how long the last ones took to RANK.seconds. None lets the error
+end it, so a status other than 0 is distgemm's. Four ranks form a 2 x 2 grid, and any other number splits k.
 """
 
 import json
@@ -66,14 +67,22 @@ def multiply():
     if context.transport == "nccl":
         # After the ranks have met over MPI, so the others are left inside NCCL's own start.
         transport = dispatcher.planner.transport
-        transport._watched = before("nccl", transport._watched)
+        transport._start = before("nccl", transport._start)
 
     # Large enough that messages wait for their receiver.
     a, b = (np.random.default_rng(seed).integers(-9, 10, (601, 601)).astype(float) for seed in (1, 2))
     out, expected = np.full_like(a, np.nan), a @ b
     if MOMENT in ("planning", "nccl"):
         dispatcher.team.timeout = float(TIMEOUT)
-    plan = dg.plan(a, b, out=out, split="k", comm=context)
+    if context.size == 4:
+        cyclic = dg.BlockCyclic(grid=(2, 2), block=(64, 64))
+        a, b = (dg.redistribute(each, dg.Replicated(), cyclic, comm=context) for each in (a, b))
+        keywords = {"a_layout": cyclic, "b_layout": cyclic, "out_layout": dg.Replicated(), "split": {"m": 2, "n": 2}}
+    else:
+        keywords = {"split": "k"}
+    plan = dg.plan(a, b, out=out, comm=context, **keywords)
+    if context.size == 4 and context.transport == "nccl":
+        assert len(transport._communicators) >= 3  # the row, the column, and all
     if MOMENT != "first-multiply":
         assert (plan(a, b, out=out) == expected).all()
     dispatcher.team.timeout = float(TIMEOUT)
@@ -82,11 +91,13 @@ def multiply():
     executor.launches[place] = before(MOMENT if "multiply" in MOMENT else "", executor.launches[place])
     dispatcher.engine.end = before("end", dispatcher.engine.end)
     at("call")
+    start = time.monotonic()
     try:
         for _ in range(2):
             out[:] = np.nan
             assert (plan(a, b, out=out) == expected).all()
     except dg.CommunicationError as error:
+        Path(f"{RANK}.seconds").write_text(str(time.monotonic() - start))
         try:
             plan(a, b, out=out)
         except dg.CommunicationError as refusal:

@@ -1,16 +1,18 @@
-"""Transfers between device buffers over NCCL."""
+"""Transfers between device buffers over NCCL.
+
+The communicators are non-blocking: NCCL waits for other ranks on a thread of its own, and the caller's thread polls
+under the deadline. So no thread of ours is ever inside NCCL when a communicator has to be aborted.
+"""
 
 import os
+import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
-from cupy.cuda import runtime
 from nccl.bindings import nccl
 
 from distgemm.backends.transport.groups import GroupUse
-from distgemm.backends.transport.watchdog import watched
 from distgemm.model import elements as el
 from distgemm.model.operations import Collective, Exchange, Queue, Ref, Transfer
 from distgemm.runtime.protocols import Frame, Launch, Watch
@@ -24,7 +26,10 @@ _SUMMED_AS = {
     el.INT32: nccl.DataType.Int32,
 }
 _BYTES, _SUM = nccl.DataType.Uint8, nccl.RedOp.Sum
+_IN_PROGRESS = int(nccl.Result.InProgress)
 _ID_TAG = 1
+_BUSY_POLLING_SECONDS = 0.005
+_START = "the start of NCCL"
 
 
 class NcclTransport:
@@ -52,13 +57,16 @@ class NcclTransport:
         surplus = self._use.surplus(self._communicators)
 
         def join_all() -> None:
-            for members in surplus:
-                self._watched(partial(nccl.comm_destroy, self._communicators.pop(members)), "the start of NCCL")
-            # Every rank joins its groups in the same order, so none waits for a rank that is waiting for it.
-            for members in sorted(groups - set(self._communicators)):
-                self._join(members)
+            try:
+                for members in surplus:
+                    self._free(members)
+                # Every rank joins its groups in the same order, so none waits for a rank that is waiting for it.
+                for members in sorted(groups - set(self._communicators)):
+                    self._join(members)
+            except nccl.NCCLError as error:
+                raise self._failure(_START, error) from None
 
-        self._team.share(join_all, "the start of NCCL")
+        self._team.share(join_all, _START)
 
     def _join(self, members: tuple[int, ...]) -> None:
         team = self._team
@@ -68,52 +76,57 @@ class NcclTransport:
             requests = [team.comm.Isend(identifier, member, _ID_TAG) for member in members[1:]]
         else:
             requests = [team.comm.Irecv(identifier, members[0], _ID_TAG)]
-        team.wait(requests, "the start of NCCL")
-        place = members.index(team.rank)
-        start = partial(nccl.comm_init_rank_scalable, len(members), place, 1, bytearray(identifier), 0)
-        self._communicators[members] = self._watched(start, "the start of NCCL")
+        team.wait(requests, _START)
+        self._communicators[members] = self._start(len(members), members.index(team.rank), bytearray(identifier))
+        self._wait_for(self._communicators[members], _START)
 
-    def _watched(self, call: Callable[[], Any], phase: str) -> Any:
-        """For the calls in which NCCL waits on the host for other ranks. Its binding frees the interpreter lock."""
-        device = runtime.getDevice()
+    def _start(self, size: int, place: int, identifier: bytearray) -> Any:
+        """A communicator that is not ready yet, but can be aborted."""
+        config = nccl.Config()
+        config.blocking = 0
+        return nccl.comm_init_rank_scalable(size, place, 1, identifier, config.ptr)
 
-        def on_device() -> Any:
-            runtime.setDevice(device)
-            return call()
+    def _free(self, members: tuple[int, ...]) -> None:
+        """Destroying blocks, so the part of it that waits for other ranks comes first."""
+        nccl.comm_finalize(self._communicators[members])
+        self._wait_for(self._communicators[members], _START)
+        nccl.comm_destroy(self._communicators.pop(members))
 
-        try:
-            return watched(on_device, lambda waited: self._team.watch(waited, phase))
-        except nccl.NCCLError as error:
-            raise self._failure(phase, error) from None
+    def _wait_for(self, communicator: Any, phase: str) -> None:
+        """Waits until NCCL has done the host's part of the latest call. A transfer is then on its stream."""
+        start = time.monotonic()
+        while (status := nccl.comm_get_async_error(communicator)) == _IN_PROGRESS:
+            if (waited := time.monotonic() - start) < _BUSY_POLLING_SECONDS:
+                os.sched_yield()
+            else:
+                self._watch(waited, phase)
+                time.sleep(min(waited / 200, 0.005))
+        if status:
+            raise self._failure(phase, nccl.get_error_string(status))
 
     def bind(self, transfer: Transfer, queue: Queue) -> Launch:
         phase = transfer.kind if isinstance(transfer, Collective) else "send_recv"
         members = transfer.members if isinstance(transfer, Collective) else self._everyone
         call = _exchange(transfer) if isinstance(transfer, Exchange) else _collective(transfer)
-        is_connected = False  # NCCL connects to a peer when it first needs to, and waits for it on the host
 
         def launch(frame: Frame) -> None:
-            nonlocal is_connected
-            communicator, stream = self._communicators[members], frame.streams[queue]
+            communicator = self._communicators[members]
             try:
-                if is_connected:
-                    call(frame.addresses, communicator, stream)
-                else:
-                    self._watched(partial(call, frame.addresses, communicator, stream), phase)
-                    is_connected = True
+                call(frame.addresses, communicator, frame.streams[queue])
+                # Whatever is queued next, such as an event or the end of a graph's capture, must follow the transfer.
+                self._wait_for(communicator, phase)
             except nccl.NCCLError as error:
                 raise self._failure(phase, error) from None
 
         self._use.add(launch, members)
         return launch
 
-    def _watch(self, waited: float) -> None:
+    def _watch(self, waited: float, phase: str = "a transfer over NCCL") -> None:
         """Aborts before it raises, which ends the kernels that the caller's operands would otherwise not outlive."""
-        phase = "a transfer over NCCL"
         try:
             self._team.watch(waited, phase)
             for communicator in list(self._communicators.values()):
-                if status := nccl.comm_get_async_error(communicator):
+                if (status := nccl.comm_get_async_error(communicator)) and status != _IN_PROGRESS:
                     raise self._failure(phase, nccl.get_error_string(status))
         finally:
             if self._team.failure:
@@ -128,9 +141,27 @@ class NcclTransport:
 
     def close(self) -> None:
         """Destroying lets data that is on its way arrive. Aborting never waits for another rank."""
-        end = nccl.comm_abort if self._team.failure else nccl.comm_destroy
-        while self._communicators:
-            end(self._communicators.pop(min(self._communicators)))
+        communicators = [self._communicators.pop(members) for members in sorted(self._communicators)]
+        if self._team.failure:
+            _abort(communicators)
+        else:
+            for communicator in communicators:
+                nccl.comm_destroy(communicator)
+
+
+def _abort(communicators: list[Any]) -> None:
+    """An abort waits for the device, where another communicator's kernel may be stuck.
+
+    In a group, all kernels are told to quit before that wait. Only NCCL's thread for a call in progress is awaited at
+    once, and it too may be waiting for the device, so its communicator comes last.
+    """
+    in_order = sorted(communicators, key=lambda each: nccl.comm_get_async_error(each) == _IN_PROGRESS)
+    nccl.group_start()
+    try:
+        for communicator in in_order:
+            nccl.comm_abort(communicator)
+    finally:
+        nccl.group_end()
 
 
 _Call = Callable[[dict[str, int], Any, int], None]
