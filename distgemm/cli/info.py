@@ -12,8 +12,9 @@ from distgemm.cli.diagnosis import Finding, Wish, diagnose
 from distgemm.cli.measure import measure
 from distgemm.cli.report import Report, table
 from distgemm.cli.survey import Setup, survey
-from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.model.machine import Machine
+from distgemm.errors import DistGemmError
+from distgemm.model.cublas_bugs import BUGS, Bug
+from distgemm.model.machine import Machine, save_machine
 from distgemm.model.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context
 from distgemm.runtime.launcher import load_mpi
@@ -64,6 +65,14 @@ def _finding_rows(findings: list[Finding]) -> list[tuple[str, str]]:
     return [row for each in findings for row in (("problem", each.problem), ("  remedy", each.remedy))]
 
 
+def _bug_rows(bug: Bug) -> list[tuple[str, str]]:
+    return [("cuBLAS bug", f"{bug.problem} (NVIDIA's {bug.id})"), ("  avoided", bug.avoidance), ("  fix", bug.remedy)]
+
+
+def _bug_facts(bug: Bug) -> dict[str, str]:
+    return {"id": bug.id, "problem": bug.problem, "avoidance": bug.avoidance, "remedy": bug.remedy}
+
+
 def _wish(options: argparse.Namespace) -> Wish:
     backend, transport = (
         os.environ.get(f"DISTGEMM_{name.upper()}", given).lower() if given == "auto" else given
@@ -90,14 +99,9 @@ def _report(context: Context, file: Path | None, setups: list[Setup], findings: 
     team, engine = context._dispatcher.team, context._dispatcher.engine
     machine, unmeasured = measure(context)
 
-    def save() -> None:
-        try:
-            if file and team.rank == 0:
-                file.write_text(machine.to_json())
-        except OSError as error:
-            raise ArgumentError(f"cannot write {file}: {error.strerror}") from None
-
-    team.share(save)
+    team.share(lambda: save_machine(machine, file) if file and team.rank == 0 else None)
+    bug_ids = team.share(lambda: [bug.id for bug in getattr(engine, "cublas_bugs", ())])
+    bugs = [bug for bug in BUGS if any(bug.id in ids for ids in bug_ids)]
     places = team.share(lambda: _place(team.rank, setups[team.rank], engine.device, engine.description))
     mpi, versions, capabilities = load_mpi(), setups[0].versions | _library_versions(), asdict(engine.capabilities)
     vendor = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1]) if mpi else "none"
@@ -110,9 +114,11 @@ def _report(context: Context, file: Path | None, setups: list[Setup], findings: 
         *map(_place_row, places),
         ("tensor cores", (", ".join(supported) or "none") + peak),
         *_model_rows(machine, unmeasured),
+        *(row for bug in bugs for row in _bug_rows(bug)),
         *(_finding_rows(findings) or [("problems", "none found")]),
     ]
     facts = {"backend": context.backend, "transport": context.transport, "ranks": context.size, "mpi": vendor}
     more = {"capabilities": capabilities, "versions": versions, "placement": places, "machine": asdict(machine)}
     problems = [each._asdict() for each in findings]
-    return Report({**facts, **more, "unmeasured": unmeasured, "problems": problems}, table(rows))
+    notes = {"unmeasured": unmeasured, "problems": problems, "cublas_bugs": [*map(_bug_facts, bugs)]}
+    return Report({**facts, **more, **notes}, table(rows))

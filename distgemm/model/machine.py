@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import secrets
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
@@ -86,6 +89,28 @@ CPU_CORES = Machine(
 
 def nominal_machine(backend: str) -> Machine:
     return CPU_CORES if backend == "cpu" else H100_NODES
+
+
+def save_machine(machine: Machine, path: Path) -> None:
+    """A reader sees the old file or the new one, never a part. A link is followed, and the permissions stay."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
+            path.write_text(machine.to_json())
+            return
+        target = Path(os.path.realpath(path))
+        temporary = target.with_name(f".distgemm-{secrets.token_hex(8)}")
+        try:
+            with temporary.open("x") as file:
+                file.write(machine.to_json())
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
 def load_machine(path: str | PathLike[str]) -> Machine:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from nvmath.bindings import cublasLt as lt
 from distgemm.backends.cuda.driver import owned
 from distgemm.model import elements as el
 from distgemm.model.blas import BlasCall, as_matrix
+from distgemm.model.cublas_bugs import Choice, bugs_of, is_trusted
 from distgemm.model.elements import ElementType
 from distgemm.model.operations import Multiply, Ref
 from distgemm.model.options import ComputeType
@@ -41,8 +43,7 @@ _GAUSSIAN_FLAG = 1 << 32
 _MOST_CANDIDATES = 32
 _ALGORITHM, _TILE, _SPLIT_K = range(3)  # places in a configuration
 _TILE_NAMES = {tile.value: tile.name for tile in lt.MatmulTile}  # such as TILE_128x256
-# NVIDIA reports wrong results from this algorithm with split-K on Hopper, until CUDA 13.4.1.
-_SUSPECT_ALGORITHM, _SUSPECT_UNTIL_VERSION = 66, 130700
+_MOST_ALGORITHMS = 128
 Desc, Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
 
 
@@ -82,16 +83,20 @@ class Candidate(NamedTuple):
         sides = re.findall(r"\d+", _TILE_NAMES.get(self.configuration[_TILE], ""))
         return prod(map(int, sides))
 
+    @property
+    def splits_k(self) -> bool:
+        return self.configuration[_SPLIT_K] not in (0, 1)
+
     def is_akin_to(self, other: "Candidate") -> bool:
         return all(self.configuration[place] == other.configuration[place] for place in (_ALGORITHM, _SPLIT_K))
 
 
 class Handle:
-    def __init__(self, is_hopper: bool) -> None:
+    def __init__(self, compute_capability: tuple[int, int]) -> None:
         self.pointer: int = lt.create()
         self.close = owned(self, lt.destroy, self.pointer)
         self.version: int = lt.get_version()
-        self.avoids_suspect = is_hopper and self.version < _SUSPECT_UNTIL_VERSION
+        self.bugs = bugs_of(compute_capability, self.version)
 
 
 def operand_refs(product: Multiply, call: BlasCall) -> list[Ref | None]:
@@ -138,7 +143,10 @@ def _get(getter: Any, algo: Any, attribute: int, dtype: Any) -> int:
 
 
 class Descriptors:
-    """cuBLASLt's description of one signature, and its candidates, best first."""
+    """cuBLASLt's description of one signature, and its candidates, best first.
+
+    Only these are ever run: `algo`, the autotuner and its cache all choose among them.
+    """
 
     def __init__(self, handle: Handle, signature: Signature) -> None:
         self._handle, self.signature = handle, signature
@@ -189,29 +197,53 @@ class Descriptors:
     def _trusted_candidates(self, matrices: Sequence[Operand]) -> list[Candidate]:
         signature, schemes = self.signature, lt.ReductionScheme
         is_narrow = matrices[-1].type is not signature.sums
-        # The other schemes would round the parts of a split k to the output's type.
-        candidates = self._heuristic(matrices, schemes.COMPUTE_TYPE if is_narrow else schemes.MASK)
-        if self._handle.avoids_suspect and candidates and _is_suspect(candidates[0]):
-            self.avoided_split = max(2, abs(candidates[0].configuration[_SPLIT_K]))
-            candidates = self._heuristic(matrices, schemes.NONE)
-        if self._handle.avoids_suspect:
-            candidates = [each for each in candidates if not _is_suspect(each)]
-        if is_narrow and (signature.activation or signature.operands[4]):
-            # The other kernels round to the output's type, and apply the epilog in a second pass.
-            candidates = [each for each in candidates if each.uses_tensor_cores]
-        return candidates
+        # The other kernels round to the output's type, and apply the epilog in a second pass.
+        needs_tensor_cores = is_narrow and bool(signature.activation or signature.operands[4])
+        ld_bytes = max(matrix.ld * matrix.type.size for matrix in matrices)
 
-    def _heuristic(self, matrices: Sequence[Operand], reductions: int) -> list[Candidate]:
-        setter = lt.matmul_preference_set_attribute
-        results, count = np.zeros(_MOST_CANDIDATES, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
+        def trusted(candidate: Candidate) -> bool:
+            choice = Choice(candidate.configuration[_ALGORITHM], candidate.splits_k, ld_bytes)
+            return is_trusted(choice, self._handle.bugs)
+
+        def usable(candidates: list[Candidate]) -> list[Candidate]:
+            return [each for each in candidates if trusted(each) and (each.uses_tensor_cores or not needs_tensor_cores)]
+
+        # The other schemes would round the parts of a split k to the output's type.
+        offered = self._heuristic(matrices, schemes.COMPUTE_TYPE if is_narrow else schemes.MASK)
+        if not offered or trusted(offered[0]):
+            return usable(offered)
+        if offered[0].splits_k:
+            self.avoided_split = max(2, abs(offered[0].configuration[_SPLIT_K]))
+            offered = self._heuristic(matrices, schemes.NONE)
+        # The heuristic's short list may hold a single algorithm.
+        return usable(offered) or usable(self._best_of_each_algorithm(matrices))
+
+    def _best_of_each_algorithm(self, matrices: Sequence[Operand]) -> list[Candidate]:
+        """cuBLASLt does not rank these, so tensor cores and large tiles come first."""
+        types = self.signature.compute, _DATA_TYPES[self.signature.sums], *(_DATA_TYPES[each.type] for each in matrices)
+        numbers = lt.matmul_algo_get_ids(self._handle.pointer, *types, _MOST_ALGORITHMS)
+        found = []
+        for number in numbers:
+            results = np.zeros(1, lt.matmul_heuristic_result_dtype)
+            with suppress(lt.cuBLASLtError):
+                lt.matmul_algo_init(self._handle.pointer, *types, number, results.ctypes.data)
+                found += self._heuristic(matrices, lt.ReductionScheme.NONE, results)
+        return sorted(found, key=lambda each: (not each.uses_tensor_cores, -each.tile_area))
+
+    def _heuristic(self, matrices: Sequence[Operand], reductions: int, preset: Any = None) -> list[Candidate]:
+        """With `preset`, an array of results that names algorithms, the search keeps to those."""
+        setter, count = lt.matmul_preference_set_attribute, np.zeros(1, np.int32)
+        results = np.zeros(_MOST_CANDIDATES, lt.matmul_heuristic_result_dtype) if preset is None else preset
         preference = lt.matmul_preference_create()
         try:
+            if preset is not None:
+                _set(setter, preference, Preference.SEARCH_MODE, lt.MatmulSearch.LIMITED_BY_ALGO_ID, np.uint32)
             _set(setter, preference, Preference.MAX_WORKSPACE_BYTES, self.signature.workspace, np.uint64)
             _set(setter, preference, Preference.REDUCTION_SCHEME_MASK, reductions, np.uint32)
             _set(setter, preference, Preference.IMPL_MASK, (2**64 - 1) ^ _GAUSSIAN_FLAG, np.uint64)
             for letter, matrix in zip("ABCD", matrices):
                 _set(setter, preference, Preference[f"MIN_ALIGNMENT_{letter}_BYTES"], matrix.alignment, np.uint32)
-            answers = _MOST_CANDIDATES, results.ctypes.data, count.ctypes.data
+            answers = len(results), results.ctypes.data, count.ctypes.data
             lt.matmul_algo_get_heuristic(self._handle.pointer, self._operation, *self._layouts, preference, *answers)
         except lt.cuBLASLtError:
             return []
@@ -236,10 +268,6 @@ class Descriptors:
             matmul(handle, operation, alpha, x, left, y, right, beta, z, c, out, d, algo, workspace, size, stream)
 
         return run
-
-
-def _is_suspect(candidate: Candidate) -> bool:
-    return candidate.configuration[_ALGORITHM] == _SUSPECT_ALGORITHM and candidate.configuration[_SPLIT_K] not in (0, 1)
 
 
 def _candidate(result: Any) -> Candidate:

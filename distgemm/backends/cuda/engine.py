@@ -41,7 +41,7 @@ class CudaEngine:
         previous = self.enter()
         try:
             card = self._card = current_card()
-            self._handle = cublaslt.Handle(card.version == (9, 0))
+            self._handle = cublaslt.Handle(card.version)
             # Transfers go first when a product and a collective both wait for SMs.
             self._side_streams = {
                 queue: cupy.cuda.Stream(non_blocking=True, priority=-1) for queue in Queue if queue is not Queue.COMPUTE
@@ -50,6 +50,7 @@ class CudaEngine:
         finally:
             self.leave(previous)
         self.identity, self.machine, self.capabilities = card.uuid, card.machine, card.capabilities
+        self.cublas_bugs = self._handle.bugs
         self.description = f"GPU {device}: {card.name}, compute capability {card.version[0]}.{card.version[1]}"
         self.default_kernel_workspace = (32 if card.version >= (9, 0) else 4) << 20
         self._link = HostLink(device, threads, self._finish)

@@ -10,6 +10,7 @@ from distgemm.backends.cuda.own_kernels import DeepKernel, SmallKernel, bind_emu
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import clearer
 from distgemm.model import elements as el
+from distgemm.model.cublas_bugs import usable_capabilities
 from distgemm.model.elements import ElementType
 from distgemm.model.operations import Copy, Emulating, Local, Multiply, Queue
 from distgemm.model.options import GemmAlgo
@@ -44,7 +45,8 @@ class CudaKernels:
         self.buffer_bytes = 0
         self.rules: Rules = self
         if brief.precision:
-            self._cublas = CublasRules(brief.precision, card.capabilities, brief.alignments)
+            capabilities = usable_capabilities(card.capabilities, handle.bugs, bool(brief.precision.exactness))
+            self._cublas = CublasRules(brief.precision, capabilities, brief.alignments)
             self._library = LibraryKernel(card, handle, self._cublas, brief, self.notes)
             self._own: list[ProductKernel] = []
             # A numbered algorithm is one of cuBLASLt's.
@@ -55,7 +57,7 @@ class CudaKernels:
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         packing = self._cublas.packing(a, b)
         for given, used in ((a, packing.a), (b, packing.b)):
-            note = f"{given} is widened exactly to {used}: the card has no kernel for it in this product"
+            note = f"{given} is widened exactly to {used}: the card has no trusted kernel for it in this product"
             if given is not used and given.size < el.FLOAT32.size and note not in self.notes:
                 self.notes.append(note)
         return packing
