@@ -1,4 +1,8 @@
-"""The structs and constants of distgemm.h."""
+"""The structs and constants of distgemm.h.
+
+`Config` and `Desc` may gain fields at their end, whose default must be 0. The other structs lie inside them, or have
+no size field, so they never change.
+"""
 
 import ctypes
 from collections.abc import Mapping
@@ -10,7 +14,7 @@ from distgemm.errors import ArgumentError
 UNSET = -(2**63 - 1)
 NO_COMM = -1
 _Choice = TypeVar("_Choice")
-_Struct = TypeVar("_Struct", bound=ctypes.Structure)
+_Struct = TypeVar("_Struct", "Config", "Desc")
 
 
 def _numbered(names: str, first: int = 0) -> dict[int, str]:
@@ -49,6 +53,7 @@ class Scalar(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
+    released_sizes = (64,)
     _fields_ = (
         *_fields("struct_size backend transport device memory_limit check_replicas"),
         ("timeout", c_double),
@@ -71,8 +76,7 @@ class Vector(ctypes.Structure):
 
 
 class Desc(ctypes.Structure):
-    """A later version may only add fields at the end, and must go on reading this one."""
-
+    released_sizes = (1000,)
     _fields_ = (
         *_fields("struct_size m n k batch_count trans_a trans_b order"),
         *_fields("alpha beta", Scalar),
@@ -87,14 +91,21 @@ class Desc(ctypes.Structure):
 
 
 def struct_at(kind: type[_Struct], address: int) -> _Struct:
+    """A copy of the caller's struct, with 0 in the fields that its header did not have yet."""
     name, due = kind.__name__.lower(), ctypes.sizeof(kind)
     size = c_int64.from_address(not_null(address, name)).value
-    if size != due:
+    if size > due:
         raise ArgumentError(
-            f"{name}.struct_size is {size}, but this library's is {due}; start from distgemm_{name}_init(), and "
-            "compile with this library's distgemm.h or an older one"
+            f"{name}.struct_size is {size}, but this library's is {due}; if the program was compiled with a newer "
+            f"distgemm.h, upgrade distgemm and run build-c again, and otherwise start from distgemm_{name}_init()"
         )
-    return kind.from_address(address)
+    if size != due and size not in kind.released_sizes:
+        raise ArgumentError(
+            f"{name}.struct_size is {size}, which no release of distgemm.h has; start from distgemm_{name}_init()"
+        )
+    struct = kind()
+    ctypes.memmove(ctypes.byref(struct), address, size)
+    return struct
 
 
 def not_null(address: int, name: str) -> int:
