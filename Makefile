@@ -31,7 +31,7 @@ run: $(ready)
 	$(in_venv) mpirun -n $(RANKS) python -m distgemm
 
 test: $(ready)
-	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/cluster tests/native/test_hosts.py
+	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/cluster tests/release tests/native/test_hosts.py
 	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n python -m pytest -q --only-mpi tests/ranks || exit; done
 
 test-long: $(ready)
@@ -44,6 +44,7 @@ test-gpu:
 	done; done
 	DISTGEMM_TRANSPORT=nccl mpirun -n 5 $(PYTHON) -m pytest -q --only-mpi tests/ranks/test_reproducible.py
 	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q tests/jobs tests/native
+	$(PYTHON) -m pytest -q -m gpu tests/release
 	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q -m gpu tests/cluster tests/long
 
 lint: $(ready)

@@ -11,7 +11,7 @@ from distgemm.model.layouts import BlockCyclic, Box, Partial, Replicated, Root, 
 from distgemm.model.options import ComputeType, Epilog, GemmAlgo, MatmulOptions
 from distgemm.runtime.context import Context
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArgumentError",
     "BlockCyclic",
