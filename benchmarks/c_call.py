@@ -11,7 +11,7 @@ from mpi4py import MPI
 import distgemm as dg
 from benchmarks.harness import Row, Unavailable, race, wall_seconds
 from distgemm.capi.build import build
-from distgemm.runtime.arrays import pointer_to
+from distgemm.runtime.adapters.pointers import pointer_to
 
 N, CALLS, ALLOWANCE = 8, 200, 10e-6
 

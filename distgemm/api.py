@@ -1,7 +1,6 @@
 """The public functions. Every rank of the communicator makes each call."""
 
 from collections.abc import Mapping
-from copy import copy
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,12 +10,14 @@ from distgemm.model.layouts import Layout, Replicated
 from distgemm.model.options import MatmulOptions
 from distgemm.partition.explain import Stats
 from distgemm.runtime import selection
+from distgemm.runtime.adapters.torch_tensors import untraced
+from distgemm.runtime.arguments import Keywords, as_scalar, is_host_scalar
 from distgemm.runtime.context import context_for, opened_context_for
-from distgemm.runtime.requests import Keywords, is_host_scalar
 
 _Split = str | Mapping[str, int]
 
 
+@untraced
 def matmul(
     a: Any,
     b: Any,
@@ -48,9 +49,10 @@ def matmul(
     dispatcher = context_for(comm, a)._dispatcher
     keywords = Keywords(a_layout, b_layout, c_layout, out_layout, options, split)
     arrays = a, b, c, out, bias, a_scale, b_scale, d_scale
-    return dispatcher.call(dispatcher.one_shots, keywords, arrays, alpha, beta, stream)
+    return dispatcher.call(dispatcher.cache, keywords, arrays, alpha, beta, stream)
 
 
+@untraced
 def gemm(
     desc: GemmDesc,
     a: Any,
@@ -76,7 +78,7 @@ def gemm(
     keywords = Keywords(a_layout, b_layout, c_layout, out_layout, options, split, desc, is_gemm=True)
     alpha, beta = getattr(desc, "alpha", 1), getattr(desc, "beta", 0)
     arrays = a, b, *_c_and_d(c, d, beta), bias, a_scale, b_scale, d_scale
-    dispatcher.call(dispatcher.one_shots, keywords, arrays, alpha, beta, stream)
+    dispatcher.call(dispatcher.cache, keywords, arrays, alpha, beta, stream)
     return c if d is None else d
 
 
@@ -87,11 +89,12 @@ def _c_and_d(c: Any, d: Any, beta: Any) -> tuple[Any, Any]:
     return None if type(beta) in (int, float) and not beta else c, c
 
 
+@untraced
 def redistribute(x: Any, src: Layout, dst: Layout, *, comm: Any = None) -> Any:
     """This rank's part of an array in layout `dst`, as a new array, from its part `x` in layout `src`."""
     dispatcher = context_for(comm, x)._dispatcher
     keywords = Keywords(src, Replicated(), None, dst, MatmulOptions(), "auto", is_relayout=True)
-    return dispatcher.call(dispatcher.one_shots, keywords, (x, None, None, None), 1, None, None)
+    return dispatcher.call(dispatcher.cache, keywords, (x, None, None, None), 1, None, None)
 
 
 class _Planned:
@@ -101,39 +104,40 @@ class _Planned:
         self, comm: Any, keywords: Keywords, arrays: tuple[Any, ...], alpha: Any, beta: Any, stream: Any
     ) -> None:
         self._dispatcher = context_for(comm, arrays[0])._dispatcher
-        self._shelf = self._dispatcher.prepare(keywords, arrays, alpha, beta)
-        self._alpha, self._beta, self._stream = copy(alpha), copy(beta), stream
-        assert self._shelf.latest and self._shelf.latest.problem
-        if beta is None and "c" in self._shelf.latest.problem.extras:
+        self._keywords, self._cache = keywords, self._dispatcher.prepare(keywords, arrays, alpha, beta, stream)
+        self._alpha, self._stream = as_scalar(alpha, "alpha"), stream
+        self._beta = None if beta is None else as_scalar(beta, "beta")
+        assert self._cache.latest and self._cache.latest.problem
+        if beta is None and "c" in self._cache.latest.problem.extras:
             self._beta = 1  # so that a call which forgets c is an error
         self._scales = [complex(scale) if is_host_scalar(scale) else None for scale in arrays[-3:]]
         self._has_scales = any(scale is not None for scale in self._scales)
 
+    @untraced
     def _run(self, arrays: tuple[Any, ...], alpha: Any, beta: Any, stream: Any) -> Any:
         if self._has_scales:
             scales = (planned if given is None else given for given, planned in zip(arrays[-3:], self._scales))
             arrays = *arrays[:-3], *scales
         alpha, stream = self._alpha if alpha is None else alpha, self._stream if stream is None else stream
-        return self._dispatcher.call(self._shelf, None, arrays, alpha, beta, stream)
+        return self._dispatcher.call(self._cache, self._keywords, arrays, alpha, beta, stream)
 
     @property
     def stats(self) -> Stats:
         """`split`, `collectives`, `bytes_received`, `peak_workspace_bytes` and `kernel` of the latest call."""
-        assert self._shelf.latest is not None
-        return self._shelf.latest.stats
+        assert self._cache.latest is not None
+        return self._cache.latest.stats
 
     def explain(self) -> str:
         """The grid, each rank's offsets and strides, the collectives, the kernel and the memory.
 
         It does not communicate, so one rank may call it alone.
         """
-        assert self._shelf.latest is not None
-        return self._shelf.latest.explain(self.stats)
+        assert self._cache.latest is not None
+        return self._cache.latest.explain(self.stats)
 
     def close(self) -> None:
-        self._shelf.closed = True
-        self._shelf.compiled.clear()
-        self._shelf.known.clear()
+        self._cache.closed = True
+        self._cache.clear()
         self._dispatcher.trim()
 
     def __enter__(self) -> Self:
@@ -190,6 +194,7 @@ class GemmPlan(_Planned):
         return c if d is None else d
 
 
+@untraced
 def plan(
     a: Any,
     b: Any,
@@ -216,6 +221,7 @@ def plan(
     return Plan(comm, keywords, (a, b, c, out, bias, a_scale, b_scale, d_scale), alpha, beta, stream)
 
 
+@untraced
 def plan_gemm(
     desc: GemmDesc,
     a: Any,
@@ -243,6 +249,7 @@ def plan_gemm(
     return GemmPlan(comm, keywords, arrays, alpha, beta, stream)
 
 
+@untraced
 def synchronize(comm: Any = None) -> None:
     """Waits for this rank's calls with `blocking=False`, and raises whatever failed in them."""
     if context := opened_context_for(comm):

@@ -11,9 +11,10 @@ from distgemm.api import gemm
 from distgemm.errors import ArgumentError
 from distgemm.model.descriptor import GemmDesc
 from distgemm.model.layouts import whole_number
-from distgemm.runtime.arrays import READERS
+from distgemm.runtime.adapters import spec_of_array
+from distgemm.runtime.adapters.torch_tensors import untraced
+from distgemm.runtime.arguments import as_scalar
 from distgemm.runtime.context import context_for, local_context
-from distgemm.runtime.requests import as_scalar
 
 __all__ = ["QudaBLASParam", "blas_gemm"]
 
@@ -133,6 +134,7 @@ def _descriptor(param: QudaBLASParam, stride_unit: str | None, has_layouts: bool
     return GemmDesc(**sizes, **places, alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b, order=order)
 
 
+@untraced
 def blas_gemm(
     a: Any, b: Any, c: Any, param: QudaBLASParam, *, stride_unit: str | None = None, comm: Any = None, **keywords: Any
 ) -> Any:
@@ -149,14 +151,14 @@ def blas_gemm(
         _descriptor(param, stride_unit, has_layouts)
         letter = param._letter("data_type")
         for name, array in zip("abc", (a, b, c)):
-            if array is not None and (dtype := READERS[type(array)](array)[0].dtype) != _DTYPES[letter]:
+            if array is not None and (dtype := spec_of_array(array).dtype) != _DTYPES[letter]:
                 raise ArgumentError(f"{name} is {dtype}, but data_type {letter!r} means {_DTYPES[letter]}")
 
-    context._dispatcher.team.share(check, "the start of a call")
+    context._dispatcher.together(check)
     if stride_unit is None and param.batch_count > 1 and max(param.a_stride, param.b_stride, param.c_stride) > 1:
         warnings.warn(
             "strides are read as whole matrices, as by QUDA's cuBLAS back end, which also divides batch_count by "
             "the largest; pass stride_unit='matrices' to confirm, or 'elements' if they count elements",
-            stacklevel=2,
+            stacklevel=3,
         )
     return gemm(_descriptor(param, stride_unit, has_layouts), a, b, c, comm=context, **keywords)

@@ -127,6 +127,9 @@ def clearer(target: Ref) -> Launch:
     return lambda frame: make(frame.addresses[target.buffer]).fill(0)
 
 
-def read_values(ref: Ref, address: int) -> bytes:
-    values = array_maker(ref.view, ref.type)(address)
-    return (values.conj() if ref.conjugated else values).tobytes()
+def gather_on_host(ref: Ref, offsets: Array, address: int) -> Array:
+    """The stored elements at these offsets from the ref's first."""
+    (low, high), size = ref.view.span, ref.type.size
+    elements = np.frombuffer(memory_at(address + low * size, (high - low) * size), ref.type.dtype)
+    gathered: Array = elements[offsets + (ref.view.offset - low)]
+    return gathered

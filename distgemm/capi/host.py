@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distgemm.api import synchronize
 from distgemm.capi.structs import NO_COMM
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.model.operands import unanimous
@@ -106,15 +105,13 @@ def open_context(comm: Any, current_device: int, **keywords: Any) -> Context:
 
 def together(context: Context, work: Callable[[], _Value], **common: Any) -> _Value:
     """This rank's result of `work`. If that fails anywhere, or `common` differs, every rank raises the error."""
-    dispatcher, results = context._dispatcher, []
-    if dispatcher.closed or dispatcher.team.failure:
-        synchronize(context)  # says which
+    results = []
 
     def attempt() -> dict[str, Any]:
         results.append(work())
         return common
 
-    everyone = dispatcher.team.share(attempt, "the start of a call")
+    everyone = context._dispatcher.together(attempt)
     for name in common:
         unanimous([each[name] for each in everyone], name)
     return results[0]

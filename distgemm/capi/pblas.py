@@ -19,7 +19,7 @@ from distgemm.model.descriptor import GemmDesc
 from distgemm.model.elements import ElementType, element_type
 from distgemm.model.indices import Shape
 from distgemm.model.layouts import Layout, Replicated
-from distgemm.runtime.arrays import Pointer, pointer_to
+from distgemm.runtime.adapters.pointers import Pointer, pointer_to
 from distgemm.runtime.context import Context
 
 _PRODUCT = struct.Struct("47i")  # scalapack.c's `product`: 8 ints, then 13 for each submatrix

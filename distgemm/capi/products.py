@@ -14,7 +14,7 @@ from distgemm.model.indices import Shape
 from distgemm.model.layouts import BlockCyclic, Box, Layout, Partial, Replicated, Root, Sharded, whole_number
 from distgemm.model.operands import about
 from distgemm.model.options import MatmulOptions
-from distgemm.runtime.arrays import Pointer, pointer_to
+from distgemm.runtime.adapters.pointers import Pointer, pointer_to
 
 Pointers = Sequence[int]  # of each operand in turn: its address, then its GPU or -1
 _PLACE_FIELDS = [pattern.format(x) for pattern in ("ld{}", "{}_offset", "{}_stride") for x in "abcd"]

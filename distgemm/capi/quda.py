@@ -12,7 +12,7 @@ from distgemm.capi.products import Pointers
 from distgemm.errors import ArgumentError
 from distgemm.model.elements import element_type
 from distgemm.quda import QudaBLASParam, blas_gemm
-from distgemm.runtime.arrays import pointer_to
+from distgemm.runtime.adapters.pointers import pointer_to
 from distgemm.runtime.context import Context
 
 _Value = TypeVar("_Value")

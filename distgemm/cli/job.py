@@ -132,7 +132,7 @@ def run_product(
             out = product(**arrays, out=out)
             times.append(time.perf_counter() - start)
         seconds = median(map(max, zip(*team.share(lambda: times[1:], "timing"))))
-        compiled = product._shelf.latest
+        compiled = product._cache.latest
     assert compiled is not None and compiled.problem is not None
     problem = compiled.problem
     distribution = problem.d.distribution

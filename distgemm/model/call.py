@@ -53,22 +53,15 @@ class ScalarKinds(NamedTuple):
     has_scales: bool = False
 
 
-class FilePlace(NamedTuple):
-    """Where a memory map's first element lies."""
-
-    file: tuple[str, int, int]  # host, device and inode
-    offset: int  # in bytes
-
-
 class Call(NamedTuple):
     settings: Settings
     forms: tuple[ArrayForm | None, ...]  # by role
     scalars: ScalarKinds = ScalarKinds()
     overlapping: tuple[str, ...] = ()  # inputs that share memory with `out`
     c_is_out: bool = False  # the same elements in the same places
-    pinned: tuple[Layout, Any] | None = None  # the layout and dtype that a plan's result was given
     stated_sizes: tuple[int, ...] | None = None  # a descriptor's global ones
-    out_place: FilePlace | None = None  # if other processes can write to `out`'s memory
+    alignments: tuple[tuple[str, int], ...] = ()  # in bytes, by the role of each array on a device
+    is_relayout: bool = False
 
     def form(self, role: str) -> ArrayForm | None:
         return self.forms[ROLES.index(role)]

@@ -28,12 +28,12 @@ from distgemm.model.operations import Epilogue
 from distgemm.model.options import Epilog, MatmulOptions
 from distgemm.model.precision import Precision, addend_type, resolve_precision
 from distgemm.model.problem import Problem, axis_names
-from distgemm.model.result import completed_by_out, place_result
+from distgemm.model.result import PinnedResult, completed_by_out, place_result
 
 
-def build_problem(calls: Sequence[Call], has_device: bool) -> Problem:
+def build_problem(calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None = None) -> Problem:
     """`has_device` says whether the engine computes outside host memory."""
-    return _Reader(calls, has_device).problem()
+    return _Reader(calls, has_device).problem(pinned)
 
 
 class _Reader:
@@ -107,7 +107,7 @@ class _Reader:
             raise ArgumentError(f"{shapes}: their batch axes must be equal or 1")
         return (*(y if x == 1 else x for x, y in zip(a_batch, b_batch)), m, n, k)
 
-    def problem(self) -> Problem:
+    def problem(self, pinned: PinnedResult | None) -> Problem:
         a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
         extents = self._extents(a, b)
         m_axis, n_axis, k_axis = range(len(extents))[-3:]
@@ -119,17 +119,16 @@ class _Reader:
         with about("out"):
             layouts = self._layouts("out", self.ndim, names)
             out_type = self._stored_type("out", self.options.type_d) if self._is_passed("out") else None
-        pins = [call.pinned for call in self.calls if call.pinned]
-        if pins and out_type is None:
-            out_type = element_type(pins[0][1])
+        if pinned and out_type is None:
+            out_type = pinned.type
         epilogue = self._epilogue(isinstance(layouts[0], Partial))
         precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilogue)
 
         extras = self._extras(shape, extents, precision)
         with about("out"):
             layouts = self._result_layouts(layouts, a, b)
-            if pins and not self._is_passed("out"):
-                layouts = [pin[0] for pin in pins] if len(pins) == len(layouts) else [pins[0][0]] * len(layouts)
+            if pinned and not self._is_passed("out"):
+                layouts = list(pinned.layouts)
             result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
         d = result.operand.reshaped(self.inner_ndim).along(range(k_axis), extents)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distgemm.errors import ArgumentError
 from distgemm.model.call import ArrayForm, Call
@@ -17,7 +18,7 @@ from distgemm.model.operands import (
     name_ranks,
     simplest_holding,
 )
-from distgemm.model.overlap import overlaps_itself, share_memory
+from distgemm.model.overlap import overlaps_itself
 from distgemm.model.view import View
 
 
@@ -26,6 +27,13 @@ class Result:
     operand: Operand
     layouts: tuple[Layout, ...]  # each rank's, with nothing left open
     new_arrays: tuple[ArrayForm | None, ...]  # what each rank allocates; None where it passed `out`
+
+
+class PinnedResult(NamedTuple):
+    """What a plan's result was made as. It stays so if a call leaves out the `out` or `c` that shaped it."""
+
+    layouts: tuple[Layout, ...]
+    type: ElementType
 
 
 def completed_by_out(calls: Sequence[Call], layouts: Sequence[Layout], ndim: int) -> list[Layout]:
@@ -50,7 +58,6 @@ def place_result(
                 f"on {name_ranks(ranks)} the output overlaps itself (shape {view.shape}, strides "
                 f"{view.strides}); give every matrix and element a place of its own"
             )
-    _refuse_shared_files(calls)
 
     first_a = next(form for call in calls if (form := call.form("a")))
     new_arrays: list[ArrayForm | None] = []
@@ -63,18 +70,3 @@ def place_result(
         new_arrays.append(ArrayForm(type_.name, type_.size, view, like.library, like.device))
     refs = local_refs("out", [old or new for old, new in zip(given, new_arrays)], type_, has_device)
     return Result(Operand("out", distribution, refs, type_, type_), tuple(layouts), tuple(new_arrays))
-
-
-def _refuse_shared_files(calls: Sequence[Call]) -> None:
-    """Ranks keep unfinished sums in their outputs, so two must not map the same bytes of a file."""
-    by_file: dict[object, list[tuple[int, ArrayForm, int]]] = {}
-    for rank, call in enumerate(calls):
-        if call.out_place and (form := call.form("out")) and form.view.size:
-            earlier = by_file.setdefault(call.out_place.file, [])
-            for other, theirs, offset in earlier:
-                if share_memory(theirs.view, theirs.itemsize, form.view, form.itemsize, call.out_place.offset - offset):
-                    raise ArgumentError(
-                        f"{name_ranks([other, rank])} map the same part of one file, and would overwrite each other; "
-                        "give each its own part, with an out_layout such as Sharded('m') or Root()"
-                    )
-            earlier.append((rank, form, call.out_place.offset))

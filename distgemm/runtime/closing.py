@@ -3,9 +3,11 @@
 import atexit
 import os
 import sys
+import warnings
 import weakref
 from contextlib import ExitStack
 from functools import cache
+from typing import Any
 
 from distgemm.runtime import lifetime
 from distgemm.runtime.dispatcher import Dispatcher
@@ -14,6 +16,7 @@ from distgemm.runtime.team import Team
 # In the order of opening, which is the same on all ranks: NCCL's communicators must be destroyed in step.
 _open_dispatchers: "weakref.WeakValueDictionary[object, Dispatcher]" = weakref.WeakValueDictionary()
 _open_teams: dict[Team, None] = {}  # also of contexts that were dropped unclosed
+_reminders: "weakref.WeakKeyDictionary[Dispatcher, Any]" = weakref.WeakKeyDictionary()
 
 
 def prepare(ranks: int) -> None:
@@ -25,8 +28,15 @@ def prepare(ranks: int) -> None:
 
 def note_opened(dispatcher: Dispatcher) -> None:
     _open_dispatchers[object()] = dispatcher
+    reminder = _reminders[dispatcher] = weakref.finalize(dispatcher, _warn_unclosed)
+    reminder.atexit = False
     if dispatcher.team.size > 1:
         _open_teams[dispatcher.team] = None
+
+
+def _warn_unclosed() -> None:
+    message = "a distgemm Context was dropped unclosed, and keeps its communicators; call close(), or use `with`"
+    warnings.warn(message, ResourceWarning, stacklevel=1)
 
 
 def close(dispatcher: Dispatcher, error: BaseException | None) -> None:
@@ -39,7 +49,8 @@ def close(dispatcher: Dispatcher, error: BaseException | None) -> None:
             dispatcher.synchronize()
     finally:
         dispatcher.closed = True
-        dispatcher.one_shots.compiled.clear()
+        _reminders.pop(dispatcher).detach()
+        dispatcher.cache.clear()
         _open_teams.pop(team, None)
         team.close(error)
         previous = engine.enter()

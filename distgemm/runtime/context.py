@@ -2,8 +2,8 @@
 
 import os
 import sys
+import threading
 from contextlib import suppress
-from functools import cache
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -15,13 +15,15 @@ from distgemm.model.machine import Machine, load_machine
 from distgemm.model.operands import unanimous
 from distgemm.model.quantities import parse_bytes
 from distgemm.runtime import closing, launcher, lifetime, selection
-from distgemm.runtime.arrays import device_of
+from distgemm.runtime.adapters import device_of
+from distgemm.runtime.adapters.torch_tensors import untraced
 from distgemm.runtime.dispatcher import Dispatcher
 from distgemm.runtime.planner import Planner
 from distgemm.runtime.protocols import Engine
 from distgemm.runtime.team import Team
 
 DEFAULT_TIMEOUT = 1800.0
+_starting = threading.RLock()  # around what a process does once; never held while a context waits for other ranks
 
 
 class _Wishes(NamedTuple):
@@ -82,6 +84,7 @@ class Context:
     `timeout` is 1800 seconds unless it or DISTGEMM_TIMEOUT says otherwise.
     """
 
+    @untraced
     def __init__(
         self,
         comm: Any = None,
@@ -94,9 +97,10 @@ class Context:
         machine: str | os.PathLike[str] | None = None,
         check_replicas: str = "first",
     ) -> None:
-        _start_mpi(timeout)
-        comm = launcher.communicator(comm)
-        closing.prepare(comm.size if comm else 1)
+        with _starting:
+            _start_mpi(timeout)
+            comm = launcher.communicator(comm)
+            closing.prepare(comm.size if comm else 1)
         team = Team(comm, _patience(timeout))
 
         def wish() -> _Wishes:
@@ -116,7 +120,8 @@ class Context:
         engines: list[Engine] = []
         try:
             wishes = team.share(wish, "the start of a context")
-            self._dispatcher = _assemble(team, wishes, device, engines)
+            planner = _assemble(team, wishes, device, engines)
+            self._dispatcher = Dispatcher(planner, wishes[team.rank].check_replicas, launcher.stands_for_job(comm))
         except BaseException as error:
             team.close(error)
             for engine in engines:
@@ -146,7 +151,7 @@ class Context:
         )
 
 
-def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: list[Engine]) -> Dispatcher:
+def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: list[Engine]) -> Planner:
     """The engine goes into `engines` as soon as it exists, so that the caller can close it after a failure."""
     for name in ("backend", "transport", "check_replicas"):
         unanimous([getattr(each, name) for each in wishes], name)
@@ -178,44 +183,45 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
     node_numbers = np.unique(nodes, return_inverse=True)[1].astype(np.int64)
     if wishes[0].machine is None:
         machine = selection.with_transport(machine, transport.name)
-    planner = Planner(team, engine, transport, machine, node_numbers, sharers, min(limits, default=None))
-    return Dispatcher(planner, mine.check_replicas)
+    return Planner(team, engine, transport, machine, node_numbers, sharers, min(limits, default=None))
 
 
-@cache
-def _attribute_key() -> int:
-    """A communicator carries its own default context, and closes it when it is freed."""
-    key: int = launcher.load_mpi().Comm.Create_keyval(delete_fn=lambda comm, key, context: context.close())
-    return key
-
-
+_attribute_keys: list[int] = []  # a communicator carries its own default context, and closes it when it is freed
 _world_context: list[Context] = []
+_opening: dict[int | None, threading.Lock] = {}  # by communicator, so that ranks may open theirs in any order
 
 
 def _carried_by(comm: Any) -> Context | None:
     """Runs on every call that names a communicator, so it skips the launcher's checks, which take microseconds."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    is_usable = mpi and isinstance(comm, mpi.Intracomm) and comm and mpi.Is_initialized() and not mpi.Is_finalized()
-    return comm.Get_attr(_attribute_key()) if is_usable else None
+    if not _attribute_keys:
+        return None
+    mpi = sys.modules["mpi4py.MPI"]
+    is_usable = isinstance(comm, mpi.Intracomm) and comm and not mpi.Is_finalized()
+    return comm.Get_attr(_attribute_keys[0]) if is_usable else None
 
 
 def context_for(comm: Any, operand: Any = None) -> Context:
     """A new default context takes the GPU that holds `operand`, if one does."""
-    if isinstance(comm, Context):
-        return comm
     if comm is None and _world_context:
         return _world_context[0]
+    if isinstance(comm, Context):
+        return comm
     if known := _carried_by(comm):
         return known
-    _start_mpi()
-    resolved = launcher.communicator(comm)
-    context = _carried_by(resolved)
-    if context is None:
-        context = Context(resolved, device=device_of(operand))
-        if resolved:
-            resolved.Set_attr(_attribute_key(), context)
-    if comm is None:
-        _world_context.append(context)
+    with _starting:
+        _start_mpi()
+        resolved = launcher.communicator(comm)
+        if resolved and not _attribute_keys:
+            _attribute_keys.append(resolved.Create_keyval(delete_fn=lambda comm, key, context: context.close()))
+        lock = _opening.setdefault(resolved.handle if resolved else None, threading.Lock())
+    with lock:
+        context = _carried_by(resolved) if resolved else next(iter(_world_context), None)
+        if context is None:
+            context = Context(resolved, device=device_of(operand))
+            if resolved:
+                resolved.Set_attr(_attribute_keys[0], context)
+        if comm is None:
+            _world_context[:] = [context]
     return context
 
 
@@ -225,12 +231,14 @@ def opened_context_for(comm: Any) -> Context | None:
         return comm
     if comm is None and (_world_context or "mpi4py.MPI" not in sys.modules):
         return next(iter(_world_context), None)
-    return _carried_by(launcher.communicator(comm))
+    with _starting:
+        return _carried_by(launcher.communicator(comm))
 
 
 def local_context(operand: Any) -> Context:
     """The default context of this rank alone."""
-    if not (mpi := sys.modules.get("mpi4py.MPI")):
-        _start_mpi()
-        mpi = launcher.load_mpi()
+    with _starting:
+        if not (mpi := sys.modules.get("mpi4py.MPI")):
+            _start_mpi()
+            mpi = launcher.load_mpi()
     return context_for(mpi and mpi.COMM_SELF, operand)

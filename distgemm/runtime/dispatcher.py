@@ -1,117 +1,110 @@
 """The path of a call: read the arguments, agree with the other ranks, find the plan, and run it."""
 
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from distgemm.errors import ArgumentError, DistGemmError, MemoryLimitError
-from distgemm.model.call import OUT
-from distgemm.model.operands import unanimous
-from distgemm.runtime import lifetime
-from distgemm.runtime.arrays import allocate, hand_over, is_foreign
+from distgemm.model.call import OUT, ROLES
+from distgemm.model.descriptor import C_LIBRARY
+from distgemm.model.result import PinnedResult
+from distgemm.runtime import agreement, launcher, lifetime, mappings
+from distgemm.runtime.adapters import adapter_for, allocate
+from distgemm.runtime.adapters.dlpack_arrays import DLPACK
+from distgemm.runtime.agreement import Intent
+from distgemm.runtime.arguments import Arguments, Keywords
+from distgemm.runtime.cached_call import APART, CachedCall
 from distgemm.runtime.executor import Executor
-from distgemm.runtime.planner import Compiled, Planner, Scalars
-from distgemm.runtime.repeats import Known, glance
+from distgemm.runtime.plan_cache import PlanCache
+from distgemm.runtime.planner import Compiled, Planner
 from distgemm.runtime.replicas import check_replicas
-from distgemm.runtime.requests import Arguments, Keywords, Task, digest, read_arguments, remember, task_for
 
-_PLANS_KEPT = 64
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
-
-
-class Shelf:
-    """Compiled plans, by a key that covers every rank's call, so that all ranks hit or miss together."""
-
-    def __init__(self, serial: int = 0) -> None:
-        self.serial = serial  # 0 for a context's one-shot calls
-        self.task: Task | None = None  # of a Plan
-        self.compiled: dict[object, Compiled] = {}
-        self.latest: Compiled | None = None
-        self.known: dict[Hashable, Known] = {}
-        self.closed = False
+_C = ROLES.index("c")
+_Value = TypeVar("_Value")
 
 
 class Dispatcher:
-    def __init__(self, planner: Planner, check_replicas: str) -> None:
+    def __init__(self, planner: Planner, check_replicas: str, stands_for_job: bool) -> None:
+        """`stands_for_job` says that the caller takes this context's ranks for all the processes that were started."""
         self.planner, self.team, self.engine = planner, planner.team, planner.engine
-        self.check_replicas = check_replicas
-        self.one_shots = Shelf()
+        self.check_replicas, self._stands_for_job = check_replicas, stands_for_job
+        self.cache = PlanCache()
         self.closed = False
         self._plans_made = 0
-        self._tasks: dict[Keywords, Task] = {}
         self._lock = threading.RLock()
+        self._callers: list[None] = []  # one for each thread that is in a collective call, or waits to make one
+        self._flags = 0  # for the next agreement
+        self._agreed = 0  # the flags of the latest
         # Within an epoch no rank's workspace shrinks, so a plan that ran in it cannot run out of memory.
         self._epoch = 0
-        self._released = False
-
-    def prepare(self, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any) -> Shelf:
-        """Compiles a plan on a shelf of its own, and runs nothing."""
-        with self._lock:
-            self._plans_made += 1
-            shelf = Shelf(self._plans_made)
-            previous = self._enter()
-            try:
-                task, arguments, _, compiled = self._find(shelf, keywords, arrays, alpha, beta, None)
-                result = compiled.result
-                task.pin(arguments.forms, result.layouts[self.team.rank], result.operand.type.dtype)
-                shelf.task = task
-                return shelf
-            except BaseException as error:
-                self._break_off(error, "planning")
-                raise
-            finally:
-                self.engine.leave(previous)
 
     def call(
-        self, shelf: Shelf, keywords: Keywords | None, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
+        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> Any:
-        with self._lock:
-            previous = self._enter()
-            try:
-                key, addresses = glance(arrays, alpha, beta) if shelf.serial and self.team.size == 1 else (None, [])
-                known = shelf.known.get(key)
-                if known and known.holds_for(addresses):
-                    return self._repeat(
-                        shelf, known, addresses, (alpha, 1 if beta is None else beta, 1), arrays, stream
-                    )
-                task, arguments, streams, compiled = self._find(shelf, keywords, arrays, alpha, beta, stream)
-                blocking = task.settings.options.blocking
-                if key and (known := Known.of(compiled, arguments, arrays, blocking)):
-                    remember(shelf.known, key, known)
-                result = self._run(shelf, compiled, arguments, streams, blocking, arrays[OUT])
-                if blocking and not shelf.serial:
-                    self.trim()
-                return result
-            except BaseException as error:
-                self._break_off(error, "a call")
-                if isinstance(error, MemoryError | MemoryLimitError):
-                    # Memory has run short since planning, so the next call plans for what is left.
-                    shelf.compiled.clear()
-                    shelf.known.clear()
-                if isinstance(error, MemoryError):
-                    raise MemoryLimitError(f"rank {self.team.rank} ran out of memory: {error}") from error
-                raise
-            finally:
-                self.engine.leave(previous)
+        return self._collectively("a call", self._call, cache, keywords, arrays, alpha, beta, stream)
 
-    def _repeat(
-        self, shelf: Shelf, known: Known, addresses: list[int], scalars: Scalars, arrays: Sequence[Any], stream: Any
+    def prepare(self, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any) -> PlanCache:
+        """Compiles a plan in a cache of its own, and runs nothing."""
+
+        def prepare() -> PlanCache:
+            cache = PlanCache(keywords)
+            arguments, _, _, compiled = self._find(cache, keywords, arrays, alpha, beta, stream)
+            self._plans_made += 1
+            cache.serial, cache.planned = self._plans_made, arguments.specs
+            if not keywords.is_gemm:
+                cache.pinned = PinnedResult(compiled.result.layouts, compiled.result.operand.type)
+            return cache
+
+        return self._collectively("planning", prepare)
+
+    def together(self, work: Callable[[], _Value]) -> list[_Value]:
+        """Every rank's result of `work`, as a step of its own between calls. An error is raised on every rank."""
+
+        def share() -> list[_Value]:
+            if self.team.size > 1:
+                self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
+            return self.team.share(work, "the start of a call")
+
+        return self._collectively("a call", share)
+
+    def _collectively(self, phase: str, work: Callable[..., _Value], *arguments: Any) -> _Value:
+        """Runs what all ranks do together, with the context locked and its device current."""
+        self._callers.append(None)
+        try:
+            if len(self._callers) > 1 and self.team.size > 1:
+                self._flags |= agreement.CALLS_OVERLAPPED
+            with self._lock:
+                previous = self._enter()
+                try:
+                    if self._agreed & agreement.CALLS_OVERLAPPED:
+                        raise agreement.overlap_error()
+                    return work(*arguments)
+                except BaseException as error:
+                    self._break_off(error, phase)
+                    raise
+                finally:
+                    self.engine.leave(previous)
+        finally:
+            self._callers.pop()
+
+    def _call(
+        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> Any:
-        engine, compiled, result = self.engine, known.compiled, arrays[OUT]
-        executor, frame = compiled.executor, compiled.executor.frame
-        shelf.latest, streams = compiled, engine.stream(stream, known.request.libraries)
-        if scalars != compiled.scalars:
-            compiled.set_scalars(scalars)
-        for place, role, shift in known.request.shifts:
-            frame.addresses[role] = addresses[place] + shift
-        if compiled.new_array:
-            result, frame.addresses["out"] = allocate(compiled.new_array, streams[0])
-        buffers = executor.place_buffers(engine.reserve(executor.workspace_bytes)) if executor.has_buffers else None
-        engine.begin(frame, streams, compiled.has_host_operands)
-        self._launch(executor, arrays)
-        engine.end(frame, known.blocking, (arrays, result, buffers), compiled.operand_bytes)
+        try:
+            arguments, cached, streams, compiled = self._find(cache, keywords, arrays, alpha, beta, stream)
+            result = self._run(cache, compiled, cached, arguments, streams, arrays[OUT])
+        except (MemoryError, MemoryLimitError) as error:
+            cache.clear()  # memory has run short since planning, so the next call plans for what is left
+            if isinstance(error, MemoryLimitError):
+                raise
+            self._break_off(error, "a call")
+            raise MemoryLimitError(f"rank {self.team.rank} ran out of memory: {error}") from error
+        if self._agreed & agreement.OFF_MAIN_THREAD:
+            # If another thread has come meanwhile, this call may have met that one's partner.
+            self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
+        if cached.blocking and not cache.serial:
+            self.trim()
         return result
 
     def _launch(self, executor: Executor, operands: Any) -> None:
@@ -155,107 +148,138 @@ class Dispatcher:
 
     def trim(self) -> None:
         """Gives a large workspace back. Ranks need not do so together."""
+        if self.engine.workspace_bytes <= _WORKSPACE_KEPT:
+            return
         with self._lock:
-            if self.engine.workspace_bytes > _WORKSPACE_KEPT and not self.closed and not self.team.failure:
-                previous, self._released = self.engine.enter(), True
+            if not self.closed and not self.team.failure:
+                previous = self.engine.enter()
+                self._flags |= agreement.RELEASED_WORKSPACE
                 try:
                     self.engine.release()
                 finally:
                     self.engine.leave(previous)
 
     def _find(
-        self, shelf: Shelf, keywords: Keywords | None, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
-    ) -> tuple[Task, Arguments, list[int], Compiled]:
-        team = self.team
+        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
+    ) -> tuple[Arguments, CachedCall, list[int], Compiled]:
+        team, engine = self.team, self.engine
+        is_planning = cache.keywords is not None and not cache.serial
         try:
-            if shelf.closed:
-                raise ArgumentError("the plan is closed; make another")
-            task = shelf.task
-            if task is None:
-                assert keywords is not None
-                task = Task(keywords, keeps_offsets=True) if shelf.serial else task_for(keywords, self._tasks)
-            arguments = read_arguments(task, arrays, alpha, beta, self.engine, team.rank, team.size)
-            streams = self.engine.stream(stream, arguments.request.libraries)
+            is_reproducible = getattr(keywords.options, "reproducible", False)
+            arguments = Arguments(arrays, alpha, beta, stream, engine, is_reproducible)
+            cached = cache.cached_call(keywords, arguments, engine, team.rank, team.size)
+            streams = cached.streams(stream, engine)
+            out_mapping = self._output_mapping(cached, arguments) if cached.writes_to_host else None
+            addresses = mappings.addresses_beside(out_mapping, arguments) if out_mapping else arguments.addresses
+            entry = cache.entry(cached, cached.aliasing(addresses) if cached.windows else APART)
         except Exception as error:
             if team.size > 1:
-                self._agree(0, (), error)
+                self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, error)
             raise
-        key: object = arguments.request.digest, task.is_relayout
+        slot = entry.slots
         if team.size > 1:
-            intent = "redistribute" if task.is_relayout else f"plan {shelf.serial}" if shelf.serial else "a product"
-            key = (self._agree(arguments.request.digest, (intent, *map(complex, arguments.scalars)), None), intent)
+            intent = Intent.PLANNING if is_planning else Intent.REDISTRIBUTE if keywords.is_relayout else cache.serial
+            values = arguments.alpha, arguments.beta, arguments.gain, *arguments.scales
+            flags = agreement.HAS_C * (arrays[_C] is not None) | agreement.SHARED_OUTPUT * (out_mapping is not None)
+            slot = self._agree(intent, values, flags, slot, None)
+            if self._agreed & agreement.SHARED_OUTPUT:
+                everyone = team.share(lambda: mappings.file_places(arguments, cached.specs), "the start of a call")
+                team.share(lambda: mappings.refuse_shared_writes(everyone, team.rank), "the start of a call")
 
-        runs_now = not shelf.serial or shelf.task is not None
-        compiled = shelf.compiled.pop(key, None) or self.planner.compile(arguments.request, task.is_relayout, runs_now)
-        shelf.latest = shelf.compiled[key] = compiled
-        if len(shelf.compiled) > _PLANS_KEPT:
-            del shelf.compiled[next(iter(shelf.compiled))]
-        if arguments.scalars != compiled.scalars:
-            compiled.set_scalars(arguments.scalars)
+        if slot:
+            compiled = cache.take(slot)
+        else:
+            if self._stands_for_job:
+                launcher.check_layouts(entry.call.settings)
+            compiled = self.planner.compile(entry.call, cache.pinned, runs_now=not is_planning)
+            cache.add(entry, compiled)
+        cache.latest = compiled
+        if (scalars := arguments.scalars) != compiled.scalars:
+            compiled.set_scalars(scalars)
         new_array = compiled.new_array
-        if new_array and new_array.library == "torch" and new_array.device is not None and stream is None:
-            # A rank that passed no tensor still gets one, which belongs on PyTorch's stream.
-            streams = self.engine.stream(None, list(dict.fromkeys(("torch", *arguments.request.libraries))))
-        return task, arguments, streams, compiled
+        if new_array and stream is None and new_array.device is not None and arrays[0] is None:
+            # A rank that passed no A still gets an array of its kind, which belongs on that library's stream.
+            streams = [adapter_for(new_array).current_stream() or 0, *streams]
+        return arguments, cached, streams, compiled
 
-    def _agree(self, own: int, common: tuple[object, ...], error: Exception | None) -> tuple[int, int]:
-        """Runs on every call, since one rank's arguments may have changed while another's have not."""
-        stated = [repr(value + 0 if isinstance(value, complex) else value) for value in common]
-        key, is_calm = self.team.tally(own, digest(stated, 8), error is not None or self._released)
-        if is_calm:
-            return key
+    def _output_mapping(self, cached: CachedCall, arguments: Arguments) -> mappings.Mapping | None:
+        """Of an output that writes to a file. A lone C caller is spared the search, as BLAS forbids it to alias."""
+        if self.team.size == 1 and cached.out_adapter and cached.out_adapter.library == C_LIBRARY:
+            return None
+        mapping = mappings.mapping_of(arguments, OUT)
+        return mapping if mapping and mapping.is_shared else None
 
-        def report() -> list[str]:
-            if error:
-                raise error
-            return stated
-
-        self._epoch, self._released = self._epoch + 1, False
-        names = "the call", "alpha (with any scalar scales)", "beta", "d_scale"
-        for name, values in zip(names, zip(*self.team.share(report, "the start of a call"))):
-            unanimous(values, name)
-        return key
+    def _agree(self, intent: int, values: agreement.Values, flags: int, slots: int, error: Exception | None) -> int:
+        """The slot that every rank has for its call, or 0. One rank's arguments may change while another's do not."""
+        flags |= self._flags | agreement.OFF_MAIN_THREAD * (threading.current_thread() is not threading.main_thread())
+        try:
+            self._agreed, slots = agreement.agree(self.team, intent, values, flags, slots, error)
+        except DistGemmError:
+            self._epoch += 1  # a rank may have said that it released its workspace
+            raise
+        if self._agreed & agreement.CALLS_OVERLAPPED:
+            raise agreement.overlap_error()
+        if self._agreed & agreement.RELEASED_WORKSPACE:
+            self._epoch += 1
+            self._flags &= ~agreement.RELEASED_WORKSPACE
+        return slots
 
     def _run(
-        self, shelf: Shelf, compiled: Compiled, arguments: Arguments, streams: list[int], blocking: bool, out: Any
+        self,
+        cache: PlanCache,
+        compiled: Compiled,
+        cached: CachedCall,
+        arguments: Arguments,
+        streams: list[int],
+        out: Any,
     ) -> Any:
         engine, executor, frame = self.engine, compiled.executor, compiled.executor.frame
-        addresses, owners, new_array = frame.addresses, arguments.owners, compiled.new_array
-        for place, role, shift in arguments.request.shifts:
-            addresses[role] = arguments.addresses[place] + shift
-
-        def provide() -> None:
-            if new_array:
-                owners[OUT], addresses["out"] = allocate(new_array, streams[0])
-            owners.append(executor.place_buffers(engine.reserve(executor.workspace_bytes)))
+        owners, new_array = arguments.owners, compiled.new_array
+        for place, role, shift in cached.shifts:
+            frame.addresses[role] = arguments.addresses[place] + shift
 
         if self.team.size > 1 and (compiled.anyone_allocates or compiled.epoch != self._epoch):
             try:
-                self.team.share(provide, "allocation")
+                self.team.check(lambda: self._provide(compiled, owners, streams[0]), "allocation")
             except DistGemmError:
                 self._epoch += 1
                 raise
             compiled.epoch = self._epoch
-        else:
-            provide()
+        elif new_array or executor.has_buffers:
+            self._provide(compiled, owners, streams[0])
 
         engine.begin(frame, streams, compiled.has_host_operands)
-        checks = self.check_replicas == "always" or (self.check_replicas == "first" and not compiled.has_run)
-        if checks and compiled.replicas and self.team.size > 1:
-            check_replicas(compiled.replicas, frame, engine, self.team)
-        compiled.has_run = True
+        if compiled.replicas:
+            self._check_replicas(compiled, cached, is_planned=cache.serial > 0)
         if compiled.guard:
-            shelf.latest = self._guarded(compiled, streams[0], owners)
-            executor = shelf.latest.executor
+            cache.latest = self._guarded(compiled, streams[0], owners)
+            executor = cache.latest.executor
+        if cached.out_adapter:
+            cached.out_adapter.note_written(out)
         self._launch(executor, owners)
-        is_wrapped = new_array is not None and is_foreign(new_array.library)
-        engine.end(frame, blocking or is_wrapped, owners, compiled.operand_bytes)
+        is_exported = new_array is not None and adapter_for(new_array) is DLPACK
+        engine.end(frame, cached.blocking or is_exported, owners, compiled.operand_bytes)
 
         if new_array:
-            return hand_over(owners[OUT], new_array.library) if is_wrapped else owners[OUT]
-        if isinstance(out, np.ndarray) and owners[OUT] is not out:
-            out[...] = owners[OUT]  # byte-swapped or misaligned, so the product went to a regular copy
+            return DLPACK.export(owners[OUT], new_array) if is_exported else owners[OUT]
+        if arguments.irregular_out is not None:
+            arguments.irregular_out[...] = owners[OUT]
         return out
+
+    def _provide(self, compiled: Compiled, owners: list[Any], stream: int) -> None:
+        """Allocates the result and the workspace."""
+        executor = compiled.executor
+        if compiled.new_array:
+            owners[OUT], executor.frame.addresses["out"] = allocate(compiled.new_array, stream)
+        owners.append(executor.place_buffers(self.engine.reserve(executor.workspace_bytes)))
+
+    def _check_replicas(self, compiled: Compiled, cached: CachedCall, is_planned: bool) -> None:
+        mode = self.check_replicas
+        is_due = mode == "first" and (not compiled.has_run or (cached.blocking and not is_planned))
+        if mode == "always" or is_due:
+            is_exact = mode == "always" or is_planned
+            check_replicas(compiled.replicas, compiled.executor.frame, self.engine, self.team, is_exact)
+        compiled.has_run = True
 
     def _guarded(self, compiled: Compiled, stream: int, owners: list[Any]) -> Compiled:
         """The product that suits this call's data, ready to be launched."""
@@ -263,7 +287,7 @@ class Dispatcher:
         assert guard and compiled.variant
         try:
             chosen = compiled.variant(guard.inspect(frame, stream, owners, lambda each: self._launch(each, owners)))
-            self.team.share(lambda: owners.append(guard.hand_over(frame, chosen.executor)), "allocation")
+            self.team.check(lambda: owners.append(guard.hand_over(frame, chosen.executor)), "allocation")
         except MemoryLimitError:
             self._epoch += 1
             raise

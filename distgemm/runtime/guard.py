@@ -14,7 +14,7 @@ from distgemm.model.problem import Problem
 from distgemm.model.view import View
 from distgemm.partition.needs import SPREADS
 from distgemm.partition.survey import Block
-from distgemm.runtime.arrays import allocate
+from distgemm.runtime.adapters import allocate
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.protocols import Engine, Frame
 from distgemm.runtime.team import Team
@@ -57,7 +57,7 @@ class Guard:
                 array, frame.addresses[name] = allocate(form, stream)
                 owners.append(array)
 
-        self._team.share(provide, "allocation")
+        self._team.check(provide, "allocation")
         for executor in self._summations:
             self.hand_over(frame, executor)
             run(executor)

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from distgemm.errors import ArgumentError, CommunicationError
+from distgemm.model.call import Settings
+from distgemm.model.layouts import Replicated
 
 # mpirun's variables come first in each list: inside sbatch, SLURM's describe mpirun's daemon and not the rank.
 # SLURM_NTASKS is no sign of a parallel job: plain `python` in a batch script sees it too.
@@ -23,6 +25,13 @@ _SEAT_VARIABLES = {
     "MV2_COMM_WORLD_LOCAL_RANK": "MV2_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALRANKID": "MPI_LOCALNRANKS",
     "PALS_LOCAL_RANKID": "PALS_LOCAL_SIZE",
+}
+# The variables for the size and the rank under torchrun and its kin, Horovod's Gloo launcher, Flux and jsrun.
+_OTHER_LAUNCHERS = {
+    "WORLD_SIZE": "RANK",
+    "HOROVOD_SIZE": "HOROVOD_RANK",
+    "FLUX_JOB_SIZE": "FLUX_TASK_RANK",
+    "JSM_NAMESPACE_SIZE": "JSM_NAMESPACE_RANK",
 }
 _SRUN = "SLURM_LOCALID"
 _SRUN_REMEDY = (
@@ -109,6 +118,27 @@ def check_world(size: int, environment: Mapping[str, str] = os.environ) -> None:
         )
 
 
+def _launched_without_mpi() -> tuple[str, int]:
+    """How many processes a launcher that knows nothing of MPI started, and what says so."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return "torch.distributed", distributed.get_world_size()
+    names = tuple(size for size, rank in _OTHER_LAUNCHERS.items() if rank in os.environ)
+    return _first_number(names, os.environ) or ("", 1)
+
+
+def check_layouts(settings: Settings) -> None:
+    """For a world of one rank: refuses layouts that would take one process's piece for the whole array."""
+    source, launched = _launched_without_mpi()
+    layouts = settings.a_layout, settings.b_layout, settings.c_layout, settings.out_layout
+    if launched > 1 and (spread := [layout for layout in layouts if not isinstance(layout, Replicated)]):
+        raise CommunicationError(
+            f"{launched} processes were launched ({source}), but MPI sees a world of 1, so under {spread[0]} each "
+            "would take its piece for the whole array. Start them with mpirun or srun. For a separate product in "
+            "each process, pass comm=MPI.COMM_SELF"
+        )
+
+
 @contextmanager
 def _remedy_if_fatal() -> Iterator[None]:
     """Under the wrong launcher MPI_Init may end the process, so a child stands by to say what to do."""
@@ -150,6 +180,12 @@ def communicator(comm: Any) -> Any:
     if comm != mpi.COMM_SELF:
         check_world(mpi.COMM_WORLD.size)
     return mpi.COMM_WORLD if comm is None else comm
+
+
+def stands_for_job(comm: Any) -> bool:
+    """Whether MPI sees this process alone, although the caller has not said that it is meant to be."""
+    mpi = load_mpi()
+    return not without_mpi.get() and (mpi is None or (mpi.COMM_WORLD.size == 1 and comm != mpi.COMM_SELF))
 
 
 def node_name() -> str:

@@ -17,7 +17,7 @@ from distgemm.model.operands import Operand
 from distgemm.model.problem import Problem
 from distgemm.model.reading import build_problem
 from distgemm.model.relayout import Relayout, build_relayout
-from distgemm.model.result import Result
+from distgemm.model.result import PinnedResult, Result
 from distgemm.model.rules import Alignments
 from distgemm.partition.bills import Site
 from distgemm.partition.explain import Stats, explain, local_products
@@ -28,11 +28,11 @@ from distgemm.partition.program import Program
 from distgemm.partition.relayout import choose_chunk, lower_relayout
 from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
 from distgemm.partition.survey import check_guard_fits, limit_beside, summed_first, survey
-from distgemm.runtime.arrays import allocate
+from distgemm.runtime.adapters import allocate
+from distgemm.runtime.arguments import as_scalar
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.guard import Guard, Surveyed
 from distgemm.runtime.protocols import Brief, Engine, Kernels, Transport
-from distgemm.runtime.requests import Request, as_scalar
 from distgemm.runtime.team import Team
 
 Scalars = tuple[complex, complex, complex]
@@ -96,14 +96,15 @@ class Planner:
     sharers: int  # ranks that draw on this rank's memory
     memory_limit: int | None
 
-    def compile(self, request: Request, is_relayout: bool, runs_now: bool) -> Compiled:
+    def compile(self, call: Call, pinned: PinnedResult | None, runs_now: bool) -> Compiled:
         team, engine = self.team, self.engine
 
         def introduce() -> tuple[Call, int]:
-            return request.call, engine.free_bytes() // self.sharers + engine.workspace_bytes
+            return call, engine.free_bytes() // self.sharers + engine.workspace_bytes
 
         calls, available = zip(*team.share(introduce))
-        job = (build_relayout if is_relayout else build_problem)(calls, self.machine.has_device)
+        has_device = self.machine.has_device
+        job = build_relayout(calls, has_device) if call.is_relayout else build_problem(calls, has_device, pinned)
         sizes = [form.view.size * form.itemsize if form else 0 for form in job.result.new_arrays]
         if runs_now and max(sizes) > min(available):
             # Planning a product whose result cannot exist could take minutes.
@@ -111,25 +112,25 @@ class Planner:
             team.share(lambda: bool(own and allocate(own, 0)), "allocation")
         site = Site(self.machine, self.nodes, self._limit(job.result, available))
         if isinstance(job, Relayout):
-            return self._compile_relayout(job, site, request)
-        return (self._compile_emulated if job.precision.exactness else self._compile_product)(job, site, request)
+            return self._compile_relayout(job, site, call)
+        return (self._compile_emulated if job.precision.exactness else self._compile_product)(job, site, call)
 
-    def _moving_kernels(self, request: Request, workspace: int = 0) -> Kernels:
-        return self.engine.kernels(Brief(None, request.call.settings.options, request.alignments, workspace))
+    def _moving_kernels(self, call: Call, workspace: int = 0) -> Kernels:
+        return self.engine.kernels(Brief(None, call.settings.options, dict(call.alignments), workspace))
 
-    def _compile_relayout(self, relayout: Relayout, site: Site, request: Request) -> Compiled:
+    def _compile_relayout(self, relayout: Relayout, site: Site, call: Call) -> Compiled:
         team = self.team
         chunk = team.share(lambda: choose_chunk(relayout, site) if team.rank == 0 else 0)[0]
-        return self._bind(relayout, lambda: (lower_relayout(relayout, chunk, team.rank), self._moving_kernels(request)))
+        return self._bind(relayout, lambda: (lower_relayout(relayout, chunk, team.rank), self._moving_kernels(call)))
 
-    def _compile_emulated(self, given: Problem, site: Site, request: Request) -> Compiled:
+    def _compile_emulated(self, given: Problem, site: Site, call: Call) -> Compiled:
         """The product for ordinary data, with the guard that may choose another."""
         problem, relayouts = summed_first(given)
         check_guard_fits(problem, site)
         kept = kept_buffers(problem)
         site = replace(site, memory_limit=limit_beside(kept, site.memory_limit))
-        summations = [self._compile_relayout(each, site, request) for each in relayouts]
-        kernels = self._moving_kernels(request, kernel_allowance(problem, site.memory_limit, _GUARD_TEMPORARIES))
+        summations = [self._compile_relayout(each, site, call) for each in relayouts]
+        kernels = self._moving_kernels(call, kernel_allowance(problem, site.memory_limit, _GUARD_TEMPORARIES))
         guards: list[Guard] = []
 
         def make_guard() -> int:
@@ -146,7 +147,7 @@ class Planner:
         @lru_cache(maxsize=_VARIANTS_KEPT)
         def variant(exactness: Exactness | None) -> Compiled:
             precision = replace(problem.precision, exactness=exactness)
-            compiled = self._compile_product(replace(problem, precision=precision), site, request)
+            compiled = self._compile_product(replace(problem, precision=precision), site, call)
             parts = [each.stats for each in (*summations, compiled)]
             compiled.stats = replace(
                 compiled.stats,
@@ -170,13 +171,13 @@ class Planner:
         free = min(max(room - taken(form), room // 16) for room, form in zip(available, result.new_arrays))
         return free if self.memory_limit is None else min(free, self.memory_limit)
 
-    def _compile_product(self, problem: Problem, site: Site, request: Request) -> Compiled:
+    def _compile_product(self, problem: Problem, site: Site, call: Call) -> Compiled:
         team = self.team
         # One rank searches, so that rounding on unlike processors cannot split the vote.
         choice = team.share(lambda: search(problem, site, self.engine) if team.rank == 0 else None)[0]
         assert choice is not None
         compiled = self._bind(
-            problem, lambda: rank_program(problem, choice, site, team.rank, self.engine, request.alignments)
+            problem, lambda: rank_program(problem, choice, site, team.rank, self.engine, dict(call.alignments))
         )
         where = f"{self.engine.name} back end, {self.transport.name} transport"
         describe = partial(explain, problem, *choice, site, where=where, notes=compiled.kernels.notes)
@@ -203,7 +204,7 @@ class Planner:
             max(each.peak_workspace_bytes for each in everyone),
             next((each.kernel for each in (everyone[self.team.rank], *everyone) if each.kernel), "none"),
         )
-        replicas = [each for each in job.inputs if each.distribution.holding is Holding.REPLICAS]
+        replicas = [each for each in job.inputs if each.distribution.holding is Holding.REPLICAS and self.team.size > 1]
         refs = [ref for operand in (*job.inputs, job.result.operand) if (ref := operand.refs[self.team.rank])]
         held = sum(ref.nbytes for ref in refs), any(ref.on_host for ref in refs)
         new_arrays = job.result.new_arrays

@@ -13,7 +13,6 @@ from distgemm.model.precision import Precision
 from distgemm.model.rules import Alignments, Rules
 
 KERNEL_BUFFER = "kernel"  # the workspace that an engine's kernels share on the compute queue
-HOST_TORCH = "torch on the host"  # among a call's libraries: PyTorch, which may not be using the GPU at all
 
 
 class Frame:
@@ -79,8 +78,10 @@ class Engine(Protocol):
 
     def release(self) -> None: ...
 
-    def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
-        """The stream for a call's work, then any others that it must follow."""
+    def stream_handle(self, stream: Any) -> int:
+        """The `cudaStream_t` of a stream that the caller passed."""
+
+    def wait_for_stream(self, stream: int) -> None: ...
 
     def enter(self) -> Any:
         """Makes the device current. The result goes to `leave`."""
@@ -103,8 +104,8 @@ class Engine(Protocol):
     def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
         """The launches, inside a named range for a profiler."""
 
-    def read(self, ref: Ref, frame: Frame) -> bytes:
-        """The values of a small ref, in row-major order."""
+    def gather(self, ref: Ref, offsets: NDArray[Any], frame: Frame) -> NDArray[Any]:
+        """The stored elements at a few offsets from the ref's first, after the run's work so far."""
 
     def download(self, array: NDArray[Any], address: int, frame: Frame) -> None:
         """Fills a dense host array from the engine's memory, after the run's work so far."""

@@ -1,42 +1,102 @@
-"""The check that ranks hold the same data in a `Replicated` input."""
+"""The check that ranks hold the same data in a `Replicated` input, on a sample of its elements."""
 
-import hashlib
-from collections import Counter
+from functools import cache, lru_cache
 from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from distgemm.errors import ArgumentError
+from distgemm.model.elements import NARROWEST_FIRST
+from distgemm.model.indices import Shape
 from distgemm.model.operands import Operand, name_ranks
-from distgemm.model.view import View
+from distgemm.model.operations import Ref
 from distgemm.runtime.protocols import Engine, Frame
 from distgemm.runtime.team import Team
 
 SAMPLE_ELEMENTS = 4096
+_SWEEP = 1536  # elements in each of the two sweeps; the rest lie in the band
+_BAND = 2  # diagonals on each side of the main one
+_PHASE = "the check of replicated inputs"
+_Offsets = NDArray[np.int64]
 
 
-def sample_of(view: View) -> View:
-    """An even lattice over the whole view, which depends on its shape alone."""
-    counts = list(view.shape)
-    while prod(counts) > SAMPLE_ELEMENTS:
-        longest = counts.index(max(counts))
-        counts[longest] = -(-counts[longest] // 2)
-    steps = [(extent - 1) // max(count - 1, 1) for extent, count in zip(view.shape, counts)]
-    return View(view.offset, tuple(counts), tuple(step * stride for step, stride in zip(steps, view.strides)))
+@cache
+def _fractions() -> NDArray[np.float64]:
+    """The sample's batch, row and column in a unit cube. The legacy generator gives all NumPy versions the same.
+
+    Each sweep hits all of up to 1,536 rows. The first also hits as many wrapped diagonals, and the second columns.
+    """
+    random, band = np.random.RandomState(0), SAMPLE_ELEMENTS - 2 * _SWEEP
+
+    def even(count: int) -> NDArray[np.float64]:
+        return (np.arange(count) + 0.5) / count
+
+    rows = [even(_SWEEP), random.permutation(even(_SWEEP)), even(band)]
+    columns = [random.permutation(even(_SWEEP)), even(_SWEEP), random.permutation(even(band))]
+    return np.array([random.permutation(even(SAMPLE_ELEMENTS)), np.concatenate(rows), np.concatenate(columns)])
 
 
-def check_replicas(replicas: list[Operand], frame: Frame, engine: Engine, team: Team) -> None:
-    def fingerprints() -> list[bytes]:
-        refs = [operand.refs[team.rank] for operand in replicas]
-        samples = [engine.read(ref.seen_as(sample_of(ref.view)), frame) if ref else b"" for ref in refs]
-        return [hashlib.blake2b(sample, digest_size=16).digest() for sample in samples]
+@lru_cache(maxsize=64)
+def sample_offsets(shape: Shape, strides: Shape) -> _Offsets:
+    """The offsets of the sampled elements. Which those are depends on the shape alone."""
+    if prod(shape) <= SAMPLE_ELEMENTS:
+        return np.asarray(sum(np.ix_(*(np.arange(n) * stride for n, stride in zip(shape, strides))))).ravel()
+    *batch, height, width = 1, 1, *shape
+    *batch_strides, row_stride, column_stride = 0, 0, *strides
+    matrices, rows, columns = (_fractions() * [[prod(batch)], [height], [width]]).astype(np.int64)
+    columns[:_SWEEP] += rows[:_SWEEP]
+    columns[2 * _SWEEP :] = rows[2 * _SWEEP :] + (_fractions()[2, 2 * _SWEEP :] * (2 * _BAND + 1)).astype(int) - _BAND
+    offsets: _Offsets = rows * row_stride + columns % width * column_stride
+    if prod(batch) > 1:
+        offsets += sum(index * stride for index, stride in zip(np.unravel_index(matrices, batch), batch_strides))
+    return offsets
 
-    for operand, prints in zip(replicas, zip(*team.share(fingerprints, "the check of replicated inputs"))):
-        usual = Counter(prints).most_common(1)[0][0]
-        if odd := [rank for rank, each in enumerate(prints) if each != usual]:
+
+@cache
+def _weights() -> NDArray[np.uint64]:
+    return np.random.RandomState(1).randint(0, 2**63, 4 * SAMPLE_ELEMENTS, np.uint64) * np.uint64(2) + np.uint64(1)
+
+
+def _checksum(sample: NDArray[Any]) -> int:
+    words = sample.view(f"u{min(sample.itemsize, 4)}")
+    return int(np.dot(words, _weights()[: len(words)]))
+
+
+def check_replicas(replicas: list[Operand], frame: Frame, engine: Engine, team: Team, is_exact: bool) -> None:
+    """Unless `is_exact`, differences of rounding size pass."""
+
+    def sample_of(ref: Ref | None) -> NDArray[Any]:
+        if ref is None:
+            return np.empty(0)
+        values = engine.gather(ref, sample_offsets(ref.view.shape, ref.view.strides), frame)
+        return values.conj() if ref.conjugated else values
+
+    samples = [sample_of(operand.refs[team.rank]) for operand in replicas]
+    if team.all_equal([*map(_checksum, samples)], _PHASE):
+        return
+    first_ranks = team.share(lambda: samples if team.rank == 0 else [], _PHASE)[0]
+    types = [operand.stored for operand in replicas]
+    tolerances = [each.roundoff**0.75 if each in NARROWEST_FIRST and not is_exact else 0 for each in types]
+    verdicts = team.share(lambda: [*map(_is_close, samples, first_ranks, tolerances)], _PHASE)
+    for operand, are_close in zip(replicas, zip(*verdicts)):
+        if odd := [rank for rank, is_close in enumerate(are_close) if not is_close]:
             name = operand.name
             remedy = "it must be whole and equal on every rank"
             if name in ("a", "b", "c"):
                 remedy = f"if each rank holds a part, name its layout, such as {name}_layout=Sharded(0) or Root()"
             raise ArgumentError(
-                f"{name} is Replicated, but its data on {name_ranks(odd)} differs from that on rank "
-                f"{prints.index(usual)}; {remedy}; for a separate product on each rank, pass comm=MPI.COMM_SELF"
+                f"{name} is Replicated, but its data on {name_ranks(odd)} differs from that on rank 0; {remedy}; "
+                "for a separate product on each rank, pass comm=MPI.COMM_SELF"
             )
+
+
+def _is_close(mine: NDArray[Any], theirs: NDArray[Any], tolerance: float) -> bool:
+    """`tolerance` is relative to the largest finite magnitude."""
+    if not tolerance:
+        return mine.tobytes() == theirs.tobytes()
+    mine, theirs = mine.astype(complex), theirs.astype(complex)
+    with np.errstate(all="ignore"):
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        return bool(np.allclose(mine, theirs, rtol=0, atol=tolerance * largest, equal_nan=True))

@@ -4,6 +4,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,6 @@ from distgemm.runtime import lifetime
 from distgemm.runtime.notices import DEPARTURES, Kind, Notice, Notices
 
 _Value = TypeVar("_Value")
-_WORD = 2**64
 _PATIENCE = 0.02  # seconds of polling before a rank that waits for the others starts to sleep
 _FAILURES = Kind.FAILED, Kind.EXITING
 _THEN = "\0"  # between a symptom and its remedy in a notice
@@ -37,18 +37,30 @@ class Team:
             from mpi4py import MPI
 
             self._test_all, self.mpi_error = MPI.Request.Testall, MPI.Exception
-            self._words = np.zeros((2, 4), np.uint64)
+            self._word, self._and = MPI.UINT64_T, MPI.BAND
             # Until the team has a communicator of its own, only the caller's can tell who is absent.
             self._notices = Notices(comm)
-            try:
-                self.comm, request = comm.Idup()
-            except MPI.Exception as error:
-                raise self.ended_by(error, "the start of a context") from None
-            self.wait([request], "the start of a context")
+            self.comm = self._duplicate(comm)
             self.watch(0, "the start of a context")
             self._notices.stop()
             self.comm.Set_errhandler(MPI.ERRORS_RETURN)
             self._notices = Notices(self.comm)
+
+    def _duplicate(self, comm: Any) -> Any:
+        """MPI runs out of communicators on all ranks together, and goes on working, so that is no failure."""
+        try:
+            duplicate, request = comm.Idup()
+            self._poll([request], "the start of a context", is_data=False)
+        except self.mpi_error as error:
+            self._notices.stop()
+            raise CommunicationError(
+                f"MPI gives no further communicator ({str(error).splitlines()[0]}). Each open context holds one, so "
+                "close contexts when they are done, with close() or a `with` block"
+            ) from None
+        except BaseException as error:
+            self.give_up(error, "the start of a context")
+            raise
+        return duplicate
 
     def wait(self, requests: Sequence[Any], phase: str, *, is_data: bool = False, buffers: Any = None) -> None:
         """Polls, and yields the core: a blocking MPI call has no deadline, and starves ranks that share cores.
@@ -57,20 +69,23 @@ class Team:
         """
         try:
             if not self._test_all(requests):
-                start = time.monotonic()
-                while not self._test_all(requests):
-                    waited = time.monotonic() - start
-                    if waited > _PATIENCE:
-                        self.watch(waited, phase)
-                    if waited > (1 if is_data else _PATIENCE):
-                        time.sleep(1e-5 if is_data else min(waited / 50, 0.01))
-                    else:
-                        os.sched_yield()
+                self._poll(requests, phase, is_data)
             if is_data:
                 self.watch(0, phase)  # a sender that has given up may have reused its buffer
         except BaseException as error:
             lifetime.keep(requests, buffers)
             raise self.ended_by(error, phase) from None
+
+    def _poll(self, requests: Sequence[Any], phase: str, is_data: bool) -> None:
+        start = time.monotonic()
+        while not self._test_all(requests):
+            waited = time.monotonic() - start
+            if waited > _PATIENCE:
+                self.watch(waited, phase)
+            if waited > (1 if is_data else _PATIENCE):
+                time.sleep(1e-5 if is_data else min(waited / 50, 0.01))
+            else:
+                os.sched_yield()
 
     def ended_by(self, error: BaseException, phase: str) -> BaseException:
         """Fails the team, and returns what to raise."""
@@ -187,13 +202,36 @@ class Team:
         self.wait([request], phase, is_data=True, buffers=(values, total))
         return total
 
-    def tally(self, own: int, common: int, alarm: bool) -> tuple[tuple[int, int], bool]:
-        """One small sum: a key for everyone's `own`, and whether all have one `common` and no alarm."""
-        comm, words = self._begin(), self._words
-        words[0] = own % _WORD, own // _WORD, common, alarm
-        self.wait([comm.Iallreduce(words[0], words[1])], "the start of a call", buffers=words)
-        low, high, total, alarms = words[1].tolist()
-        return (low, high), not alarms and total == common * self.size % _WORD
+    def intersect(self, bits: int, nbytes: int, phase: str) -> int:
+        """The bitwise AND of all ranks' bits. `nbytes` is a multiple of 8."""
+        mine, combined = bits.to_bytes(nbytes, "little"), bytearray(nbytes)
+        request = self._begin().Iallreduce([mine, self._word], [combined, self._word], self._and)
+        self.wait([request], phase, buffers=(mine, combined))
+        return int.from_bytes(combined, "little")
+
+    def all_equal(self, words: Sequence[int], phase: str) -> bool:
+        """Whether every rank has the same 64-bit words. A bit that differs is 0 in both ANDs."""
+        count = 64 * len(words)
+        bits, ones = sum(word << 64 * place for place, word in enumerate(words)), (1 << count) - 1
+        combined = self.intersect(bits << count | bits ^ ones, count // 4, phase)
+        return (combined | combined >> count) & ones == ones
+
+    def check(self, work: Callable[[], _Value], phase: str = "planning") -> _Value:
+        """This rank's result of `work`. Like `share` it raises any rank's error on all, but it is one short message."""
+        if self.size == 1:
+            return self.share(work)[0]
+        try:
+            result = work()
+        except BaseException as error:
+            if self.failure or not isinstance(error, Exception):
+                self.give_up(error, phase)
+                raise
+            self.intersect(0, 8, phase)
+            self.share(partial(_raise, error), phase)
+            raise
+        if not self.intersect(1, 8, phase):
+            self.share(lambda: None, phase)
+        return result
 
     def close(self, error: BaseException | None = None) -> None:
         """`error` is why this rank leaves, for any rank that goes on to wait for it."""
@@ -206,6 +244,10 @@ class Team:
                 lifetime.note_leaving(self._notices)
                 self.comm.Free()
             self.comm = None
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _describe(error: Exception) -> tuple[str, str]:

@@ -97,3 +97,47 @@ def test_planning_keeps_within_the_control_groups_that_would_kill_the_rank(tmp_p
     for name, text in files.items():
         write(f"sys/fs/cgroup/{name}", text)
     assert available_host_bytes(tmp_path) == 700
+
+
+def test_the_first_calls_come_from_a_pool_of_threads():
+    code = """
+import numpy as np, distgemm as dg
+from concurrent.futures import ThreadPoolExecutor
+results = ThreadPoolExecutor(4).map(lambda n: dg.matmul(np.full((1, 3), float(n)), np.ones((3, 1))).item(), range(16))
+assert list(results) == [3 * n for n in range(16)]
+"""
+    python("-c", code)
+
+
+def test_ranks_of_a_launcher_that_knows_no_mpi():
+    code = """
+import numpy as np, distgemm as dg, pytest
+from mpi4py import MPI
+a, b, stripes = np.ones((1, 4)), np.ones((4, 1)), {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k")}
+assert dg.matmul(a, b) == dg.matmul(a, b, **stripes, comm=MPI.COMM_SELF) == 4
+for call in (
+    lambda: dg.matmul(a, b, **stripes),
+    lambda: dg.plan(a, b, out_layout=dg.Partial(), comm=dg.Context(MPI.COMM_WORLD.Dup())),
+    lambda: dg.redistribute(a, dg.Sharded(0), dg.Replicated()),
+):
+    with pytest.raises(dg.DistGemmError, match="2 processes were launched .* mpirun"):
+        call()
+"""
+    python("-c", code, environment={"WORLD_SIZE": "2", "RANK": "1"})
+
+
+def test_contexts_that_are_never_closed():
+    code = """
+import numpy as np, distgemm as dg
+from mpi4py import MPI
+contexts = []
+try:
+    while len(contexts) < 2100:
+        contexts.append(dg.Context(backend="cpu", transport="mpi"))
+        contexts += [MPI.COMM_WORLD.Dup() for _ in range(40 * (len(contexts) < 1990))]  # quicker ways to the limit
+    assert "MPICH" not in MPI.Get_library_version()
+except dg.DistGemmError as error:
+    assert "close contexts" in str(error)
+    assert dg.matmul(np.ones((1, 4)), np.ones((4, 1)), split="k", comm=contexts[0]) == 4
+"""
+    python("-c", code, ranks=2)

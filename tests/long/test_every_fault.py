@@ -78,8 +78,8 @@ def until(path):
         time.sleep(0.01)
         context.rank or MPI.COMM_WORLD.Iprobe()
 if context.rank:
-    plan._shelf.latest.executor.launches.insert(0, lambda frame: until(gave_up))
-    plan._shelf.latest.executor.phases.insert(0, "")
+    plan._cache.latest.executor.launches.insert(0, lambda frame: until(gave_up))
+    plan._cache.latest.executor.phases.insert(0, "")
 else:
     context._dispatcher.team.timeout = 1
 try:
@@ -120,7 +120,7 @@ with dg.Context() as context:
     plan = dg.plan(a, a, out_layout=dg.Root(), split="m", comm=context)
     plan(a, a)
     if context.rank == context.size - 1:
-        plan._shelf.latest.executor.launches.insert(0, lambda frame: time.sleep(0.5))
+        plan._cache.latest.executor.launches.insert(0, lambda frame: time.sleep(0.5))
     result = plan(a, a)
     assert context.rank or (result == 300).all()
 with dg.Context():

@@ -62,7 +62,7 @@ def limit_memory(world, monkeypatch):
         monkeypatch.setattr(dispatcher, "planner", replace(dispatcher.planner, memory_limit=nbytes))
 
     yield set_limit
-    dispatcher.one_shots.compiled.clear()
+    dispatcher.cache.clear()
 
 
 @pytest.fixture
@@ -80,4 +80,4 @@ def force_steps(world, monkeypatch):
         monkeypatch.setattr("distgemm.runtime.planner.choose", choose)
 
     yield force
-    world.context._dispatcher.one_shots.compiled.clear()
+    world.context._dispatcher.cache.clear()

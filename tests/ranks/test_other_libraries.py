@@ -78,3 +78,74 @@ def test_repeated_calls_that_copy_c_first(world, torch, device):
             np.testing.assert_array_equal(
                 plan(a, a, c, out=rows).cpu(), np.array_split(A @ A + A, world.size)[world.rank]
             )
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|MaskedTensor)")
+def test_tensors_without_storage_of_their_own(world, torch, device):
+    a = torch.tensor(A, device=device)
+    freed = a.clone()
+    freed.untyped_storage().resize_(0)
+    masked, nested = torch.masked.masked_tensor(a, a > 0), torch.nested.nested_tensor([a[0], a[1, :3]])
+    np.testing.assert_array_equal(dg.matmul(a, a, out=a.clone()).cpu(), A @ A)
+    for tensor in (masked, nested, freed, freed[1:], a.to_sparse(), a.to("meta")):
+        for role in ("a", "out"):
+            arrays = {"a": a, "b": a, "out": a.clone()} | ({role: tensor} if world.is_last else {})
+            world.refuses(dg.UnsupportedError, f"{role}: it is a", dg.matmul, **arrays)
+    for transformed in (
+        torch.vmap(lambda x: dg.matmul(x, a)),
+        torch.func.grad(lambda x: dg.matmul(x, a).sum()),
+        torch.func.functionalize(lambda x: dg.matmul(x, a)),
+    ):
+        world.refuses(dg.UnsupportedError, "no dense storage of its own", transformed, a[None])
+
+
+def test_tensor_subclasses(world, torch, device):
+    class Labelled(torch.Tensor):
+        label = "only an attribute"
+
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            return 2 * super().__torch_function__(function, types, arguments, keywords)
+
+    a = torch.tensor(A, device=device)
+    np.testing.assert_array_equal(dg.matmul(a.as_subclass(Labelled), torch.nn.Parameter(a)).cpu(), A @ A)
+    world.refuses(dg.UnsupportedError, "arithmetic of its own", dg.matmul, a.as_subclass(Doubled), a)
+
+
+@pytest.mark.parametrize("form", ["matmul", "view", "plan", "gemm"])
+def test_autograd_sees_a_write(torch, device, form):
+    a, w = torch.tensor(A, device=device), torch.tensor(B, device=device)
+    with dg.plan(a, a, out=w) as plan:
+        write = {
+            "matmul": lambda: dg.matmul(a, a, out=w),
+            "view": lambda: dg.matmul(a[:5], a, out=w[:5]),
+            "plan": lambda: plan(a, a, out=w),
+            "gemm": lambda: dg.gemm(dg.GemmDesc(24, 24, 24, beta=1), a, a, w),
+        }[form]
+        for _ in range(2):
+            y = (torch.ones_like(w, requires_grad=True) * w).sum()
+            write()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                y.backward()
+    with torch.inference_mode():
+        np.testing.assert_array_equal(dg.matmul(a, a, out=torch.empty_like(a)).cpu(), A @ A)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("busy", ["current", "named"])
+def test_whatever_prepares_a_call_follows_its_stream(world, torch, busy):
+    z, alpha = torch.zeros(24, 24, dtype=torch.complex128, device="cuda"), torch.zeros((), device="cuda")
+    on_host, b = torch.zeros_like(z, device="cpu").pin_memory(), torch.tensor(B, device="cuda")
+    current, named = torch.cuda.Stream(), torch.cuda.Stream()
+    for a, scale in ((z.conj().imag, 1), (on_host.conj().imag, 1), (z.imag, alpha)):
+        for factor in (1, 2, 3):  # later calls are planned already, and quick enough to overtake a copy
+            values = torch.tensor(1j * factor * A, device="cuda")
+            torch.cuda.synchronize()
+            with torch.cuda.stream(current if busy == "current" else named):
+                torch.cuda._sleep(10**8)
+            with torch.cuda.stream(named):
+                z.copy_(values), on_host.copy_(values, non_blocking=True), alpha.fill_(-factor)
+            with torch.cuda.stream(current):
+                result = dg.matmul(a, b, alpha=scale, stream=named)
+            np.testing.assert_array_equal(result.cpu(), -factor * (factor if scale is alpha else 1) * A @ B)

@@ -86,7 +86,7 @@ def multiply():
     if MOMENT != "first-multiply":
         assert (plan(a, b, out=out) == expected).all()
     dispatcher.team.timeout = float(TIMEOUT)
-    executor = plan._shelf.latest.executor
+    executor = plan._cache.latest.executor
     place = executor.phases.index("multiply")
     executor.launches[place] = before(MOMENT if "multiply" in MOMENT else "", executor.launches[place])
     dispatcher.engine.end = before("end", dispatcher.engine.end)

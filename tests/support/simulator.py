@@ -20,8 +20,9 @@ from distgemm.model.rules import CublasRules, NumpyRules
 from distgemm.model.view import View
 from distgemm.partition.legalise import legalise
 from distgemm.partition.lowering import lower
+from distgemm.runtime.arguments import Arguments, Keywords
+from distgemm.runtime.cached_call import CachedCall
 from distgemm.runtime.protocols import Brief, Frame
-from distgemm.runtime.requests import Keywords, Task, read_arguments
 from support.memory import poisoned
 from support.scenarios import exact
 
@@ -33,11 +34,13 @@ def read_calls(everyone, random=None):
     found = []
     for rank, given in enumerate(everyone):
         layouts = [given.get(f"{role}_layout", None if role == "c" else dg.Replicated()) for role in ROLES[:4]]
-        task = Task(Keywords(*layouts, given.get("options", dg.MatmulOptions()), given.get("split", "auto")))
-        arrays = [given.get(role) for role in ROLES]
-        host = SimpleNamespace(device=None)
-        arguments = read_arguments(task, arrays, given.get("alpha", 1), given.get("beta"), host, rank, len(everyone))
-        call = arguments.request.call
+        keywords = Keywords(*layouts, given.get("options", dg.MatmulOptions()), given.get("split", "auto"))
+        arrays, host = [given.get(role) for role in ROLES], SimpleNamespace(device=None)
+        scalars = given.get("alpha", 1), given.get("beta")
+        arguments = Arguments(arrays, *scalars, None, host, keywords.options.reproducible)
+        cached = CachedCall(keywords, arguments, host, rank, len(everyone), keeps_offsets=True)
+        overlapping, c_is_out = cached.aliasing(arguments.addresses)
+        call = cached.call._replace(overlapping=overlapping, c_is_out=c_is_out)
         if random:
             places = {id(array): 0 if random.random() < 0.6 else None for array in arrays}
             forms = [form and form._replace(device=places[id(array)]) for form, array in zip(call.forms, arrays)]

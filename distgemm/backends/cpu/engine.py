@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from distgemm.backends.cpu.kernels import CpuKernels
-from distgemm.backends.host import Array, read_values
+from distgemm.backends.host import Array, gather_on_host
 from distgemm.errors import ArgumentError, MemoryLimitError
 from distgemm.model.capabilities import TensorCoreCapabilities
 from distgemm.model.machine import CPU_CORES
@@ -70,10 +70,11 @@ class CpuEngine:
     def release(self) -> None:
         self._workspace, self._address, self.workspace_bytes = np.empty(0, np.uint8), 0, 0
 
-    def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
-        if stream is not None:
-            raise ArgumentError("stream was given, but the cpu back end has no streams; pass None")
-        return [0]
+    def stream_handle(self, stream: Any) -> int:
+        raise ArgumentError("stream was given, but the cpu back end has no streams; pass None")
+
+    def wait_for_stream(self, stream: int) -> None:
+        pass
 
     def enter(self) -> None:
         pass
@@ -99,8 +100,8 @@ class CpuEngine:
     def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
         return launches
 
-    def read(self, ref: Ref, frame: Frame) -> bytes:
-        return read_values(ref, frame.addresses[ref.buffer])
+    def gather(self, ref: Ref, offsets: Array, frame: Frame) -> Array:
+        return gather_on_host(ref, offsets, frame.addresses[ref.buffer])
 
     def download(self, array: Array, address: int, frame: Frame) -> None:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)

@@ -157,6 +157,7 @@ def _evaluate(
     if epilogue.activation == "relu":
         values = np.where(values < 0, 0, values) if strict else np.maximum(values, 0)
     elif epilogue.activation == "gelu":
+        values = np.maximum(values, -40)  # the same result, but not infinity over infinity
         # 0.5 x (1 + tanh u) is x / (1 + exp(-2u)), which does not cancel for negative x.
         values = values / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (values + 0.044715 * values * values * values)))
     if epilogue.d_scale:

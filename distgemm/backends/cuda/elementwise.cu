@@ -92,8 +92,10 @@ DEVICE T evaluate(const Arguments& args, T old, S source, Cc c, B bias, As a_sca
         if constexpr (present<Cc>) x = plus(x, times_scalar(convert<M>(c), args.scalar[1]));
         if constexpr (present<B>) x = plus(x, convert<M>(bias));
         if constexpr (ACTIVATION == 1 && !is_complex<M>) x = x < 0 ? 0 : x;
-        if constexpr (ACTIVATION == 2 && !is_complex<M>)
+        if constexpr (ACTIVATION == 2 && !is_complex<M>) {
+            x = x < -40 ? (M)-40 : x;  // the same result, but not infinity over infinity
             x = x / (1 + exp((M)-1.5957691216057308 * (x + (M)0.044715 * x * x * x)));
+        }
         x = times(x, d_scale);
         if constexpr (GAINED) x = times_scalar(x, args.scalar[2]);
         if constexpr (STRICT) return with_quiet_nan<T>(x);

@@ -9,7 +9,8 @@ import numpy as np
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.driver import KernelCall, PinnedMemory, compiled
 from distgemm.backends.cuda.sources import ELEMENTWISE_THREADS, OPERAND_TYPES, Elementwise, Walk, elementwise_source
-from distgemm.model.elements import opaque_type
+from distgemm.backends.host import Array
+from distgemm.model.elements import ElementType, opaque_type
 from distgemm.model.indices import Region, lengths, whole
 from distgemm.model.operations import EPILOGUE_OPERANDS, Copy, Finish, Queue, Ref
 from distgemm.model.picks import strided_pieces
@@ -39,11 +40,43 @@ def in_turn(launches: Sequence[Launch]) -> Launch:
     return launches[0] if len(launches) == 1 else launch
 
 
+def _bits(size: int) -> ElementType:
+    return opaque_type(np.dtype(f"u{size}" if size < 16 else "c16"))
+
+
+class Gather:
+    """Copies a few elements from listed offsets on the device into pinned host memory."""
+
+    _MOST_ELEMENTS = 4096
+
+    def __init__(self, card: Card) -> None:
+        most = self._MOST_ELEMENTS
+        self._device, self._memory = card.device, PinnedMemory((8 + 8 + 16) * most)
+        self._tables = self._memory.array()[: 16 * most].view(np.int64).reshape(2, most)  # of the target and source
+        self._tables[0] = np.arange(most)
+        self._values = self._memory.array()[16 * most :]
+        self._arguments: Any = np.zeros((), _ARGUMENTS)
+        self._arguments["stride"][:2, 0] = [table.ctypes.data for table in self._tables]
+        self._arguments["address"][0], self._arguments["axes"] = self._values.ctypes.data, 1
+        self._calls: dict[int, KernelCall] = {}  # by the element's size
+
+    def launch(self, type_: ElementType, address: int, offsets: Array, stream: int) -> Array:
+        """The array that holds the elements once the stream is done, until the next launch."""
+        if type_.size not in self._calls:
+            types = (_bits(type_.size),) * 2 + (None,) * (_OPERANDS - 2)
+            source, blocks = elementwise_source(Elementwise(Walk.TABLES, types)), self._MOST_ELEMENTS // _THREADS
+            self._calls[type_.size] = KernelCall(compiled(source, self._device), self._arguments, blocks, source)
+        self._tables[1, : len(offsets)] = offsets
+        self._arguments["address"][1], self._arguments["items"] = address, len(offsets)
+        self._calls[type_.size].launch(stream)
+        return self._values[: len(offsets) * type_.size].view(type_.dtype)
+
+
 def bind_copy(copy: Copy, queue: Queue, card: Card) -> Launch:
     source, target = copy.source, copy.target
     if source.type is target.type and (source.conjugated == target.conjugated or not source.type.is_complex):
         # One kernel serves all types of a size.
-        bits = opaque_type(np.dtype(f"u{source.type.size}" if source.type.size < 16 else "c16"))
+        bits = _bits(source.type.size)
         source, target = source._replace(type=bits), target._replace(type=bits)
     kernel = Elementwise(Walk.ROWS, (target.type, source.type, *[None] * (_OPERANDS - 2)))
     pieces = strided_pieces(source.view, copy.source_picks, target.view, copy.target_picks)

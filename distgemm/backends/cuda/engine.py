@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -10,20 +9,19 @@ from contextlib import suppress
 from typing import Any
 
 import cupy
-from cupy.cuda import driver, get_current_stream, nvtx, runtime
+from cupy.cuda import driver, nvtx, runtime
 
 from distgemm.backends.cuda import cublaslt
 from distgemm.backends.cuda.card import current_card
 from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use
-from distgemm.backends.cuda.elementwise import bind_copy
+from distgemm.backends.cuda.elementwise import Gather
 from distgemm.backends.cuda.kernels import CudaKernels
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
-from distgemm.backends.host import Array, read_values
+from distgemm.backends.host import Array, gather_on_host
 from distgemm.errors import ArgumentError
-from distgemm.model.operations import Copy, Queue, Ref
-from distgemm.model.view import View
-from distgemm.runtime.protocols import HOST_TORCH, Brief, Frame, Kernels, Launch, Watch
+from distgemm.model.operations import Queue, Ref
+from distgemm.runtime.protocols import Brief, Frame, Kernels, Launch, Watch
 
 _RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
@@ -57,6 +55,7 @@ class CudaEngine:
         self._workspace: DeviceMemory | None = None
         self.workspace_bytes = 0
         self._pinned: PinnedMemory | None = None
+        self._gather: Gather | None = None
         self._pending = PendingCalls()
         self._stand_in: Any = None  # for the per-thread stream
 
@@ -91,13 +90,8 @@ class CudaEngine:
         if previous is not None and is_in_use(previous):
             runtime.setDevice(previous)
 
-    def stream(self, stream: Any, libraries: Sequence[str]) -> list[int]:
-        if stream is not None:
-            # CuPy imports foreign arrays, and orders them before its own current stream.
-            return [_handle_of(stream), *(_current_stream(library) for library in libraries if library == "dlpack")]
-        if len(libraries) > 1:
-            return [*map(_current_stream, libraries)]
-        return [_current_stream(libraries[0] if libraries else "cupy")]
+    def stream_handle(self, stream: Any) -> int:
+        return _handle_of(stream)
 
     def begin(self, frame: Frame, streams: Sequence[int], has_host_operands: bool) -> None:
         if streams[0] == _PER_THREAD_STREAM:
@@ -198,14 +192,14 @@ class CudaEngine:
 
     copy_bytes = staticmethod(copy_bytes)
 
-    def read(self, ref: Ref, frame: Frame) -> bytes:
+    def gather(self, ref: Ref, offsets: Array, frame: Frame) -> Array:
+        address = frame.addresses[ref.buffer]
         if ref.on_host:
-            return read_values(ref, frame.addresses[ref.buffer])
-        sample = Ref("sample", ref.type, View.dense(ref.view.shape))
-        address = frame.addresses[sample.buffer] = self.pinned(ref.nbytes)
-        bind_copy(Copy(ref, sample), Queue.COMPUTE, self._card)(frame)
-        self.wait_for_stream(frame.streams[Queue.COMPUTE])
-        return read_values(sample, address)
+            return gather_on_host(ref, offsets, address)
+        self._gather = self._gather or Gather(self._card)
+        values = self._gather.launch(ref.type, address + ref.byte_offset, offsets, frame.streams[_COMPUTE])
+        self.wait_for_stream(frame.streams[_COMPUTE])
+        return values.copy()
 
     def download(self, array: Array, address: int, frame: Frame) -> None:
         # A copy to pageable memory would block where the transport cannot end the wait.
@@ -232,14 +226,8 @@ class CudaEngine:
         self._link.close()
         self.release()
         self._handle.close()
-        self._pinned = self._stand_in = None
+        self._pinned = self._stand_in = self._gather = None
         self._side_streams.clear()
-
-
-def _current_stream(library: str) -> int:
-    is_torch = library == "torch" or (library == HOST_TORCH and sys.modules["torch"].cuda.is_initialized())
-    handle: int = sys.modules["torch"].cuda.current_stream().cuda_stream if is_torch else get_current_stream().ptr
-    return handle
 
 
 def _handle_of(stream: Any) -> int:

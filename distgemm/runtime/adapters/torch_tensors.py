@@ -1,0 +1,109 @@
+"""PyTorch's tensors, and calls from code that it compiles."""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from distgemm.errors import UnsupportedError
+from distgemm.model.call import ArrayForm
+from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, refuse_own_arithmetic, respecified, spec_of
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class TorchAdapter(Adapter):
+    library = "torch"
+
+    def claims(self, kind: type) -> bool:
+        return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
+
+    def check_class(self, kind: type) -> None:
+        torch = sys.modules["torch"]
+        # Parameter, and classes like it, override __torch_function__ only to turn it off.
+        is_off = kind.__torch_function__ is torch.nn.Parameter.__torch_function__  # type: ignore[attr-defined]
+        hooks = "__torch_dispatch__", "__matmul__", "__add__", *([] if is_off else ["__torch_function__"])
+        remedy = "pass the plain torch.Tensor that you mean, such as a DTensor's to_local() with its layout"
+        refuse_own_arithmetic(kind, torch.Tensor, hooks, remedy)
+
+    def read(self, tensor: Any) -> Reading:
+        try:
+            address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+            has_elements = tensor.untyped_storage().data_ptr() or not tensor.numel()
+        except RuntimeError:
+            has_elements = False
+        is_cuda = tensor.is_cuda
+        if not has_elements or not (is_cuda or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided:
+            raise UnsupportedError(
+                f"it is a {tensor.layout} tensor on {tensor.device} with no dense storage of its own, as under "
+                "torch.vmap and torch.func; pass a dense CPU or CUDA one, with any batch as its first axis"
+            )
+        if tensor.is_neg():
+            raise NeedsCopy(self, tensor, on_host=not is_cuda)
+        device = tensor.get_device() if is_cuda else None
+        spec = spec_of(tensor.dtype, shape, strides, 1, "torch", device, tensor.is_conj(), True)
+        return spec, address, tensor  # type: ignore[return-value]
+
+    def regular_copy(self, tensor: Any, stream: int | None) -> Reading:
+        with _on_stream(stream if tensor.is_cuda else None):
+            spec, address, copy = self.read(tensor.resolve_neg())
+        return respecified(spec, self.library, False), address, copy
+
+    def allocate(self, spec: ArrayForm, stream: int) -> tuple[Any, int]:
+        import torch  # a rank that passed no array gets one of another rank's kind
+
+        dtype = getattr(torch, spec.dtype)
+        try:
+            if spec.device is None:
+                tensor = torch.empty(spec.view.shape, dtype=dtype, device="cpu")
+            else:
+                with _on_stream(stream):
+                    tensor = torch.empty(spec.view.shape, dtype=dtype, device="cuda")
+        except RuntimeError as error:
+            if spec.device is not None and not isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            raise MemoryError(str(error).splitlines()[0].split(". ")[0]) from None
+        return tensor, tensor.data_ptr()
+
+    def current_stream(self) -> int | None:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return None
+        handle: int = torch.cuda.current_stream().cuda_stream
+        return handle
+
+    def note_written(self, tensor: Any) -> None:
+        """Autograd then refuses a backward pass that needs the old elements."""
+        if not tensor.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+    def borrowed_memory(self, tensor: Any) -> object | None:
+        storage = tensor.untyped_storage()
+        return storage if storage.is_shared() or not storage.resizable() else None
+
+
+TORCH = TorchAdapter()
+
+
+def _on_stream(handle: int | None) -> Any:
+    cuda = sys.modules["torch"].cuda
+    if handle is None or handle == cuda.current_stream().cuda_stream:
+        return nullcontext()
+    return cuda.stream(cuda.ExternalStream(handle) if handle else cuda.default_stream())
+
+
+def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Keeps `torch.compile` out of the function, whose NumPy and MPI calls it would turn into its own."""
+    disabled: list[Callable[_Arguments, _Result]] = []
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*arguments, **keywords)
+
+    return call
