@@ -81,7 +81,7 @@ def refuse_shared_writes(everyone: Sequence[Sequence[FilePlace]], rank: int) -> 
     """Refuses this rank's output if it meets another rank's array. Ranks do not wait for each other to write."""
     for out in (place for place in everyone[rank] if place.role == "out"):
         for other, places in enumerate(everyone):
-            for each in places:
+            for each in sorted(places, key=lambda place: place.role != "out"):
                 if other != rank and each.file == out.file and _meet(out, each):
                     raise ArgumentError(_clash(each.role, other, rank))
 

@@ -84,10 +84,11 @@ def test_repeated_calls_that_copy_c_first(world, torch, device):
 def test_tensors_without_storage_of_their_own(world, torch, device):
     a = torch.tensor(A, device=device)
     freed = a.clone()
+    freed_rows = freed[1:]
     freed.untyped_storage().resize_(0)
     masked, nested = torch.masked.masked_tensor(a, a > 0), torch.nested.nested_tensor([a[0], a[1, :3]])
     np.testing.assert_array_equal(dg.matmul(a, a, out=a.clone()).cpu(), A @ A)
-    for tensor in (masked, nested, freed, freed[1:], a.to_sparse(), a.to("meta")):
+    for tensor in (masked, nested, freed, freed_rows, a.to_sparse(), a.to("meta")):
         for role in ("a", "out"):
             arrays = {"a": a, "b": a, "out": a.clone()} | ({role: tensor} if world.is_last else {})
             world.refuses(dg.UnsupportedError, f"{role}: it is a", dg.matmul, **arrays)
