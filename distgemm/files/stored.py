@@ -37,6 +37,7 @@ class Plain:
     dtype: np.dtype[Any]
     offset: int = 0
     is_fortran: bool = False
+    decoding: str = ""  # what is applied that release 0.1.0 did not apply, such as "column-major"
 
     @property
     def end(self) -> int:
@@ -88,6 +89,7 @@ class Encoded:
     is_fortran: bool  # whether the blocks make longer runs in a column-major copy
     blocks: Callable[[int, int], Iterator[Block]]  # of a rank and the rank count; together they tile the array
     block_bytes: int = 0  # the memory that the library needs for a block, if that may be much
+    decoding: str = ""  # as in Plain
 
 
 Stored = Plain | Encoded
