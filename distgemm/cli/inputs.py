@@ -14,9 +14,10 @@ from distgemm.cli import flags
 from distgemm.cli.watch import Watch
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.formats import Address, open_array
+from distgemm.files.meaning import transposed
 from distgemm.files.output import reserve
 from distgemm.files.raw import Raw, parse_dtype, parse_shape
-from distgemm.files.stored import Array, Block, Plain, Stored, slices, writing
+from distgemm.files.stored import Array, Block, Plain, Stored, described, slices, writing
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType, element_type
 from distgemm.model.quantities import parse_bytes
@@ -43,8 +44,8 @@ def add_raw_flags(parser: argparse.ArgumentParser) -> None:
     parsers = parse_shape, parse_dtype, parse_order, lambda text: parse_bytes(text, "the offset")
     helps = (
         "such as 300x200",
-        "such as f64, int16 or '>f8' (default: --type-a)",
-        "row (default) or col",
+        "such as f64, int16 or '>f8' (default: --type-a); alone, complex128 or complex64 pairs up a last axis of 2",
+        "row (default) or col (default for a Fortran record)",
         "bytes to skip",
     )
     for role in RAW_ROLES:
@@ -125,19 +126,14 @@ class Input:
 
 
 def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -> Raw | None:
-    shape, dtype, order, offset = given = [getattr(options, f"{role}_{field}", None) for field in RAW_FIELDS]
-    if all(each is None for each in given):
+    if role not in RAW_ROLES:
         return None
-    if dtype is None and declared:
-        dtype = declared.dtype
-    if getattr(options, role) is None:
+    shape, dtype, order, offset = given = [getattr(options, f"{role}_{field}") for field in RAW_FIELDS]
+    if getattr(options, role) is None and any(each is not None for each in given):
         raise ArgumentError(f"--{role}-shape, -dtype, -order and -offset describe a file, but there is no --{role}")
-    if shape is None or dtype is None:
-        raise ArgumentError(
-            f"a raw file needs both --{role}-shape and --{role}-dtype; other formats take neither, nor --{role}-order "
-            f"or --{role}-offset"
-        )
-    return Raw(shape, dtype, order == "col", offset)
+    if dtype is None and declared and shape is not None:
+        dtype = declared.dtype
+    return Raw(f"--{role}-", shape, dtype, None if order is None else order == "col", offset)
 
 
 def _typed(address: Address, stored: Stored, role: str, declared: ElementType | None, flag: str) -> Input:
@@ -155,7 +151,8 @@ def _typed(address: Address, stored: Stored, role: str, declared: ElementType | 
         wide = el.COMPLEX128 if dtype.kind == "c" else el.FLOAT64
         if not declared:
             raise UnsupportedError(
-                f"{address} holds {dtype}, which distgemm does not multiply; round it: {flag} {wide}"
+                f"{address} holds long doubles ({dtype}), which distgemm does not multiply; round them: {flag} {wide}. "
+                "They are 80 bits on x86 and quad precision elsewhere, so do that on the kind of CPU that wrote them"
             )
         return Input(address, stored, wide)
     return Input(address, stored, element_type(dtype, f"the type of {address}"))
@@ -171,14 +168,53 @@ def open_inputs(options: argparse.Namespace) -> dict[str, Input]:
         raw = _raw(options, role, declared if letter == role else None)
         if not isinstance(address, Address):
             continue
-        raw_flags = f"--{role}-shape and --{role}-dtype" if role in RAW_ROLES else "a header, by saving it as .npy"
-        stored = open_array(address, raw, raw_flags)
+        stored = open_array(address, raw)
         if len(stored.shape) < 2 and role in ("a", "b"):
             raise ArgumentError(f"{address} has shape {stored.shape}, but a matrix needs two or more axes")
         inputs[role] = _typed(address, stored, role, declared, f"--type-{letter}")
     if "c" not in inputs:
         flags.refuse_flags_of_c(options, "--c")
+    for role in "ab":
+        if scale := inputs.get(f"{role}_scale"):
+            inputs[f"{role}_scale"] = _oriented(scale, inputs[role], role, getattr(options, f"trans_{role}") != "N")
     return inputs
+
+
+def _is_array_of(given: Input, other: Input, name: str) -> bool:
+    """Whether `given` is the array of that name in the file of `other`."""
+    is_same_name = (given.address.name or "").strip("/").removesuffix(".npy") == name.strip("/")
+    return is_same_name and os.path.samefile(given.address.path, other.address.path)
+
+
+def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> Input:
+    """A row or a column of scales as the library takes it. Files lay it along the matrix as that is stored."""
+    shape = scale.stored.shape
+    if len(shape) != 2 or shape.count(1) != 1:
+        return scale
+    axis, library_axis = int(shape[0] == 1), int(role == "b")
+    is_along_k = axis != library_axis ^ is_transposed and shape[axis] == matrix.stored.shape[axis - 2]
+    is_its_own = any(_is_array_of(scale, matrix, name) for name in matrix.stored.scales)
+    if is_along_k and (is_its_own or axis != library_axis):
+        raise ArgumentError(
+            f"{scale.address} has the shape {shape}, so it scales the {('rows', 'columns')[axis]} of {matrix.address}, "
+            f"which this product sums over; check --trans-{role}, or if it scales the result's "
+            f"{('rows', 'columns')[library_axis]}, save it with one axis"
+        )
+    if axis == library_axis:
+        return scale
+    return replace(scale, stored=described(transposed(scale.stored), "transposed"))
+
+
+def notes_on(inputs: dict[str, Input]) -> list[str]:
+    """What the user should know about how the files are read."""
+    notes = [note for each in inputs.values() for note in each.stored.notes]
+    for role, each in inputs.items():
+        for name in each.stored.scales:
+            if not any(_is_array_of(other, each, name) for other in inputs.values()):
+                address = each.address._replace(name=name)
+                remedy = f"--{role}-scale {address} multiplies by it" if role in ("a", "b") else "multiply by it first"
+                notes.append(f"{each.address} has the scale {name} beside it, which is not applied; {remedy}")
+    return list(dict.fromkeys(notes))
 
 
 def real_paths(inputs: dict[str, Input]) -> list[Path]:

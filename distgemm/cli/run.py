@@ -1,4 +1,4 @@
-"""Multiplies files: .npy, .npz, HDF5, safetensors or raw. The result may be larger than memory."""
+"""Multiplies files: NumPy, HDF5, safetensors, NetCDF, MATLAB, Matrix Market or raw, also beyond memory."""
 
 import argparse
 import os
@@ -11,7 +11,17 @@ from pathlib import Path
 from distgemm.cli import flags
 from distgemm.cli.check_file import check_file
 from distgemm.cli.cuts import elements_in, parts_of
-from distgemm.cli.inputs import RAW_FIELDS, RAW_ROLES, ROLES, Input, add_raw_flags, open_inputs, parse_order, real_paths
+from distgemm.cli.inputs import (
+    RAW_FIELDS,
+    RAW_ROLES,
+    ROLES,
+    Input,
+    add_raw_flags,
+    notes_on,
+    open_inputs,
+    parse_order,
+    real_paths,
+)
 from distgemm.cli.job import Outcome, headline
 from distgemm.cli.parts import FileProduct
 from distgemm.cli.report import Report, table
@@ -88,6 +98,8 @@ class _Job:
         self.inputs = inputs = watch.alone(lambda: open_inputs(options), "opening the inputs")
         contents = str({role: (each.stored.shape, each.type) for role, each in inputs.items()})
         unanimous(watch.share(lambda: contents, "opening the inputs"), "what the files hold")
+        for note in notes_on(inputs):
+            watch.note(note)
         self.scratch = options.scratch or Path(os.path.realpath(options.output.path)).parent
         self.product = FileProduct(context, options, inputs, watch, self.scratch)
         cleanup.callback(self.product.close)
@@ -146,7 +158,8 @@ class _Job:
             if isinstance(each.stored, Encoded) and each.stored.block_bytes > product.host_bytes:
                 raise MemoryLimitError(
                     f"decoding a chunk of {each.address} takes {format_bytes(each.stored.block_bytes)}, but a rank has "
-                    f"{format_bytes(product.host_bytes)}; store it in smaller chunks, or use fewer ranks on a node"
+                    f"{format_bytes(product.host_bytes)}; store it as HDF5 in smaller chunks, or use fewer ranks on "
+                    "a node"
                 )
         if options.scratch and not options.scratch.is_dir():
             raise ArgumentError(f"--scratch {options.scratch} is not a folder")
@@ -184,7 +197,7 @@ class _Job:
                 arrays[role] = self.watch.alone(each.map if each.is_mappable else each.load, "reading the inputs")
                 continue
             # A Gram matrix has one file for both operands.
-            key = (each.address, each.type, each.stored if isinstance(each.stored, Plain) else None)
+            key = (each.address, each.type, each.stored)
             if key not in copies:
                 copies[key] = each.copy(Path(f"{prefix}{role}"), self.watch)
             arrays[role] = copies[key]

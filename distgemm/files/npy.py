@@ -12,7 +12,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from distgemm.errors import ArgumentError
+from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.files.interface import Format, Writer, starts_with
+from distgemm.files.meaning import with_scales
 from distgemm.files.stored import (
     BLOCK_ELEMENTS,
     Block,
@@ -29,6 +31,7 @@ from distgemm.model.view import blocks
 _HEADER_BYTES = 16384  # more than NumPy accepts
 _MOST_DEFLATION = 1032
 _ALWAYS_DECODED = 4 << 20  # a small member goes through zipfile, which checks its CRC
+_SPARSE_INDICES = {"indptr", "row", "coords", "offsets"}
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a member's name and of its extra field
 
 
@@ -49,15 +52,31 @@ def _parse(file: IO[bytes], path: Path, size: int, label: object) -> Plain:
     )
 
 
-def open_npy(path: Path) -> Plain:
+def open_npy(path: Path, name: str | None = None) -> Plain:
     with reading(path, "a whole .npy file, as numpy.save writes it"), path.open("rb") as file:
         return _parse(file, path, path.stat().st_size, path)
+
+
+def _is_npz(path: Path, head: bytes) -> bool:
+    """A damaged archive counts as one, so that the error says what is wrong with it."""
+    if not head.startswith(b"PK\3\4"):
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return True
 
 
 def open_npz(path: Path, name: str | None) -> Stored:
     expected = "a whole .npz file, as numpy.savez writes it"
     with reading(path, expected), zipfile.ZipFile(path) as archive:
         members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
+        if members.keys() >= {"format", "shape", "data"} and members.keys() & _SPARSE_INDICES:
+            raise UnsupportedError(
+                f"{path} is a sparse matrix of SciPy's, and distgemm multiplies dense arrays; convert it with "
+                "numpy.save(new, scipy.sparse.load_npz(old).toarray())"
+            )
         name = chosen_name(path, name if name is None or name in members else name.removesuffix(".npy"), list(members))
         member, label = members[name], f"{path}:{name}"
         most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MOST_DEFLATION}.get(member.compress_type)
@@ -70,7 +89,7 @@ def open_npz(path: Path, name: str | None) -> Stored:
                 file.seek(member.header_offset)
                 skipped = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
                 array = replace(array, offset=file.tell() + skipped + array.offset)
-            return check_whole(array, path.stat().st_size, path)
+            return with_scales(check_whole(array, path.stat().st_size, path), name, members)
 
     def decode(rank: int, ranks: int) -> Iterator[Block]:
         """A compressed stream can only be read from its start, so one rank reads it all."""
@@ -83,10 +102,10 @@ def open_npz(path: Path, name: str | None) -> Stored:
                 values = np.frombuffer(stream.read(prod(shape) * array.dtype.itemsize), array.dtype)
                 yield starts[::step], values.reshape(shape[::step], order="F" if array.is_fortran else "C")
 
-    return Encoded((path,), array.shape, array.dtype, array.is_fortran, decode)
+    return with_scales(Encoded((path,), array.shape, array.dtype, array.is_fortran, decode), name, members)
 
 
-def create_npy(array: Plain) -> int:
+def create_npy(array: Plain, name: str = "", old: Path | None = None) -> int:
     """Writes the header, and returns where the elements begin."""
     # NumPy has no code for the types of ml_dtypes, so their bits are stored as plain bytes.
     description = array.dtype.str if array.dtype.isbuiltin == 1 else f"|V{array.dtype.itemsize}"
@@ -95,3 +114,7 @@ def create_npy(array: Plain) -> int:
             file, {"descr": description, "fortran_order": array.is_fortran, "shape": array.shape}
         )
         return file.tell()
+
+
+NPY = Format("npy", starts_with(b"\x93NUMPY"), open_npy, (".npy",), has_names=False, writer=Writer(create_npy))
+NPZ = Format("npz", _is_npz, open_npz, (".npz",))

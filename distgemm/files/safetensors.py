@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.files.stored import Plain, checked_shape, chosen_name, reading
+from distgemm.files.interface import Format, Writer
+from distgemm.files.meaning import with_scales
+from distgemm.files.stored import Plain, Stored, checked_shape, chosen_name, reading
 from distgemm.model.elements import numpy_dtype
 
 _MOST_HEADER_BYTES = 100_000_000  # as in the library
@@ -53,13 +55,17 @@ def _header(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
     return entries, metadata, 8 + length
 
 
+def _recognises(path: Path, head: bytes) -> bool:
+    return head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= _MOST_HEADER_BYTES
+
+
 def names_in(path: Path) -> list[str] | None:
     """None if the file does not even begin as safetensors."""
     with reading(path, "readable"), path.open("rb") as file:
         return list(_header(path)[0]) if file.read(9)[8:] == b"{" else None
 
 
-def open_safetensors(path: Path, name: str | None) -> Plain:
+def open_safetensors(path: Path, name: str | None) -> Stored:
     entries, _, start = _header(path)
     name = chosen_name(path, name, list(entries))
     entry, label = entries[name], f"{path}:{name}"
@@ -71,7 +77,7 @@ def open_safetensors(path: Path, name: str | None) -> Plain:
         raise ArgumentError(
             f"{label} has {last - first} bytes, but {dtype} of shape {array.shape} needs {array.end - array.offset}"
         )
-    return array
+    return with_scales(array, name, entries)
 
 
 def type_code(dtype: np.dtype[Any]) -> str:
@@ -106,3 +112,16 @@ def create_safetensors(array: Plain, name: str, old: Path | None) -> int:
         file.truncate(start + end)
     offset: int = start + header[name]["data_offsets"][0]
     return offset
+
+
+def _check_output(path: Path, dtype: np.dtype[Any]) -> None:
+    type_code(dtype)
+
+
+FORMAT = Format(
+    "safetensors",
+    _recognises,
+    open_safetensors,
+    (".safetensors",),
+    writer=Writer(create_safetensors, _check_output, names_in),
+)

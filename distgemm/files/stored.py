@@ -5,10 +5,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +28,22 @@ _WRITE_BYTES = 1 << 30  # Linux writes less than 2 GiB in one call
 _NAMES_SHOWN = 40
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Remarks:
+    """What a reader has to say about an array, besides where it lies."""
+
+    # What is applied that release 0.1.0 did not apply, such as "column-major". Resume records hold these words.
+    decoding: str = ""
+    notes: tuple[str, ...] = field(default=(), compare=False)  # for the user
+    scales: tuple[str, ...] = field(default=(), compare=False)  # the arrays in the same file that seem to scale it
+
+    @property
+    def remarks(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(_Remarks)}
+
+
 @dataclass(frozen=True)
-class Plain:
+class Plain(_Remarks):
     """Dense elements at a known place in a file, which any rank can map or write."""
 
     path: Path
@@ -37,7 +51,6 @@ class Plain:
     dtype: np.dtype[Any]
     offset: int = 0
     is_fortran: bool = False
-    decoding: str = ""  # what is applied that release 0.1.0 did not apply, such as "column-major"
 
     @property
     def end(self) -> int:
@@ -57,10 +70,7 @@ class Plain:
         return np.ndarray(self.shape, self.dtype, memory, self.offset - start, order="F" if self.is_fortran else "C")
 
     def blocks(self, rank: int, ranks: int) -> Iterator[Block]:
-        whole, step = self.map(), -1 if self.is_fortran else 1
-        for number, (starts, shape) in enumerate(blocks(self.shape[::step], BLOCK_ELEMENTS)):
-            if number % ranks == rank:
-                yield starts[::step], whole[slices(starts[::step], shape[::step])]
+        return _share(self.map(), self.is_fortran, rank, ranks)
 
     def write(self, descriptor: int, starts: Shape, values: Array) -> None:
         """Plain writes, unlike a shared map, are safe when ranks on other nodes write to the same page."""
@@ -80,19 +90,50 @@ class Plain:
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """Elements that only a library can get at, because they are compressed or lie in chunks."""
+class Encoded(_Remarks):
+    """Elements that have to be decoded, because they are compressed, packed, or do not lie in one piece."""
 
     paths: tuple[Path, ...]  # every file that they come from
     shape: Shape
     dtype: np.dtype[Any]
     is_fortran: bool  # whether the blocks make longer runs in a column-major copy
-    blocks: Callable[[int, int], Iterator[Block]]  # of a rank and the rank count; together they tile the array
+    # Of a rank and the rank count; together they tile the array.
+    blocks: Callable[[int, int], Iterator[Block]] = field(compare=False)
     block_bytes: int = 0  # the memory that the library needs for a block, if that may be much
-    decoding: str = ""  # as in Plain
 
 
 Stored = Plain | Encoded
+_Stored = TypeVar("_Stored", bound=Stored)
+
+
+def described(stored: _Stored, decoding: str = "", note: str = "") -> _Stored:
+    """The same array, with one more word on its decoding, or one more note."""
+    words = ", ".join(filter(None, (stored.decoding, decoding)))
+    return replace(stored, decoding=words, notes=(*stored.notes, note) if note else stored.notes)
+
+
+def _share(whole: Array, is_fortran: bool, rank: int, ranks: int) -> Iterator[Block]:
+    step = -1 if is_fortran else 1
+    for number, (starts, shape) in enumerate(blocks(whole.shape[::step], BLOCK_ELEMENTS)):
+        if number % ranks == rank:
+            yield starts[::step], whole[slices(starts[::step], shape[::step])]
+
+
+def sliced(
+    path: Path, shape: Shape, dtype: np.dtype[Any], is_fortran: bool, load: Callable[[], Array], loaded_bytes: int = 0
+) -> Encoded:
+    """An array that a library returns whole: as a map, which all ranks share, or in `loaded_bytes` on one rank."""
+
+    def decode(rank: int, ranks: int) -> Iterator[Block]:
+        if not prod(shape) or (loaded_bytes and rank):
+            return
+        whole = load()
+        if whole.shape != shape:
+            raise ArgumentError(f"{path} holds an array of shape {whole.shape}, but its header promised {shape}")
+        for starts, values in _share(whole, is_fortran, rank, 1 if loaded_bytes else ranks):
+            yield starts, values.astype(dtype, copy=False)
+
+    return Encoded((path,), shape, dtype, is_fortran, decode, loaded_bytes)
 
 
 def slices(starts: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:

@@ -14,45 +14,12 @@ import safetensors
 from numpy.lib import format as npy
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
-from support.file_jobs import hidden_files, integers, run
+from support.file_jobs import integers, run
+from support.input_files import A, B, Z, any_size, folder, reads_as, refuses  # noqa: F401
 
 from distgemm.cli import inputs
-from distgemm.cli import run as command
-from distgemm.files import hdf5, stored
-from distgemm.files import npy as our_npy
 
-A, B = integers(13, 7), integers(7, 11)
-Z = A + 1j * integers(13, 7, seed=1)
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.save("A", A)
-    np.save("B", B)
-    yield
-    assert not [name for name in hidden_files(tmp_path) if not name.endswith(".resume")]
-
-
-@pytest.fixture(params=["small", "large"])
-def any_size(request, monkeypatch):
-    """Small arrays take the paths of large ones: scratch files, many blocks, and maps into archives."""
-    if request.param == "large":
-        monkeypatch.setattr(command, "_LOADED_BYTES", 0)
-        monkeypatch.setattr(our_npy, "_ALWAYS_DECODED", 0)
-        for module in (stored, our_npy, hdf5):
-            monkeypatch.setattr(module, "BLOCK_ELEMENTS", 10)
-
-
-def reads_as(address, expected, flags=""):
-    assert run(f"{address} B.npy -o D.npy --verify {flags}")["verified"]
-    assert_array_equal(np.load("D.npy"), expected @ B, strict=True)
-
-
-def refuses(line, message, status=2):
-    before = sorted(os.listdir())
-    assert message in run(line if " -o " in line else f"{line} B.npy -o D.npy", status)
-    assert sorted(os.listdir()) == before
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.mark.parametrize(
