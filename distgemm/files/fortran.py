@@ -126,7 +126,7 @@ def _walk(path: Path, mark: struct.Struct, size: int, nbytes: int) -> Records | 
             if signed > 0:
                 firsts.append(len(starts))
             place, may_be_empty = end, length > 0
-    if len(firsts) < 2 or (place != size and sums[firsts[1]] != nbytes):
+    if len(firsts) < 2 or (place != size and nbytes not in (sums[first] for first in firsts)):
         return None
     return Records(path, mark, np.array(starts), np.array(sums), np.array(firsts))
 

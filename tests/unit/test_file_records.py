@@ -90,6 +90,9 @@ def test_a_whole_record_before_one_that_is_cut_short():
     write_records("x", SQUARE, A)
     Path("x").write_bytes(Path("x").read_bytes()[:500])
     assert "the last 100 bytes" in reads_as("x", SQUARE, f"{SQUARE_FLAGS} --a-offset 0")
+    write_records("x", *SQUARE.T, A)
+    Path("x").write_bytes(Path("x").read_bytes()[:500])
+    reads_as("x", SQUARE, f"{SQUARE_FLAGS} --a-offset 0 --a-order col")
 
 
 def test_an_offset_past_the_mark_keeps_the_order_of_raw_files():
