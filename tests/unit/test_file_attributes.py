@@ -1,6 +1,7 @@
 """What a file says beside its numbers (packing, missing values, complex pairs, scales) is honoured or refused."""
 
 import h5py
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.io
@@ -168,7 +169,7 @@ def test_pairs_in_other_formats(any_size, order):
 def test_a_scale_beside_the_weight(weight, scale):
     w, scales = np.fmod(SQUARE, 8), 2.0 ** np.arange(-3, 4)[:, None]
     others = {"layers.1.up.weight_scale": f4([1]), "layers.0.up.input_scale": f4([1])}
-    save_file({weight: w.astype("float8_e4m3fn"), scale: f4(scales), **others}, "x.safetensors")
+    save_file({weight: w.astype(ml_dtypes.float8_e4m3fn), scale: f4(scales), **others}, "x.safetensors")
     weight, scale = f"x.safetensors:{weight}", f"x.safetensors:{scale}"
     assert not gives(f"A.npy {weight} --trans-b T --b-scale {scale}", A @ (w * scales).T)
     assert not gives(f"{weight} B.npy --a-scale {scale}", (w * scales) @ B)
