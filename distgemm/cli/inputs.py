@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -15,8 +16,8 @@ from distgemm.cli.watch import Watch
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.formats import Address, open_array
 from distgemm.files.meaning import transposed
-from distgemm.files.output import reserve
 from distgemm.files.raw import Raw, parse_dtype, parse_shape
+from distgemm.files.shared_file import SharedFile, reserve
 from distgemm.files.stored import Array, Block, Plain, Stored, described, slices, writing
 from distgemm.model import elements as el
 from distgemm.model.elements import ElementType, element_type
@@ -95,7 +96,7 @@ class Input:
             whole[slices(starts, values.shape)] = values
         return whole
 
-    def copy(self, path: Path, watch: Watch) -> Array:
+    def copy(self, path: Path, watch: Watch, spans_nodes: bool) -> Array:
         """Collective. Each element is decoded once, into a plain file that all ranks then map."""
         team, phase = watch.team, f"converting {self.address}"
         copy = Plain(path, self.stored.shape, self.type.dtype, 0, self.stored.is_fortran)
@@ -107,9 +108,9 @@ class Input:
 
         def convert_some() -> int:
             count, deadline = 0, time.monotonic() + _ROUND_SECONDS
-            with writing(path), path.open("r+b") as file:
+            with closing(SharedFile(copy, path, spans_nodes)) as file:
                 for starts, values in pending:
-                    copy.write(file.fileno(), starts, values)
+                    file.write(starts, values)
                     count += values.size
                     if time.monotonic() > deadline:
                         break

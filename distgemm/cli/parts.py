@@ -17,8 +17,8 @@ from distgemm.cli.inputs import Input
 from distgemm.cli.job import host_bytes_each, is_absent, keywords_of
 from distgemm.cli.watch import Watch
 from distgemm.errors import MemoryLimitError
-from distgemm.files.output import reserve
 from distgemm.files.read_ahead import ReadAhead
+from distgemm.files.shared_file import reserve
 from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Box, checked_shape, slices, writing
 from distgemm.model.call import ScalarKinds, Settings
 from distgemm.model.distribution import Distribution, Holding
@@ -99,6 +99,10 @@ class FileProduct:
         self._reader, self._asked_for = ReadAhead(), dict[str, Box]()
         self.part = self._choose_part()
         self._share_limit()
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self._nodes > 1
 
     @property
     def _shares_cache(self) -> bool:

@@ -3,33 +3,27 @@
 import argparse
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import prod
 from pathlib import Path
 
 from distgemm.cli import flags
+from distgemm.cli.bus_errors import naming_bus_errors
 from distgemm.cli.check_file import check_file
 from distgemm.cli.cuts import elements_in, parts_of
-from distgemm.cli.inputs import (
-    RAW_FIELDS,
-    RAW_ROLES,
-    ROLES,
-    Input,
-    add_raw_flags,
-    notes_on,
-    open_inputs,
-    parse_order,
-    real_paths,
-)
+from distgemm.cli.inputs import RAW_FIELDS, RAW_ROLES, ROLES, Input, add_raw_flags, notes_on, open_inputs, parse_order
 from distgemm.cli.job import Outcome, headline
 from distgemm.cli.parts import FileProduct
 from distgemm.cli.report import Report, table
+from distgemm.cli.unchanged import Snapshot
 from distgemm.cli.watch import STYLES, Stopped, Watch, noted_signals
-from distgemm.errors import ArgumentError, DistGemmError, MemoryLimitError
+from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError
 from distgemm.files.formats import Address, parse_address, target_for
-from distgemm.files.output import Output, check_room
-from distgemm.files.record import identity, stamp
+from distgemm.files.output import Output, output_lock
+from distgemm.files.record import Job
+from distgemm.files.shared_file import SharedFile, check_room
 from distgemm.files.stored import Array, Box, Encoded, Plain, reading, writing
 from distgemm.model.indices import Shape
 from distgemm.model.operands import unanimous
@@ -95,7 +89,11 @@ def execute(options: argparse.Namespace) -> Report:
 class _Job:
     def __init__(self, context: Context, options: argparse.Namespace, watch: Watch, cleanup: ExitStack) -> None:
         self.context, self.options, self.watch, self.cleanup = context, options, watch, cleanup
+        if options.output.format:  # any other output is refused later
+            watch.on_first_rank(lambda: cleanup.enter_context(output_lock(options.output.path)), "locking the output")
         self.inputs = inputs = watch.alone(lambda: open_inputs(options), "opening the inputs")
+        # Only the first rank keeps one, since inodes and cached times may differ between nodes.
+        self.snapshot = watch.alone(lambda: None if watch.team.rank else Snapshot(inputs), "opening the inputs")
         contents = str({role: (each.stored.shape, each.type) for role, each in inputs.items()})
         unanimous(watch.share(lambda: contents, "opening the inputs"), "what the files hold")
         for note in notes_on(inputs):
@@ -127,16 +125,17 @@ class _Job:
             if (resumed := self.finished) and prod(product.shape):
                 watch.note(f"resuming with {resumed:.1%} of the result saved")
             watch.stop_if_asked()
-            arrays = self._read_inputs(prefix)
-            start = time.perf_counter()
-            self._multiply(arrays, result)
-            seconds = time.perf_counter() - start
-            product.close()
-            if options.verify:
-                verdict = check_file(product, arrays, watch.alone(result.map, "verification"), watch)
-                if verdict.failure:
-                    watch.on_first_rank(lambda: self.output.discard(), "verification")
-                    raise DistGemmError(f"{verdict.failure}; {options.output} was not written")
+            with self._naming_changed_files(result, prefix):
+                arrays = self._read_inputs(prefix)
+                start = time.perf_counter()
+                self._multiply(arrays, result)
+                seconds = time.perf_counter() - start
+                product.close()
+                if options.verify:
+                    verdict = check_file(product, arrays, watch.alone(result.map, "verification"), watch)
+                    if verdict.failure:
+                        watch.on_first_rank(lambda: self.output.discard(), "verification")
+                        raise DistGemmError(f"{verdict.failure}; {options.output} was not written")
             watch.on_first_rank(self._publish, "writing the output")
 
         tflops = product.problem.flops * (1 - resumed) / seconds / 1e12 if seconds else 0.0
@@ -164,11 +163,11 @@ class _Job:
         if options.scratch and not options.scratch.is_dir():
             raise ArgumentError(f"--scratch {options.scratch} is not a folder")
         target = target_for(options.output, product.type.dtype, options.out_order == "col")
-        with reading("an input", "readable"):
-            files = {str(path): identity(path) for path in real_paths(self.inputs)}
-            self.stamps = {path: (path.stat().st_ino, stamp(path)) for path in real_paths(self.inputs)}
-            result = Plain(target.address.path, product.shape, product.type.dtype, 0, target.is_fortran)
-            self.output = Output(target, result, self._decisive_options(), files, self.scratch)
+        assert self.snapshot is not None
+        job = Job(self._decisive_options(), self.snapshot.files, self.snapshot.sources)
+        result = Plain(target.address.path, product.shape, product.type.dtype, 0, target.is_fortran)
+        with reading(options.output.path, "readable"):
+            self.output = Output(target, result, job, self.scratch)
         self.cleanup.callback(self.output.close)
         opened = self.output.open(options.resume)
         for note in self.output.notes:
@@ -199,34 +198,33 @@ class _Job:
             # A Gram matrix has one file for both operands.
             key = (each.address, each.type, each.stored)
             if key not in copies:
-                copies[key] = each.copy(Path(f"{prefix}{role}"), self.watch)
+                copies[key] = each.copy(path := Path(f"{prefix}{role}"), self.watch, self.product.spans_nodes)
+                self.watch.alone(partial(self._note_copy, path), "reading the inputs")
             arrays[role] = copies[key]
-        self.watch.on_first_rank(lambda: self._check_inputs_unchanged(are_mapped=False), "reading the inputs")
+        self.watch.on_first_rank(lambda: self._check_unchanged(are_mapped=False), "reading the inputs")
         return arrays
+
+    def _note_copy(self, path: Path) -> None:
+        if self.snapshot:
+            self.snapshot.add(path)
 
     def _multiply(self, arrays: dict[str, Array], result: Plain) -> None:
         watch, product, name, total = self.watch, self.product, self.options.output.path, prod(result.shape)
         if not self.unfinished:
             return
 
-        def open_result() -> int:
+        def open_result() -> SharedFile:
             if not result.path.exists():
                 raise ArgumentError(f"cannot write {name}: its folder must be one that all ranks share")
-            with writing(name):
-                descriptor = os.open(result.path, os.O_WRONLY)
-            self.cleanup.callback(os.close, descriptor)
-            return descriptor
-
-        def sync() -> None:
-            with writing(name):
-                os.fsync(descriptor)
+            file = SharedFile(result, name, product.spans_nodes)
+            self.cleanup.callback(file.close)
+            return file
 
         def write(starts: Shape, values: Array) -> bool:
-            with writing(name):
-                result.write(descriptor, starts, values)
+            file.write(starts, values)
             return time.monotonic() > next_save
 
-        descriptor, next_save = watch.alone(open_result, "creating the output"), time.monotonic() + _SAVE_SECONDS[0]
+        file, next_save = watch.alone(open_result, "creating the output"), time.monotonic() + _SAVE_SECONDS[0]
         with watch.progress("multiplying", total, total - elements_in(self.unfinished)) as show:
             for part, rest in parts_of(self.unfinished, product.part):
                 product.read_ahead(arrays, part)
@@ -236,25 +234,44 @@ class _Job:
                 self.parts += 1
                 if is_due or watch.stop_reason or not rest:
                     start, self.unfinished = time.monotonic(), rest
-                    watch.share(sync, "writing the output")
-                    watch.on_first_rank(lambda: self.output.save(self.unfinished), "saving the record")
+                    watch.share(file.sync, "writing the output")
+                    watch.on_first_rank(self._save, "saving the record")
                     pause = min(max(10 * (time.monotonic() - start), _SAVE_SECONDS[0]), _SAVE_SECONDS[1])
                     next_save = time.monotonic() + pause
                     if rest or self.options.verify:
                         watch.stop_if_asked()
                 show(total - elements_in(rest))
+        watch.share(file.close, "writing the output")
 
-    def _check_inputs_unchanged(self, are_mapped: bool) -> None:
-        """A file that is removed or replaced lives on in the ranks' maps."""
-        for path, (inode, before) in self.stamps.items():
-            with reading(path, "readable"):
-                is_same_file = path.exists() and path.stat().st_ino == inode
-                if stamp(path) == before if is_same_file else are_mapped:
-                    continue
+    def _check_unchanged(self, *, are_mapped: bool = True, by_contents: bool = False) -> None:
+        """On the first rank. A file that is removed or replaced lives on in the ranks' maps."""
+        assert self.snapshot is not None
+        changed = self.snapshot.written_to()
+        changed = changed or (None if are_mapped else self.snapshot.replaced())
+        changed = changed or (self.snapshot.resampled() if by_contents else None)
+        if changed:
+            with writing(self.options.output.path):
                 self.output.discard()
-            raise DistGemmError(f"{path} has changed during the job; {self.options.output} was not written")
+            raise DistGemmError(f"{changed} has changed during the job; {self.options.output} was not written")
+
+    @contextmanager
+    def _naming_changed_files(self, result: Plain, prefix: Path) -> Iterator[None]:
+        """A file that changes while it is read is the cause of whichever failure or bus error follows."""
+        mapped = [str(each.stored.paths[0]) for each in self.inputs.values()]
+        written = {f"{prefix}{role}": each.nbytes for role, each in self._copied().items()}
+        try:
+            with naming_bus_errors(mapped, written | {str(result.path): result.end}, str(self.options.output)):
+                yield
+        except DistGemmError as error:
+            if not isinstance(error, CommunicationError) and not self.watch.team.failure:
+                self.watch.on_first_rank(lambda: self._check_unchanged(by_contents=True), "reading the inputs")
+            raise
+
+    def _save(self) -> None:
+        self._check_unchanged()
+        self.output.save(self.unfinished)
 
     def _publish(self) -> None:
-        self._check_inputs_unchanged(are_mapped=True)
+        self._check_unchanged(by_contents=True)
         self.output.is_verified = self.options.verify
         self.output.publish()

@@ -73,7 +73,7 @@ class Plain(_Remarks):
         return _share(self.map(), self.is_fortran, rank, ranks)
 
     def write(self, descriptor: int, starts: Shape, values: Array) -> None:
-        """Plain writes, unlike a shared map, are safe when ranks on other nodes write to the same page."""
+        """Writes those bytes alone. A shared map would write whole pages, which other nodes write to as well."""
         step = -1 if self.is_fortran else 1
         file, values = View.dense(self.shape[::step]), values.T if self.is_fortran else values
         window = file.window(starts[::step], values.shape)

@@ -20,6 +20,7 @@ from distgemm.files import record
 from distgemm.files.formats import parse_address, target_for
 from distgemm.files.output import Output
 from distgemm.files.raw import parse_dtype, parse_shape
+from distgemm.files.samples import surroundings_sample
 from distgemm.files.stored import Plain
 from distgemm.model.elements import element_type
 from distgemm.model.quantities import parse_bytes, parse_scalar
@@ -190,11 +191,10 @@ def test_hdf5_files_cut_short(parser):
 
 def test_records():
     result = Plain(Path("D.npy"), (3, 4), np.dtype(float))
+    job = record.Job({"A": "a"}, {"/a": "x"}, {"a": record.Source("/a", "", "0")})
 
     def resume():
-        output = Output(
-            target_for(parse_address("D.npy"), result.dtype, False), result, {"A": "a"}, {"/a": "x"}, Path()
-        )
+        output = Output(target_for(parse_address("D.npy"), result.dtype, False), result, job, Path())
         try:
             array, unfinished = output.open(resume=True)
             assert array.end <= array.path.stat().st_size
@@ -203,8 +203,11 @@ def test_records():
         finally:
             output.close()
 
-    Path(".D.npy.0123abcd.part").write_bytes(bytes(224))
-    whole = record.encode(record.Record({"A": "a"}, {"/a": "x"}, "0123abcd", 128, 224, [((1, 0), (2, 4))]))
+    partial = Plain(Path(".D.npy.0123abcd.part"), result.shape, result.dtype, 128)
+    with partial.path.open("wb") as file:
+        np.save(file, np.zeros(result.shape))
+    progress = record.Progress(job, "0123abcd", 128, 224, surroundings_sample(partial), [((1, 0), (2, 4))], "")
+    whole = record.encode(record.Record(progress, [record.Finished("o", "f", "i", "", "s", "t", True, False)]))
 
     def damaged(chance):
         Path(".D.npy.resume").write_bytes(mutated(chance, whole, [*re.findall(rb".", b'0129 "[]{},\xff'), b"[" * 9999]))
@@ -212,8 +215,9 @@ def test_records():
 
     def forged(chance):
         fields = {key: value for key, value in json.loads(whole).items() if key != "sha256"}
+        fields["version"] = chance.choice([1, 2])
         if isinstance(fields := with_odd_value(chance, fields), dict):
-            fields = {**fields, "sha256": record._checksum(fields)}
+            fields = {**fields, "sha256": record.checksum(fields)}
         Path(".D.npy.resume").write_text(json.dumps(fields))
         resume()
 

@@ -39,5 +39,9 @@ def run(line, status=0):
     return err if status else json.loads(out)
 
 
+def throw(error):
+    raise error
+
+
 def hidden_files(folder):
     return sorted(path.name for path in folder.glob(".*"))

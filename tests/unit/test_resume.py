@@ -13,12 +13,12 @@ import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support.file_jobs import attempt, hidden_files, integers, run
+from support.file_jobs import attempt, hidden_files, integers, run, throw
 
 from distgemm.cli import parts, watch
 from distgemm.cli import run as command
 from distgemm.cli.cuts import Footprint, Pace, economic_part, elements_in, parts_of, reproducible_part
-from distgemm.files import output
+from distgemm.files import lock, output
 from distgemm.files.stored import Plain, slices
 
 A, B, OLD = integers(301, 20), integers(20, 290), integers(301, 290)
@@ -34,34 +34,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def at_call(monkeypatch):
-    """Does something once, just before a function's nth call from now."""
-
-    def arrange(owner, name, number, action):
-        original, calls = getattr(owner, name), []
-
-        def wrapper(*arguments, **keywords):
-            calls.append(None)
-            if len(calls) == number:
-                action()
-            return original(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, wrapper)
-
-    return arrange
-
-
-@pytest.fixture
 def stop(at_call):
     def stopped_job(line=JOB, number=signal.SIGUSR1):
         at_call(Plain, "write", 2, lambda: signal.raise_signal(number))
         assert f"stopped by {number.name}" in run(line, 75)
 
     return stopped_job
-
-
-def throw(error):
-    raise error
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
@@ -106,7 +84,7 @@ def edit_record(old, new):
         (lambda: os.remove(next(Path().glob(".*.part"))), "", "is missing"),
         (lambda: os.truncate(next(Path().glob(".*.part")), 1000), "", "changed its size"),
         (lambda: edit_record('"offset": 128', '"offset": 120'), "", "checksum"),
-        (lambda: edit_record('"version": 1', '"version": 2'), "", "its version is 2"),
+        (lambda: edit_record('"version": 2', '"version": 3'), "", "its version is 3"),
     ],
 )
 def test_resuming_is_refused_after_a_change(stop, change, flags, message):
@@ -120,11 +98,14 @@ def test_resuming_is_refused_after_a_change(stop, change, flags, message):
     assert_array_equal(np.load("D.npy"), A @ np.load("B.npy"))
 
 
-def test_a_record_of_version_1_has_these_fields(stop):
+def test_a_record_of_version_2_has_these_fields(stop):
     stop()
     record = json.loads(Path(".D.npy.resume").read_text())
-    assert " ".join(record) == "format version options files token offset size unfinished published verified sha256"
-    assert (record["format"], record["version"]) == ("distgemm-resume", 1)
+    assert " ".join(record) == (
+        "format version options files inputs token offset size surroundings unfinished name published sample verified "
+        "history sha256"
+    )
+    assert (record["format"], record["version"]) == ("distgemm-resume", 2)
     assert record["unfinished"] == [[[64, 0], [237, 290]]]
     assert_array_equal(np.load(f".D.npy.{record['token']}.part")[:64], A[:64] @ B)
 
@@ -227,9 +208,9 @@ def test_what_is_added_to_the_output_file_meanwhile_is_not_lost(at_call):
 
 
 @pytest.mark.parametrize("flags", ["", "--resume"])
-def test_a_second_job_leaves_a_running_one_alone(stop, monkeypatch, flags):
+def test_a_running_job_that_locks_only_its_partial_file_is_left_alone(stop, monkeypatch, flags):
     stop()
-    monkeypatch.setattr(output, "_LOCK_PATIENCE", 0)
+    monkeypatch.setattr(lock, "_PATIENCE", 0)
     with next(Path().glob(".*.part")).open("r+b") as partial:
         fcntl.flock(partial, fcntl.LOCK_EX)
         assert "another job is writing" in run(f"{JOB} {flags}", 2)
