@@ -1,4 +1,4 @@
-"""Jobs that release 0.1.0 left behind go on in this one. `data/write_jobs.py` tells how their files were made."""
+"""Jobs that release 0.1.0 left behind go on in this one. `0.1.0/jobs/write_jobs.py` made their files."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from support.file_jobs import hidden_files, run
 from distgemm.cli import parts
 from distgemm.files.stored import Plain, slices
 
-DATA = Path(__file__).with_name("data")
+DATA = Path(__file__).with_name("0.1.0") / "jobs"
 JOBS = {
     "stopped-npy": "A.npy B.npy --c C.npy --beta -2 -o D.npy --resume",
     "stopped-hdf5": "data.h5:a data.h5:b -o data.h5:results/d --resume",
