@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.harness import Row, Unavailable
-from distgemm.model.quantities import format_seconds
-from distgemm.runtime.launcher import is_first_rank
+from distgemm.cluster.launcher import is_first_rank
+from distgemm.quantities import format_seconds
 from distgemm.runtime.selection import visible_gpus
 
 # By section of the manual's page, then by module.

@@ -14,14 +14,14 @@ import torch
 import distgemm as dg
 from benchmarks import gpu
 from benchmarks.harness import Row, race, wall_seconds
-from distgemm.model.call import ScalarKinds, checked_settings
-from distgemm.model.elements import BFLOAT16
-from distgemm.model.operations import Exchange, received_bytes
-from distgemm.model.reading import build_problem
-from distgemm.partition.bills import Site
-from distgemm.partition.dry_run import imagined_calls
-from distgemm.partition.explain import format_grid
-from distgemm.partition.schedule import by_axis_name
+from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.dry_run import imagined_calls
+from distgemm.compiler.explain import format_grid
+from distgemm.compiler.schedule.schedule import by_axis_name
+from distgemm.ir.operations import Exchange, received_bytes
+from distgemm.problem.call import ScalarKinds, checked_settings
+from distgemm.problem.elements import BFLOAT16
+from distgemm.problem.product import build_problem
 from distgemm.runtime.context import context_for
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.planner import rank_program, search

@@ -3,7 +3,7 @@
 import re
 from statistics import geometric_mean
 
-from distgemm.model.quantities import format_seconds
+from distgemm.quantities import format_seconds
 
 _HEADER = ["Row", "Problem", "distgemm", "Peer", "Peer's time", "Ratio", "Goal", "Of roofline"]
 

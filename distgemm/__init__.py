@@ -4,11 +4,11 @@ The names in `__all__` and the module `distgemm.quda` are public. Everything els
 """
 
 from distgemm.api import capabilities, gemm, matmul, plan, plan_gemm, redistribute, synchronize
+from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError, UnsupportedError
-from distgemm.model.capabilities import TensorCoreCapabilities
-from distgemm.model.descriptor import GemmDesc
-from distgemm.model.layouts import BlockCyclic, Box, Partial, Replicated, Root, Sharded
-from distgemm.model.options import ComputeType, Epilog, GemmAlgo, MatmulOptions
+from distgemm.layout.layouts import BlockCyclic, Box, Partial, Replicated, Root, Sharded
+from distgemm.problem.descriptor import GemmDesc
+from distgemm.problem.options import ComputeType, Epilog, GemmAlgo, MatmulOptions
 from distgemm.runtime.context import Context
 
 __version__ = "0.2.0"

@@ -9,8 +9,8 @@ import numpy as np
 
 from distgemm.api import gemm
 from distgemm.errors import ArgumentError
-from distgemm.model.descriptor import GemmDesc
-from distgemm.model.layouts import whole_number
+from distgemm.layout.layouts import whole_number
+from distgemm.problem.descriptor import GemmDesc
 from distgemm.runtime.adapters import spec_of_array
 from distgemm.runtime.adapters.torch_tensors import untraced
 from distgemm.runtime.arguments import as_scalar

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from distgemm.cli.report import table
-from distgemm.model.quantities import format_bytes, format_seconds
-from distgemm.partition.explain import format_grid
+from distgemm.compiler.explain import format_grid
+from distgemm.quantities import format_bytes, format_seconds
 
 Runs = dict[int, dict[str, Any] | None]  # by rank count; None for a run that failed
 

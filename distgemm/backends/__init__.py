@@ -1,1 +1,1 @@
-"""Engines and transports. Each loads only when a context asks for it."""
+"""The engines that run a rank's local operations. Each loads only when a context asks for it."""

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distgemm.model import elements as el
-from distgemm.model.elements import ElementType
-from distgemm.model.indices import Region, lengths, whole
-from distgemm.model.operations import Ref
-from distgemm.model.picks import strided_pieces
-from distgemm.model.view import Order, View, blocks, merge_axes
-from distgemm.runtime.protocols import Launch
+from distgemm.backends.protocols import Launch
+from distgemm.ir.operations import Ref
+from distgemm.layout.indices import Region, lengths, whole
+from distgemm.layout.strided_copies import strided_pieces
+from distgemm.layout.view import Order, View, blocks, merge_axes
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
 
 Array = NDArray[Any]
 BLOCK_ELEMENTS = 16384  # temporaries of this size stay in cache

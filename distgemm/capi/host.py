@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distgemm.capi.structs import NO_COMM
+from distgemm.cluster import launcher
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.model.operands import unanimous
-from distgemm.runtime import launcher
+from distgemm.problem.operands import unanimous
 from distgemm.runtime.context import Context
 
 _Value = TypeVar("_Value")

@@ -15,10 +15,10 @@ from distgemm.capi import host
 from distgemm.capi.products import Pointers
 from distgemm.capi.submatrices import REPLICATED, Dealing, Submatrix
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.model.descriptor import GemmDesc
-from distgemm.model.elements import ElementType, element_type
-from distgemm.model.indices import Shape
-from distgemm.model.layouts import Layout, Replicated
+from distgemm.layout.indices import Shape
+from distgemm.layout.layouts import Layout, Replicated
+from distgemm.problem.descriptor import GemmDesc
+from distgemm.problem.elements import ElementType, element_type
 from distgemm.runtime.adapters.pointers import Pointer, pointer_to
 from distgemm.runtime.context import Context
 

@@ -8,12 +8,12 @@ from typing import Any
 from distgemm.capi import structs
 from distgemm.capi.structs import choice, unless_unset
 from distgemm.errors import ArgumentError
-from distgemm.model.call import checked_settings
-from distgemm.model.descriptor import GemmDesc, local_shape, stored_shape
-from distgemm.model.indices import Shape
-from distgemm.model.layouts import BlockCyclic, Box, Layout, Partial, Replicated, Root, Sharded, whole_number
-from distgemm.model.operands import about
-from distgemm.model.options import MatmulOptions
+from distgemm.layout.indices import Shape
+from distgemm.layout.layouts import BlockCyclic, Box, Layout, Partial, Replicated, Root, Sharded, whole_number
+from distgemm.problem.call import checked_settings
+from distgemm.problem.descriptor import GemmDesc, local_shape, stored_shape
+from distgemm.problem.operands import about
+from distgemm.problem.options import MatmulOptions
 from distgemm.runtime.adapters.pointers import Pointer, pointer_to
 
 Pointers = Sequence[int]  # of each operand in turn: its address, then its GPU or -1

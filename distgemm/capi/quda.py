@@ -10,7 +10,7 @@ from typing import TypeVar
 from distgemm.capi import host, structs
 from distgemm.capi.products import Pointers
 from distgemm.errors import ArgumentError
-from distgemm.model.elements import element_type
+from distgemm.problem.elements import element_type
 from distgemm.quda import QudaBLASParam, blas_gemm
 from distgemm.runtime.adapters.pointers import pointer_to
 from distgemm.runtime.context import Context

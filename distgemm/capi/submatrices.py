@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distgemm.model.distribution import Axis, Distribution
-from distgemm.model.indices import IndexSet, Shape
-from distgemm.model.layouts import Layout, Pieces
+from distgemm.layout.distribution import Axis, Distribution
+from distgemm.layout.indices import IndexSet, Shape
+from distgemm.layout.layouts import Layout, Pieces
 
 REPLICATED = -1  # as a source process: every process along the axis holds all of it
 

@@ -13,9 +13,9 @@ from typing import Any
 from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
 from distgemm.cli.watch import say
+from distgemm.cluster.launcher import is_first_rank
+from distgemm.comm.lifetime import deliver_output, has_failed
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, UnsupportedError
-from distgemm.runtime.launcher import is_first_rank
-from distgemm.runtime.lifetime import deliver_output, has_failed
 
 _SECONDS_TO_AGREE = 5
 

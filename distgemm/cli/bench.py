@@ -12,13 +12,13 @@ from distgemm.cli import flags
 from distgemm.cli.job import headline, host_bytes_each, precision_of, run_product
 from distgemm.cli.report import Report, table
 from distgemm.cli.verify import Piece
+from distgemm.compiler.dry_run import distribution_of
 from distgemm.errors import MemoryLimitError
-from distgemm.model.call import Settings
-from distgemm.model.distribution import Holding
-from distgemm.model.elements import ElementType
-from distgemm.model.indices import Shape, lengths
-from distgemm.model.quantities import format_bytes, parse_scalar
-from distgemm.partition.dry_run import distribution_of
+from distgemm.layout.distribution import Holding
+from distgemm.layout.indices import Shape, lengths
+from distgemm.problem.call import Settings
+from distgemm.problem.elements import ElementType
+from distgemm.quantities import format_bytes, parse_scalar
 from distgemm.runtime.context import Context
 
 _BLOCK_ELEMENTS = 1 << 20

@@ -6,11 +6,11 @@ from math import prod
 from distgemm.cli.parts import FileProduct, consecutive, own_share
 from distgemm.cli.verify import Piece, Verdict, verify
 from distgemm.cli.watch import Watch
+from distgemm.compiler.dry_run import distribution_of
 from distgemm.files.stored import Array, slices
-from distgemm.model.call import Settings
-from distgemm.model.indices import Shape
-from distgemm.model.view import blocks, boxes
-from distgemm.partition.dry_run import distribution_of
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import blocks, boxes
+from distgemm.problem.call import Settings
 
 _AT_ONCE = 1 << 14
 

@@ -5,8 +5,8 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.files.stored import Box, run_length
-from distgemm.model.indices import Shape
-from distgemm.model.view import blocks, boxes
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import blocks, boxes
 
 _FEWEST_ELEMENTS = 1 << 14  # memory never forces a part below this
 _SMALL_BYTES = 8 << 20  # a rank's share of a part that is not worth cutting

@@ -8,8 +8,8 @@ from distgemm.cli import flags
 from distgemm.cli.bench import random_inputs
 from distgemm.cli.job import headline, run_product
 from distgemm.cli.report import Report, table
-from distgemm.model.call import Settings, Split
-from distgemm.model.elements import FLOAT32
+from distgemm.problem.call import Settings, Split
+from distgemm.problem.elements import FLOAT32
 
 _BATCH = 8
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distgemm.cli.survey import Setup
-from distgemm.model.operands import name_ranks
-from distgemm.model.quantities import format_bytes
-from distgemm.runtime import gpus, launcher
-from distgemm.runtime.topology import Cpus
+from distgemm.cluster import gpus, launcher
+from distgemm.cluster.topology import Cpus
+from distgemm.problem.operands import name_ranks
+from distgemm.quantities import format_bytes
 
 _BIND = "put launch/bind.sh between the launcher and the command"
 _ENOUGH_LOCKABLE_BYTES = 1 << 30

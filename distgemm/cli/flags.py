@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from math import isqrt
 from typing import IO, Any, NoReturn
 
+from distgemm.cluster.launcher import is_first_rank
 from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.files.stored import checked_shape
-from distgemm.model.call import Settings, checked_settings
-from distgemm.model.elements import ElementType, element_type
-from distgemm.model.indices import Shape
-from distgemm.model.layouts import AXIS_NAMES, BlockCyclic, Layout, Partial, Replicated, Root, Sharded
-from distgemm.model.options import TYPE_FIELDS, ComputeType, Epilog, MatmulOptions
-from distgemm.model.quantities import parse_bytes, parse_scalar
+from distgemm.layout.indices import Shape
+from distgemm.layout.layouts import AXIS_NAMES, BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.problem.call import Settings, checked_settings
+from distgemm.problem.elements import ElementType, element_type
+from distgemm.problem.options import TYPE_FIELDS, ComputeType, Epilog, MatmulOptions
+from distgemm.quantities import parse_bytes, parse_scalar
 from distgemm.runtime.context import Context
-from distgemm.runtime.launcher import is_first_rank
 
 SCALES = ("a_scale", "b_scale", "d_scale")
 _LAYOUT_SPELLINGS = (

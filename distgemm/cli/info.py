@@ -12,13 +12,13 @@ from distgemm.cli.diagnosis import Finding, Wish, diagnose
 from distgemm.cli.measure import measure
 from distgemm.cli.report import Report, table
 from distgemm.cli.survey import Setup, survey
+from distgemm.cluster.cublas_bugs import BUGS, Bug
+from distgemm.cluster.launcher import load_mpi
+from distgemm.cluster.machine import Machine, save_machine
+from distgemm.cluster.topology import format_list
 from distgemm.errors import DistGemmError
-from distgemm.model.cublas_bugs import BUGS, Bug
-from distgemm.model.machine import Machine, save_machine
-from distgemm.model.quantities import format_bytes, format_seconds
+from distgemm.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context
-from distgemm.runtime.launcher import load_mpi
-from distgemm.runtime.topology import format_list
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -19,9 +19,9 @@ from distgemm.files.meaning import transposed
 from distgemm.files.raw import Raw, parse_dtype, parse_shape
 from distgemm.files.shared_file import SharedFile, reserve
 from distgemm.files.stored import Array, Block, Plain, Stored, described, slices, writing
-from distgemm.model import elements as el
-from distgemm.model.elements import ElementType, element_type
-from distgemm.model.quantities import parse_bytes
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType, element_type
+from distgemm.quantities import parse_bytes
 
 ROLES = ("a", "b", "c", "bias", *flags.SCALES)
 RAW_ROLES = ("a", "b", "c", "bias")

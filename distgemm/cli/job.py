@@ -13,14 +13,14 @@ from distgemm.api import plan
 from distgemm.backends.cpu.engine import available_host_bytes
 from distgemm.backends.host import Array
 from distgemm.cli.verify import Piece, Verdict, verify
-from distgemm.model import elements as el
-from distgemm.model.call import Settings
-from distgemm.model.elements import ElementType, element_type
-from distgemm.model.indices import Shape, lengths
-from distgemm.model.layouts import AXIS_NAMES, Partial, Root
-from distgemm.model.precision import Precision, resolve_precision
-from distgemm.model.quantities import format_bytes, format_seconds
-from distgemm.partition.explain import Stats, format_grid
+from distgemm.compiler.explain import Stats, format_grid
+from distgemm.layout.indices import Shape, lengths
+from distgemm.layout.layouts import AXIS_NAMES, Partial, Root
+from distgemm.problem import elements as el
+from distgemm.problem.call import Settings
+from distgemm.problem.elements import ElementType, element_type
+from distgemm.problem.precision import Precision, resolve_precision
+from distgemm.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context
 
 

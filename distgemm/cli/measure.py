@@ -11,13 +11,13 @@ import numpy as np
 from distgemm.api import plan, redistribute
 from distgemm.backends.host import store
 from distgemm.cli.job import to_device
+from distgemm.cluster.machine import Machine
 from distgemm.errors import UnsupportedError
-from distgemm.model import elements as el
-from distgemm.model.elements import ElementType
-from distgemm.model.indices import Shape
-from distgemm.model.layouts import Replicated, Sharded
-from distgemm.model.machine import Machine
-from distgemm.model.options import MatmulOptions
+from distgemm.layout.indices import Shape
+from distgemm.layout.layouts import Replicated, Sharded
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.problem.options import MatmulOptions
 from distgemm.runtime.context import Context
 
 _RATE_TYPES = {type_.name: type_ for type_ in (*el.BLAS_TYPES, el.FLOAT16, el.INT8)} | {

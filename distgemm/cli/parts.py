@@ -16,21 +16,21 @@ from distgemm.cli.cuts import Footprint, Pace, axes_followed, economic_part, rep
 from distgemm.cli.inputs import Input
 from distgemm.cli.job import host_bytes_each, is_absent, keywords_of
 from distgemm.cli.watch import Watch
+from distgemm.compiler.cost.schedules import product_seconds
+from distgemm.compiler.dry_run import distribution_of, imagined_calls
+from distgemm.compiler.explain import Stats
 from distgemm.errors import MemoryLimitError
 from distgemm.files.read_ahead import ReadAhead
 from distgemm.files.shared_file import reserve
 from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Box, checked_shape, slices, writing
-from distgemm.model.call import ScalarKinds, Settings
-from distgemm.model.distribution import Distribution, Holding
-from distgemm.model.indices import Region, Shape, lengths
-from distgemm.model.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
-from distgemm.model.operands import about
-from distgemm.model.precision import addend_type
-from distgemm.model.quantities import format_bytes
-from distgemm.model.reading import build_problem
-from distgemm.partition.cost import product_seconds
-from distgemm.partition.dry_run import distribution_of, imagined_calls
-from distgemm.partition.explain import Stats
+from distgemm.layout.distribution import Distribution, Holding
+from distgemm.layout.indices import Region, Shape, lengths
+from distgemm.layout.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.problem.call import ScalarKinds, Settings
+from distgemm.problem.operands import about
+from distgemm.problem.precision import addend_type
+from distgemm.problem.product import build_problem
+from distgemm.quantities import format_bytes
 from distgemm.runtime.context import Context
 
 _DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from distgemm.compiler.dry_run import DryRun
+from distgemm.compiler.explain import format_grid
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.model.distribution import Distribution
-from distgemm.partition.dry_run import DryRun
-from distgemm.partition.explain import format_grid
+from distgemm.layout.distribution import Distribution
 
 _PIXELS = 512
 _MOST_LABELS = 32

@@ -25,10 +25,10 @@ from distgemm.files.output import Output, output_lock
 from distgemm.files.record import Job
 from distgemm.files.shared_file import SharedFile, check_room
 from distgemm.files.stored import Array, Box, Encoded, Plain, reading, writing
-from distgemm.model.indices import Shape
-from distgemm.model.operands import unanimous
-from distgemm.model.options import TYPE_FIELDS
-from distgemm.model.quantities import format_bytes, parse_scalar
+from distgemm.layout.indices import Shape
+from distgemm.problem.operands import unanimous
+from distgemm.problem.options import TYPE_FIELDS
+from distgemm.quantities import format_bytes, parse_scalar
 from distgemm.runtime.context import Context
 
 _LOADED_BYTES = 1 << 20  # an input that needs converting is held in memory up to this size

@@ -12,10 +12,10 @@ from importlib import metadata
 from pathlib import Path
 
 from distgemm import __version__
+from distgemm.cluster import binding, gpus, launcher, topology
+from distgemm.cluster.gpus import Gpu
+from distgemm.cluster.topology import Cpus
 from distgemm.errors import UnsupportedError
-from distgemm.runtime import binding, gpus, launcher, topology
-from distgemm.runtime.gpus import Gpu
-from distgemm.runtime.topology import Cpus
 
 _PACKAGES = (
     "numpy",

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgemm.backends.host import Array, store
-from distgemm.model import elements as el
-from distgemm.model.distribution import Distribution, Holding
-from distgemm.model.elements import ElementType
-from distgemm.model.indices import IndexSet, Shape, even_sizes
-from distgemm.model.operands import Operand
-from distgemm.model.problem import Problem
-from distgemm.model.view import blocks
-from distgemm.runtime.team import Team
+from distgemm.comm.team import Team
+from distgemm.layout.distribution import Distribution, Holding
+from distgemm.layout.indices import IndexSet, Shape, even_sizes
+from distgemm.layout.view import blocks
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.problem.operands import Operand
+from distgemm.problem.problem import Problem
 
 _BLOCK_ELEMENTS = 1 << 17
 _BLOCKS_QUEUED = 256

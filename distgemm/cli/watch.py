@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from distgemm.runtime.team import Team
+from distgemm.comm.team import Team
 
 _Value = TypeVar("_Value")
 STYLES = ("auto", "bar", "lines", "none")

@@ -12,7 +12,7 @@ import numpy as np
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.meaning import converted
 from distgemm.files.stored import Array, Stored, described
-from distgemm.model.indices import Shape
+from distgemm.layout.indices import Shape
 
 # What NetCDF leaves in elements that were never written. Bytes need all their values, and have none.
 _DEFAULT_FILL = {

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from distgemm.files.stored import BLOCK_ELEMENTS, Array, Block, Encoded, Plain, Stored, reading
-from distgemm.model.indices import Shape
-from distgemm.model.view import blocks
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import blocks
 
 _MARKS = tuple(map(struct.Struct, ("<i", ">i", "<q", ">q")))
 _RUNS_SHOWN = 6

@@ -29,9 +29,9 @@ from distgemm.files.stored import (
     run_length,
     slices,
 )
-from distgemm.model.elements import BFLOAT16, FP8
-from distgemm.model.indices import Shape
-from distgemm.model.view import boxes
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import boxes
+from distgemm.problem.elements import BFLOAT16, FP8
 
 _EXPECTED = "a whole HDF5 file"
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

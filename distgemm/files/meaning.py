@@ -9,7 +9,7 @@ import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.stored import Array, Block, Encoded, Plain, Stored, described, sliced
-from distgemm.model.indices import Shape
+from distgemm.layout.indices import Shape
 
 
 def converted(stored: Stored, dtype: np.dtype[Any], convert: Callable[[Shape, Array], Array]) -> Encoded:

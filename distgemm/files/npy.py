@@ -26,7 +26,7 @@ from distgemm.files.stored import (
     chosen_name,
     reading,
 )
-from distgemm.model.view import blocks
+from distgemm.layout.view import blocks
 
 _HEADER_BYTES = 16384  # more than NumPy accepts
 _MOST_DEFLATION = 1032

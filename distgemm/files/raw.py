@@ -12,8 +12,8 @@ from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.fortran import Records, records_of
 from distgemm.files.interface import Format, Writer
 from distgemm.files.stored import Plain, Stored, check_whole, checked_shape, described, reading
-from distgemm.model.elements import element_type
-from distgemm.model.indices import Shape
+from distgemm.layout.indices import Shape
+from distgemm.problem.elements import element_type
 
 _QUAD = re.compile(r"quad\w*|(f|fp|_*float|binary|real)128|real[*(]?(kind=)?16\)?|(c|complex)256|complex\*32")
 _OFFSETS_SHOWN = 8

@@ -5,7 +5,7 @@ import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 from distgemm.files.stored import Array
-from distgemm.model.view import View, merge_axes
+from distgemm.layout.view import View, merge_axes
 
 _STEP_BYTES = 512 << 10  # the kernel cuts a longer request down to the device's own read-ahead
 _SHORTEST_RUN = 64 << 10  # a page fault reads about this much anyway

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from distgemm.errors import ArgumentError
 from distgemm.files.stored import Box
-from distgemm.model.indices import Shape
+from distgemm.layout.indices import Shape
 
 FORMAT, FORMAT_VERSION = "distgemm-resume", 2
 AFRESH = "run without --resume to start afresh"

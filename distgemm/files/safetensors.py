@@ -13,7 +13,7 @@ from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.files.interface import Format, Writer
 from distgemm.files.meaning import with_scales
 from distgemm.files.stored import Plain, Stored, checked_shape, chosen_name, reading
-from distgemm.model.elements import numpy_dtype
+from distgemm.problem.elements import numpy_dtype
 
 _MOST_HEADER_BYTES = 100_000_000  # as in the library
 _ALIGNMENT = 64

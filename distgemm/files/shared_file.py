@@ -8,8 +8,8 @@ from pathlib import Path
 
 from distgemm.errors import DistGemmError
 from distgemm.files.stored import Array, Plain, writing
-from distgemm.model.indices import Shape
-from distgemm.model.quantities import format_bytes
+from distgemm.layout.indices import Shape
+from distgemm.quantities import format_bytes
 
 # As statfs names them. These lock byte ranges between nodes, so every node's cache is current.
 _COHERENT_FILE_SYSTEMS = {0x0BD00BD0: "Lustre", 0x47504653: "GPFS"}

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.model.indices import Shape
-from distgemm.model.quantities import format_bytes
-from distgemm.model.view import View, blocks, merge_axes
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import View, blocks, merge_axes
+from distgemm.quantities import format_bytes
 
 Array = NDArray[Any]
 Block = tuple[Shape, Array]  # where it starts in the whole array, and its values

@@ -1,1 +1,1 @@
-"""Contexts, agreement between ranks, and the executor."""
+"""Contexts, the path of a call, the plan cache and the executor."""

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.model.call import OUT, ROLES, ArrayForm, ScalarKinds
-from distgemm.model.operands import about
+from distgemm.problem.call import OUT, ROLES, ArrayForm, ScalarKinds
+from distgemm.problem.operands import about
 from distgemm.runtime.adapters import ADAPTERS, current_streams
 from distgemm.runtime.adapters.base import NeedsCopy, Reading
-from distgemm.runtime.protocols import Engine
 
 _FIRST_SCALE = ROLES.index("a_scale")
 _NO_SCALES = None, None, None

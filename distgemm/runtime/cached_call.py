@@ -5,16 +5,16 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any
 
+from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError
-from distgemm.model.call import OUT, ROLES, ArrayForm, Call, checked_layout, checked_settings
-from distgemm.model.descriptor import GemmDesc, describe
-from distgemm.model.operations import BUFFER_ALIGNMENT
-from distgemm.model.overlap import share_memory
+from distgemm.ir.operations import BUFFER_ALIGNMENT
+from distgemm.layout.overlap import share_memory
+from distgemm.problem.call import OUT, ROLES, ArrayForm, Call, checked_layout, checked_settings
+from distgemm.problem.descriptor import GemmDesc, describe
 from distgemm.runtime.adapters import adapter_for
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
 from distgemm.runtime.arguments import Arguments, Keywords
-from distgemm.runtime.protocols import Engine
 
 Specs = Sequence[ArrayForm | None]  # by role
 Aliasing = tuple[tuple[str, ...], bool]  # the inputs that share memory with `out`, and whether C is `out` itself

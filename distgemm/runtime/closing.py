@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from distgemm.runtime import lifetime
+from distgemm.comm import lifetime
+from distgemm.comm.team import Team
 from distgemm.runtime.dispatcher import Dispatcher
-from distgemm.runtime.team import Team
 
 # In the order of opening, which is the same on all ranks: NCCL's communicators must be destroyed in step.
 _open_dispatchers: "weakref.WeakValueDictionary[object, Dispatcher]" = weakref.WeakValueDictionary()

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from distgemm.backends.protocols import Engine
+from distgemm.cluster import launcher
+from distgemm.cluster.machine import Machine, load_machine
+from distgemm.comm import lifetime
+from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError
-from distgemm.model.layouts import whole_number
-from distgemm.model.machine import Machine, load_machine
-from distgemm.model.operands import unanimous
-from distgemm.model.quantities import parse_bytes
-from distgemm.runtime import closing, launcher, lifetime, selection
+from distgemm.layout.layouts import whole_number
+from distgemm.problem.operands import unanimous
+from distgemm.quantities import parse_bytes
+from distgemm.runtime import closing, selection
 from distgemm.runtime.adapters import device_of
 from distgemm.runtime.adapters.torch_tensors import untraced
 from distgemm.runtime.dispatcher import Dispatcher
 from distgemm.runtime.planner import Planner
-from distgemm.runtime.protocols import Engine
-from distgemm.runtime.team import Team
 
 DEFAULT_TIMEOUT = 1800.0
 _starting = threading.RLock()  # around what a process does once; never held while a context waits for other ranks

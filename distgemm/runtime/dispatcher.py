@@ -4,14 +4,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from distgemm.cluster import launcher
+from distgemm.comm import agreement, lifetime
+from distgemm.comm.agreement import Intent
 from distgemm.errors import ArgumentError, DistGemmError, MemoryLimitError
-from distgemm.model.call import OUT, ROLES
-from distgemm.model.descriptor import C_LIBRARY
-from distgemm.model.result import PinnedResult
-from distgemm.runtime import agreement, launcher, lifetime, mappings
+from distgemm.problem.call import OUT, ROLES
+from distgemm.problem.descriptor import C_LIBRARY
+from distgemm.problem.result import PinnedResult
+from distgemm.runtime import mappings
 from distgemm.runtime.adapters import adapter_for, allocate
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
-from distgemm.runtime.agreement import Intent
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import APART, CachedCall
 from distgemm.runtime.executor import Executor

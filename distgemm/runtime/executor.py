@@ -4,9 +4,9 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from distgemm.model.operations import ExactMultiply, Transfer, aligned
-from distgemm.partition.program import Instruction, Program
-from distgemm.runtime.protocols import KERNEL_BUFFER, Engine, Frame, Kernels, Launch, Transport
+from distgemm.backends.protocols import KERNEL_BUFFER, Engine, Frame, Kernels, Launch, Transport
+from distgemm.ir.operations import ExactMultiply, Transfer, aligned
+from distgemm.ir.program import Instruction, Program
 
 
 class Executor:

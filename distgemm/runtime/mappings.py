@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distgemm.errors import ArgumentError
-from distgemm.model.call import OUT, ROLES, ArrayForm
-from distgemm.model.operands import name_ranks
-from distgemm.model.overlap import share_memory
+from distgemm.layout.overlap import share_memory
+from distgemm.problem.call import OUT, ROLES, ArrayForm
+from distgemm.problem.operands import name_ranks
 from distgemm.runtime.adapters import ADAPTERS
 from distgemm.runtime.arguments import Arguments
 

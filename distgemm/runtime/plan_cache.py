@@ -7,13 +7,13 @@ every rank states is a hit.
 
 from collections.abc import Hashable
 
+from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError
-from distgemm.model.call import Call
-from distgemm.model.result import PinnedResult
+from distgemm.problem.call import Call
+from distgemm.problem.result import PinnedResult
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import Aliasing, CachedCall, Specs, call_key, check_against_plan, keywords_key
 from distgemm.runtime.planner import Compiled
-from distgemm.runtime.protocols import Engine
 
 SLOTS = 64
 _CALLS_KEPT = 256

@@ -7,33 +7,33 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from distgemm.backends.protocols import Brief, Engine, Kernels, Transport
+from distgemm.backends.rules import Alignments
+from distgemm.cluster.machine import Machine
+from distgemm.comm.team import Team
+from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.explain import Stats, explain, local_products
+from distgemm.compiler.legalize.legalizer import legalise
+from distgemm.compiler.lower.product import lower
+from distgemm.compiler.lower.redistribution import choose_chunk, lower_relayout
+from distgemm.compiler.memory import kept_buffers
+from distgemm.compiler.schedule.search import Choice, choose, engine_reserve, kernel_allowance
+from distgemm.emulation.guard import Guard, Surveyed
+from distgemm.emulation.guard_programs import check_guard_fits, limit_beside, summed_first, survey
+from distgemm.emulation.moduli import Exactness
 from distgemm.errors import ArgumentError
-from distgemm.model.call import ArrayForm, Call
-from distgemm.model.distribution import Counts, Holding
-from distgemm.model.elements import ElementType
-from distgemm.model.exact import Exactness
-from distgemm.model.machine import Machine
-from distgemm.model.operands import Operand
-from distgemm.model.problem import Problem
-from distgemm.model.reading import build_problem
-from distgemm.model.relayout import Relayout, build_relayout
-from distgemm.model.result import PinnedResult, Result
-from distgemm.model.rules import Alignments
-from distgemm.partition.bills import Site
-from distgemm.partition.explain import Stats, explain, local_products
-from distgemm.partition.legalise import legalise
-from distgemm.partition.lowering import lower
-from distgemm.partition.needs import kept_buffers
-from distgemm.partition.program import Program
-from distgemm.partition.relayout import choose_chunk, lower_relayout
-from distgemm.partition.search import Choice, choose, engine_reserve, kernel_allowance
-from distgemm.partition.survey import check_guard_fits, limit_beside, summed_first, survey
+from distgemm.ir.program import Program
+from distgemm.layout.distribution import Counts, Holding
+from distgemm.problem.call import ArrayForm, Call
+from distgemm.problem.elements import ElementType
+from distgemm.problem.operands import Operand
+from distgemm.problem.problem import Problem
+from distgemm.problem.product import build_problem
+from distgemm.problem.redistribution import Relayout, build_relayout
+from distgemm.problem.result import PinnedResult, Result
 from distgemm.runtime.adapters import allocate
 from distgemm.runtime.arguments import as_scalar
 from distgemm.runtime.executor import Executor
-from distgemm.runtime.guard import Guard, Surveyed
-from distgemm.runtime.protocols import Brief, Engine, Kernels, Transport
-from distgemm.runtime.team import Team
 
 Scalars = tuple[complex, complex, complex]
 _VARIANTS_KEPT = 8

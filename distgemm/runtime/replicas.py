@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distgemm.backends.protocols import Engine, Frame
+from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError
-from distgemm.model.elements import NARROWEST_FIRST
-from distgemm.model.indices import Shape
-from distgemm.model.operands import Operand, name_ranks
-from distgemm.model.operations import Ref
-from distgemm.runtime.protocols import Engine, Frame
-from distgemm.runtime.team import Team
+from distgemm.ir.operations import Ref
+from distgemm.layout.indices import Shape
+from distgemm.problem.elements import NARROWEST_FIRST
+from distgemm.problem.operands import Operand, name_ranks
 
 SAMPLE_ELEMENTS = 4096
 _SWEEP = 1536  # elements in each of the two sweeps; the rest lie in the band

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cache
 from typing import cast
 
+from distgemm.backends.protocols import Engine, Transport
+from distgemm.cluster import gpus
+from distgemm.cluster.capabilities import TensorCoreCapabilities
+from distgemm.cluster.machine import Machine
+from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.model.capabilities import TensorCoreCapabilities
-from distgemm.model.machine import Machine
-from distgemm.runtime import gpus
-from distgemm.runtime.protocols import Engine, Transport
-from distgemm.runtime.team import Team
 
 _gpu_in_the_job: list[int] = []  # as last chosen with all of the job's ranks in sight
 
@@ -74,7 +74,7 @@ def current_capabilities() -> TensorCoreCapabilities:
 
 def make_transport(transport: str, team: Team, engine: Engine, memories: list[tuple[str, str]]) -> Transport:
     """`memories` has each rank's node and GPU."""
-    from distgemm.backends.transport.mpi import MpiTransport
+    from distgemm.comm.mpi import MpiTransport
 
     if engine.name == "cpu":
         if transport == "nccl":
@@ -83,7 +83,7 @@ def make_transport(transport: str, team: Team, engine: Engine, memories: list[tu
 
     shares_gpu = len(set(memories)) < len(memories)
     if transport == "mpi" or (transport == "auto" and shares_gpu):
-        from distgemm.backends.transport.staged import Device, StagedTransport
+        from distgemm.comm.staged import Device, StagedTransport
 
         if transport == "auto" and team.rank == 0:
             _say_once(
@@ -96,7 +96,7 @@ def make_transport(transport: str, team: Team, engine: Engine, memories: list[tu
         raise UnsupportedError("NCCL can share a GPU on one node only; use one rank a GPU, or transport='mpi'")
     if not all(team.share(lambda: importlib.util.find_spec("nccl") is not None)):
         raise UnsupportedError("nccl4py is missing; install distgemm's cuda12 or cuda13 extra, or use transport='mpi'")
-    from distgemm.backends.transport.nccl import NcclTransport
+    from distgemm.comm.nccl import NcclTransport
 
     return NcclTransport(team, shares_gpu)
 

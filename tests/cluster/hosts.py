@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.jobs import ROOT
 
-from distgemm.runtime.topology import cores_of
+from distgemm.cluster.topology import cores_of
 
 HERE = Path(__file__).parent
 WHERE = sys.executable, HERE / "where.py"

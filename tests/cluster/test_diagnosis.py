@@ -8,7 +8,7 @@ from support.jobs import distgemm
 
 from distgemm.cli.diagnosis import Wish, diagnose
 from distgemm.cli.survey import Setup
-from distgemm.runtime.gpus import Gpu
+from distgemm.cluster.gpus import Gpu
 
 ALL, LEFT, RIGHT = frozenset(range(16)), frozenset(range(8)), frozenset(range(8, 16))
 CARDS = tuple(Gpu(f"uuid{number}", f"bus{number}", "H100") for number in range(4))

@@ -10,7 +10,7 @@ import pytest
 from hosts import WHERE, Host, assert_bound, need, need_namespaces, places
 from support.jobs import ROOT, distgemm, launch, python
 
-from distgemm.runtime import gpus, topology
+from distgemm.cluster import gpus, topology
 
 LAUNCH = ROOT / "launch"
 

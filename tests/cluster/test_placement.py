@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import distgemm as dg
-from distgemm.runtime import binding, gpus, launcher, selection, topology
-from distgemm.runtime.launcher import Seat
+from distgemm.cluster import binding, gpus, launcher, topology
+from distgemm.cluster.launcher import Seat
+from distgemm.runtime import selection
 
 LEFT, RIGHT = frozenset([*range(4), *range(8, 12)]), frozenset([*range(4, 8), *range(12, 16)])
 CORES = [frozenset({core, core + 8}) for core in range(8)]  # two sockets of four cores with two threads

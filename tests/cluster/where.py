@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 import distgemm as dg
-from distgemm.runtime import gpus, selection
+from distgemm.cluster import gpus
+from distgemm.runtime import selection
 
 picked, make_engine = [], selection.make_engine
 

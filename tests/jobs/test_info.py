@@ -7,8 +7,8 @@ import stat
 import pytest
 from support.jobs import distgemm, facts, python
 
-from distgemm.model.cublas_bugs import bugs_of
-from distgemm.model.machine import CPU_CORES, load_machine, save_machine
+from distgemm.cluster.cublas_bugs import bugs_of
+from distgemm.cluster.machine import CPU_CORES, load_machine, save_machine
 
 
 def test_a_save_that_fails_halfway_leaves_the_old_file(tmp_path):

@@ -22,8 +22,8 @@ from distgemm.files.output import Output
 from distgemm.files.raw import parse_dtype, parse_shape
 from distgemm.files.samples import surroundings_sample
 from distgemm.files.stored import Plain
-from distgemm.model.elements import element_type
-from distgemm.model.quantities import parse_bytes, parse_scalar
+from distgemm.problem.elements import element_type
+from distgemm.quantities import parse_bytes, parse_scalar
 
 WORDS = """
     0 -1 7 13x7 2,3 1e400 nan -inf 1+2i (1,2) (,) 20GiB 1e99P m=2,k=4 k=0 sharded:k sharded:-9 root:3 partial

@@ -5,17 +5,19 @@ import os
 import pytest
 from support.simulator import HOPPER
 
-from distgemm.backends.cuda import deep_design, exact_design, small_design
-from distgemm.backends.cuda.sources import Elementwise, Source, Walk, elementwise_source
+from distgemm.backends.cuda.jit.sources import Elementwise, Source, Walk, elementwise_source
+from distgemm.backends.cuda.kernels import deep as deep_design
+from distgemm.backends.cuda.kernels import small as small_design
+from distgemm.backends.rules import CublasRules
+from distgemm.emulation.kernels import cuda as exact_design
+from distgemm.emulation.moduli import Exactness
+from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
-from distgemm.model import elements as el
-from distgemm.model.exact import Exactness
-from distgemm.model.operations import Emulating, Epilogue, ExactMultiply, Judge, Multiply, Ref, Tally
-from distgemm.model.options import MatmulOptions
-from distgemm.model.precision import resolve_precision
-from distgemm.model.rules import CublasRules
-from distgemm.model.view import View
-from distgemm.partition.emulation import Tiling
+from distgemm.ir.operations import Emulating, Epilogue, ExactMultiply, Judge, Multiply, Ref, Tally
+from distgemm.layout.view import View
+from distgemm.problem import elements as el
+from distgemm.problem.options import MatmulOptions
+from distgemm.problem.precision import resolve_precision
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def compiler(tmp_path, monkeypatch):
     except (ImportError, RuntimeError) as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs cuda-bindings and NVRTC: {error}")
 
-    from distgemm.backends.cuda import compiler
+    from distgemm.backends.cuda.jit import nvrtc as compiler
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return compiler

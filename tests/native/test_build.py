@@ -11,8 +11,8 @@ from toolchain import ON_CPU, Installation, need
 
 from distgemm import errors
 from distgemm.capi import entry, sources, structs
-from distgemm.model.elements import NARROWEST_FIRST
-from distgemm.model.options import ComputeType, Epilog, GemmAlgo
+from distgemm.problem.elements import NARROWEST_FIRST
+from distgemm.problem.options import ComputeType, Epilog, GemmAlgo
 
 STRUCTS = {"config": structs.Config, "layout": structs.Layout, "vector": structs.Vector, "desc": structs.Desc}
 FIELDS = [(name, field) for name, kind in STRUCTS.items() for field, _ in kind._fields_]

@@ -68,7 +68,7 @@ def limit_memory(world, monkeypatch):
 @pytest.fixture
 def force_steps(world, monkeypatch):
     """Makes new plans take given step counts along the first batch axis, m, n and k."""
-    from distgemm.partition import search
+    from distgemm.compiler.schedule import search
 
     def force(steps, overlap):
         def choose(problem, site, reserve):

@@ -5,7 +5,7 @@ import pytest
 from support.scenarios import BF16, E4M3
 
 import distgemm as dg
-from distgemm.model.cublas_bugs import BUGS
+from distgemm.cluster.cublas_bugs import BUGS
 
 pytestmark = [pytest.mark.mpi, pytest.mark.gpu]
 BY_ID = {bug.id: bug for bug in BUGS}
@@ -14,7 +14,7 @@ BY_ID = {bug.id: bug for bug in BUGS}
 @pytest.fixture
 def context_with(world, monkeypatch):
     """Opens a context that takes its library to have one bug. It fills `ran` with the algorithms that it binds."""
-    from distgemm.backends.cuda import cublaslt
+    from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
 
     if world.size > 1:
         pytest.skip("runs on one rank")

@@ -10,8 +10,9 @@ from support.odd_values import ANYTHING, JSON_VALUES, NUMBERS, TEXTS, Tally, dam
 from support.pieces import piece, pieces, random_layouts
 
 import distgemm as dg
-from distgemm.backends.cuda import kernel_cache, tuning_cache
-from distgemm.model.machine import CPU_CORES
+from distgemm.backends.cuda.cublaslt import tuning_cache
+from distgemm.backends.cuda.jit import kernel_cache
+from distgemm.cluster.machine import CPU_CORES
 from distgemm.quda import QudaBLASParam, blas_gemm
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore")]

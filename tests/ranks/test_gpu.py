@@ -12,7 +12,7 @@ from support.memory import poisoned, to_host
 from support.scenarios import BF16, E4M3, exact
 
 import distgemm as dg
-from distgemm.model.operations import Queue
+from distgemm.ir.operations import Queue
 
 pytestmark = [pytest.mark.mpi, pytest.mark.gpu]
 QUEUED = dg.MatmulOptions(blocking=False)
@@ -261,7 +261,7 @@ def test_a_type_that_the_card_lacks_is_widened_or_refused(world, alone, monkeypa
 def test_idle_nccl_communicators_are_freed_and_made_again(world, monkeypatch):
     if world.context.transport != "nccl":
         pytest.skip("needs NCCL")
-    monkeypatch.setattr("distgemm.backends.transport.groups.IDLE_GROUPS_KEPT", 0)
+    monkeypatch.setattr("distgemm.comm.groups.IDLE_GROUPS_KEPT", 0)
     a, b = np.random.default_rng(0).integers(-99, 99, (2, 1024, 1024)).astype(float)
     held = []
     with dg.Context() as context:

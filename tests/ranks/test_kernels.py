@@ -22,9 +22,9 @@ def force(monkeypatch, kernel):
         monkeypatch.setattr(
             f"distgemm.backends.cuda.{name}_design.is_fastest", lambda product, name=name: name == kernel
         )
-    monkeypatch.setattr("distgemm.backends.cuda.deep_design.SHORTEST_K", 128)
+    monkeypatch.setattr("distgemm.backends.cuda.kernels.deep.SHORTEST_K", 128)
     if kernel == "realigned":
-        monkeypatch.setattr("distgemm.model.rules._repays_realignment", lambda product, aligned: True)
+        monkeypatch.setattr("distgemm.backends.rules._repays_realignment", lambda product, aligned: True)
 
 
 def random_product(world, seed, dtype, extents, batch, plain=False):

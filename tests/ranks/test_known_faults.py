@@ -67,7 +67,7 @@ def test_more_than_2_to_the_31_elements(world):
 
 @pytest.mark.parametrize("out_layout", [dg.Replicated(), dg.Root()])
 def test_messages_beyond_the_count_limit_go_in_pieces(world, monkeypatch, out_layout):
-    monkeypatch.setattr("distgemm.backends.transport.mpi.MESSAGE_BYTES", 7 * 8)
+    monkeypatch.setattr("distgemm.comm.mpi.MESSAGE_BYTES", 7 * 8)
     a, b = np.arange(25.0).reshape(5, 5), np.arange(25.0, 50).reshape(5, 5)
     result = dg.matmul(world.put(a), world.put(b), split="k", out_layout=out_layout)
     world.equal(world.gather(to_host(result))[0], a @ b)

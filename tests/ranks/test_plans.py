@@ -13,7 +13,7 @@ from support.pieces import piece
 from support.scenarios import BF16, Scenario
 
 import distgemm as dg
-from distgemm.model.operations import Exchange
+from distgemm.ir.operations import Exchange
 
 pytestmark = pytest.mark.mpi
 A, B, C = (np.random.default_rng(0).integers(-999, 999, shape).astype(float) for shape in ((16, 24), (24, 8), (16, 8)))
@@ -198,8 +198,8 @@ def test_an_emulated_product_fits_the_need_that_its_refusal_states(world, limit_
 
 @pytest.mark.mpi(min_size=2)
 def test_a_redistribution_fits_the_need_that_its_refusal_states(world, limit_memory, monkeypatch):
-    for module in ("needs", "relayout"):
-        monkeypatch.setattr(f"distgemm.partition.{module}.MOST_STEPS", 4)
+    for module in ("memory", "lower.redistribution"):
+        monkeypatch.setattr(f"distgemm.compiler.{module}.MOST_STEPS", 4)
     whole = np.arange(400.0 * 400).reshape(400, 400)
     arguments = np.array_split(whole, world.size)[world.rank], dg.Sharded(0), dg.Sharded(1)
     limit_memory(stated_need(limit_memory, 100, dg.redistribute, *arguments))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from distgemm.backends.transport.groups import IDLE_GROUPS_KEPT, GroupUse
+from distgemm.comm.groups import IDLE_GROUPS_KEPT, GroupUse
 
 pytestmark = pytest.mark.mpi
 

@@ -9,7 +9,8 @@ from releases import FIRST
 from support.jobs import facts
 
 import distgemm as dg
-from distgemm.backends.cuda import kernel_cache, tuning_cache
+from distgemm.backends.cuda.cublaslt import tuning_cache
+from distgemm.backends.cuda.jit import kernel_cache
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def tuning_entry(tmp_path, monkeypatch):
 
 
 def test_the_machine_file_opens_whole():
-    from distgemm.model.machine import load_machine
+    from distgemm.cluster.machine import load_machine
 
     stored, machine = json.loads((FIRST / "machine.json").read_text()), load_machine(FIRST / "machine.json")
     del stored["format"], stored["version"]

@@ -9,7 +9,7 @@ import signal
 import numpy as np
 
 from distgemm.cli import main
-from distgemm.runtime.launcher import without_mpi
+from distgemm.cluster.launcher import without_mpi
 
 
 def integers(*shape, seed=0):

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from distgemm.cli import check_file, main, parts, run
-from distgemm.runtime.team import Team
+from distgemm.comm.team import Team
 
 TEAM = Team(MPI.COMM_WORLD, 120)
 LAYOUTS = ["replicated", f"root:{TEAM.size - 1}", "sharded:-1", "sharded:-2", "partial", "block-cyclic:auto:2x3"]

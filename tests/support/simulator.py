@@ -13,16 +13,16 @@ import numpy as np
 import distgemm as dg
 from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import array_maker
-from distgemm.model.call import ROLES
-from distgemm.model.operations import Collective, Copy, Exchange, Finish, Multiply, Queue, Ref, accesses
-from distgemm.model.reading import build_problem
-from distgemm.model.rules import CublasRules, NumpyRules
-from distgemm.model.view import View
-from distgemm.partition.legalise import legalise
-from distgemm.partition.lowering import lower
+from distgemm.backends.protocols import Brief, Frame
+from distgemm.backends.rules import CublasRules, NumpyRules
+from distgemm.compiler.legalize.legalizer import legalise
+from distgemm.compiler.lower.product import lower
+from distgemm.ir.operations import Collective, Copy, Exchange, Finish, Multiply, Queue, Ref, accesses
+from distgemm.layout.view import View
+from distgemm.problem.call import ROLES
+from distgemm.problem.product import build_problem
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import CachedCall
-from distgemm.runtime.protocols import Brief, Frame
 from support.memory import poisoned
 from support.scenarios import exact
 

@@ -3,7 +3,7 @@
 import pytest
 
 import distgemm as dg
-from distgemm.model.cublas_bugs import Choice, bugs_of, is_trusted, usable_capabilities
+from distgemm.cluster.cublas_bugs import Choice, bugs_of, is_trusted, usable_capabilities
 
 SPLIT_K, WIDE_LD, TENSOR_MEMORY, INT8 = "6580689", "CUB-9572", "5807900", "CUB-8874"
 A100, H100, B200, B300, THOR, RTX_5090 = (8, 0), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0)

@@ -8,14 +8,14 @@ import pytest
 
 import distgemm as dg
 from distgemm.cli import main
-from distgemm.model.call import ArrayForm, Call, ScalarKinds, Settings, checked_settings
-from distgemm.model.descriptor import describe
-from distgemm.model.elements import BFLOAT16, COMPLEX128, FLOAT64
-from distgemm.model.machine import CPU_CORES, H100_NODES
-from distgemm.model.view import View
-from distgemm.partition.cost import lower_bound_elements
-from distgemm.partition.dry_run import dry_run, imagined_calls
-from distgemm.partition.lowering import lower
+from distgemm.cluster.machine import CPU_CORES, H100_NODES
+from distgemm.compiler.cost.schedules import lower_bound_elements
+from distgemm.compiler.dry_run import dry_run, imagined_calls
+from distgemm.compiler.lower.product import lower
+from distgemm.layout.view import View
+from distgemm.problem.call import ArrayForm, Call, ScalarKinds, Settings, checked_settings
+from distgemm.problem.descriptor import describe
+from distgemm.problem.elements import BFLOAT16, COMPLEX128, FLOAT64
 
 N = 12288
 
@@ -194,7 +194,7 @@ def test_a_partial_factor_is_summed_before_an_emulated_product():
 
 
 def test_tiles_that_no_memory_could_spare_are_not_too_many(monkeypatch):
-    monkeypatch.setattr("distgemm.partition.legalise.MOST_STEPS", 4)
+    monkeypatch.setattr("distgemm.compiler.legalize.legalizer.MOST_STEPS", 4)
     arrays = {"a": ((1, 9000), FLOAT64), "b": ((9000, 1), FLOAT64)}
     calls = imagined_calls(arrays, Settings(options=dg.MatmulOptions(reproducible=True)), ScalarKinds(), 1, False)
     assert dry_run(calls, CPU_CORES, 1 << 24).stats.kernel == "emulated"

@@ -1,4 +1,4 @@
-"""The arithmetic and indexing of guard.cu and exact.cu, compiled for the host, against NumPy's on a GPU's programs.
+"""The arithmetic and indexing of guard.cu and residues.cu, compiled for the host, against NumPy's on a GPU's programs.
 
 The kernels' threads are independent, so a loop can stand for the grid. This says nothing about a GPU or cuBLASLt.
 """
@@ -14,19 +14,19 @@ from support.exact import hard_operands
 from support.memory import poisoned
 from support.simulator import HOPPER
 
-from distgemm.backends.cpu.exact import bind_emulating
-from distgemm.backends.cuda.exact_design import design
 from distgemm.backends.host import array_maker
-from distgemm.model import elements as el
-from distgemm.model.exact import NONFINITE_MARK, Exactness
-from distgemm.model.guard import Field
-from distgemm.model.operations import ExactMultiply, Judge, Multiply, Rebuild, Ref, Rounding, Tally
-from distgemm.model.options import MatmulOptions
-from distgemm.model.precision import resolve_precision
-from distgemm.model.rules import CublasRules
-from distgemm.model.view import View
-from distgemm.partition.emulation import Tiling
-from distgemm.runtime.protocols import Frame
+from distgemm.backends.protocols import Frame
+from distgemm.backends.rules import CublasRules
+from distgemm.emulation.error_bound import Field
+from distgemm.emulation.kernels.cpu import bind_emulating
+from distgemm.emulation.kernels.cuda import design
+from distgemm.emulation.moduli import NONFINITE_MARK, Exactness
+from distgemm.emulation.tiling import Tiling
+from distgemm.ir.operations import ExactMultiply, Judge, Multiply, Rebuild, Ref, Rounding, Tally
+from distgemm.layout.view import View
+from distgemm.problem import elements as el
+from distgemm.problem.options import MatmulOptions
+from distgemm.problem.precision import resolve_precision
 
 PRELUDE = """
 #define __device__

@@ -8,16 +8,16 @@ from support.scenarios import Scenario
 from support.simulator import simulate
 
 import distgemm as dg
-from distgemm.model.machine import CPU_CORES, H100_NODES
-from distgemm.partition import program
-from distgemm.partition.bills import Site
-from distgemm.partition.cost import price
-from distgemm.partition.search import choose, engine_reserve
+from distgemm.cluster.machine import CPU_CORES, H100_NODES
+from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.schedules import price
+from distgemm.compiler.schedule.search import choose, engine_reserve
+from distgemm.ir import program
 
 
 @pytest.fixture(autouse=True)
 def narrow_stripes(monkeypatch):
-    monkeypatch.setattr("distgemm.partition.stripes.NARROWEST_STRIPE", 1)
+    monkeypatch.setattr("distgemm.compiler.lower.stripes.NARROWEST_STRIPE", 1)
 
 
 def run_scenario(seed, ranks, has_device, limit=None, **shape):
@@ -107,14 +107,14 @@ def test_the_simulator_notices_missing_waits(monkeypatch):
         program.add_waits(finished)
         finished.instructions = [each._replace(waits=each.waits[1:]) for each in finished.instructions]
 
-    monkeypatch.setattr("distgemm.partition.legalise.add_waits", forgetful)
+    monkeypatch.setattr("distgemm.compiler.legalize.legalizer.add_waits", forgetful)
     with pytest.raises(AssertionError):
         for seed in range(20):
             run_scenario(seed, 2, True)
 
 
 def test_k_can_be_split_within_a_device(monkeypatch):
-    monkeypatch.setattr("distgemm.partition.legalise._PART_GRANULE", 2)
-    monkeypatch.setattr("distgemm.model.rules.CublasRules.k_parts", lambda rules, product: 3)
+    monkeypatch.setattr("distgemm.compiler.legalize.legalizer._PART_GRANULE", 2)
+    monkeypatch.setattr("distgemm.backends.rules.CublasRules.k_parts", lambda rules, product: 3)
     programs = [rank.program for seed in range(30) for rank in run_scenario(seed, 2, True)[1]]
     assert sum(getattr(each.operation, "parts", 1) > 1 for program in programs for each in program.instructions) > 10

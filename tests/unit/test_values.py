@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 
 import distgemm as dg
-from distgemm.backends.cuda import tuning_cache
+from distgemm.backends.cuda.cublaslt import tuning_cache
+from distgemm.cluster.launcher import check_world, device_for, place_on_node
+from distgemm.cluster.machine import H100_NODES, load_machine
 from distgemm.files.npy import open_npy
-from distgemm.model import elements as el
-from distgemm.model.indices import IndexSet
-from distgemm.model.machine import H100_NODES, load_machine
-from distgemm.model.overlap import overlaps_itself
-from distgemm.model.picks import strided_pieces
-from distgemm.model.precision import resolve_precision
-from distgemm.model.quantities import parse_bytes, parse_scalar
-from distgemm.model.view import View
+from distgemm.layout.indices import IndexSet
+from distgemm.layout.overlap import overlaps_itself
+from distgemm.layout.strided_copies import strided_pieces
+from distgemm.layout.view import View
+from distgemm.problem import elements as el
+from distgemm.problem.precision import resolve_precision
+from distgemm.quantities import parse_bytes, parse_scalar
 from distgemm.quda import QudaBLASParam
-from distgemm.runtime.launcher import check_world, device_for, place_on_node
 
 
 def random_set(random):

@@ -8,11 +8,11 @@ from support.scenarios import BF16
 
 import distgemm as dg
 from distgemm.cli.verify import Piece, sampled_columns, verify
-from distgemm.model.call import ScalarKinds, Settings
-from distgemm.model.elements import element_type
-from distgemm.model.reading import build_problem
-from distgemm.partition.dry_run import distribution_of, imagined_calls
-from distgemm.runtime.team import Team
+from distgemm.comm.team import Team
+from distgemm.compiler.dry_run import distribution_of, imagined_calls
+from distgemm.problem.call import ScalarKinds, Settings
+from distgemm.problem.elements import element_type
+from distgemm.problem.product import build_problem
 
 
 def verdict(a, b, d, **options):

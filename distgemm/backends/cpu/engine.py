@@ -12,11 +12,11 @@ from threadpoolctl import ThreadpoolController
 
 from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import Array, gather_on_host
+from distgemm.backends.protocols import Brief, Frame, Kernels, Launch, Watch
+from distgemm.cluster.capabilities import TensorCoreCapabilities
+from distgemm.cluster.machine import CPU_CORES
 from distgemm.errors import ArgumentError, MemoryLimitError
-from distgemm.model.capabilities import TensorCoreCapabilities
-from distgemm.model.machine import CPU_CORES
-from distgemm.model.operations import BUFFER_ALIGNMENT, Queue, Ref
-from distgemm.runtime.protocols import Brief, Frame, Kernels, Launch, Watch
+from distgemm.ir.operations import BUFFER_ALIGNMENT, Queue, Ref
 
 _TEMPORARIES = 2 << 20
 

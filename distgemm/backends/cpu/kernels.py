@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from distgemm.backends.cpu.exact import bind_emulating
 from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, components, copier, store
-from distgemm.model import elements as el
-from distgemm.model.elements import ElementType
-from distgemm.model.indices import Shape
-from distgemm.model.operations import Copy, Finish, Local, Multiply, Queue, Ref
-from distgemm.model.options import ComputeType, GemmAlgo
-from distgemm.model.precision import finish_arithmetic, is_strict, wraps_sums
-from distgemm.model.rules import NumpyRules, Rules
-from distgemm.model.view import merge_axes
-from distgemm.runtime.protocols import Brief, Frame, Launch
+from distgemm.backends.protocols import Brief, Frame, Launch
+from distgemm.backends.rules import NumpyRules, Rules
+from distgemm.emulation.kernels.cpu import bind_emulating
+from distgemm.ir.operations import Copy, Finish, Local, Multiply, Queue, Ref
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import merge_axes
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.problem.options import ComputeType, GemmAlgo
+from distgemm.problem.precision import finish_arithmetic, is_strict, wraps_sums
 
 _BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilogue has up to six temporaries alive
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from cupy.cuda import runtime
 
-from distgemm.model.capabilities import TensorCoreCapabilities
-from distgemm.model.machine import H100_NODES, Machine
+from distgemm.cluster.capabilities import TensorCoreCapabilities
+from distgemm.cluster.machine import H100_NODES, Machine
 
 _CLOCK_RATE_KHZ = 13  # cudaDevAttrClockRate
 

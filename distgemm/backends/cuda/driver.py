@@ -11,11 +11,11 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, function, runtime
 
-from distgemm.backends.cuda.compiler import binary_for
-from distgemm.backends.cuda.sources import Source
+from distgemm.backends.cuda.jit.nvrtc import binary_for
+from distgemm.backends.cuda.jit.sources import Source
 from distgemm.backends.host import Array, memory_at
 from distgemm.errors import MemoryLimitError
-from distgemm.model.quantities import format_bytes
+from distgemm.quantities import format_bytes
 
 _NOT_READY, _OUT_OF_MEMORY = 600, 2
 _MOST_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -11,17 +11,17 @@ from typing import Any
 import cupy
 from cupy.cuda import driver, nvtx, runtime
 
-from distgemm.backends.cuda import cublaslt
+from distgemm.backends.cuda.binder import CudaKernels
 from distgemm.backends.cuda.card import current_card
+from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
 from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use
-from distgemm.backends.cuda.elementwise import Gather
-from distgemm.backends.cuda.kernels import CudaKernels
+from distgemm.backends.cuda.kernels.elementwise import Gather
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import Array, gather_on_host
+from distgemm.backends.protocols import Brief, Frame, Kernels, Launch, Watch
 from distgemm.errors import ArgumentError
-from distgemm.model.operations import Queue, Ref
-from distgemm.runtime.protocols import Brief, Frame, Kernels, Launch, Watch
+from distgemm.ir.operations import Queue, Ref
 
 _RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005

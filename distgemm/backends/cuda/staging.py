@@ -13,11 +13,11 @@ from cupy.cuda import runtime
 
 from distgemm.backends.cuda.driver import Event, PinnedMemory, libcuda
 from distgemm.backends.host import array_maker, copier
+from distgemm.backends.protocols import Frame, Launch
 from distgemm.errors import DistGemmError
-from distgemm.model.indices import Region, Shape
-from distgemm.model.operations import Copy, Queue, Ref
-from distgemm.model.view import View, blocks
-from distgemm.runtime.protocols import Frame, Launch
+from distgemm.ir.operations import Copy, Queue, Ref
+from distgemm.layout.indices import Region, Shape
+from distgemm.layout.view import View, blocks
 
 # A chunk costs up to 160 us of waiting for the interpreter lock, so small ones cannot fill the link.
 CHUNK_BYTES = 8 << 20

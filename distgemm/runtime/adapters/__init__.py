@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import ArgumentError, MemoryLimitError
-from distgemm.model.call import ArrayForm
+from distgemm.problem.call import ArrayForm
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, respecified
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK

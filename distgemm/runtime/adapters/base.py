@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 from distgemm.errors import UnsupportedError
-from distgemm.model.call import ArrayForm
-from distgemm.model.indices import Shape
-from distgemm.model.view import View
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import View
+from distgemm.problem.call import ArrayForm
 
 Reading = tuple[ArrayForm, int, Any]  # the spec, the first element's address, and what keeps that valid
 

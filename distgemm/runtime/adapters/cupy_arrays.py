@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import UnsupportedError
-from distgemm.model.call import ArrayForm
-from distgemm.model.elements import FP8, INT4, numpy_dtype
+from distgemm.problem.call import ArrayForm
+from distgemm.problem.elements import FP8, INT4, numpy_dtype
 from distgemm.runtime.adapters.base import Adapter, Reading, refuse_own_arithmetic, spec_of
 
 _HOOKS = "__array_ufunc__", "__array_function__", "__matmul__", "__add__"

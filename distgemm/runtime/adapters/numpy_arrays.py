@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import UnsupportedError
-from distgemm.model.call import ArrayForm
-from distgemm.model.elements import numpy_dtype
-from distgemm.model.overlap import overlaps_itself
-from distgemm.model.view import View
+from distgemm.layout.overlap import overlaps_itself
+from distgemm.layout.view import View
+from distgemm.problem.call import ArrayForm
+from distgemm.problem.elements import numpy_dtype
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, refuse_own_arithmetic, spec_of
 
 _HOOKS = "__array_ufunc__", "__array_function__", "__matmul__", "__add__"

@@ -4,10 +4,10 @@ from functools import lru_cache
 from typing import Any
 
 from distgemm.errors import ArgumentError
-from distgemm.model.call import ArrayForm
-from distgemm.model.descriptor import C_LIBRARY
-from distgemm.model.elements import element_type
-from distgemm.model.view import View
+from distgemm.layout.view import View
+from distgemm.problem.call import ArrayForm
+from distgemm.problem.descriptor import C_LIBRARY
+from distgemm.problem.elements import element_type
 from distgemm.runtime.adapters.base import Adapter, Reading
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 

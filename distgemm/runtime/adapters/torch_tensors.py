@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from distgemm.errors import UnsupportedError
-from distgemm.model.call import ArrayForm
+from distgemm.problem.call import ArrayForm
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, refuse_own_arithmetic, respecified, spec_of
 
 _Arguments = ParamSpec("_Arguments")

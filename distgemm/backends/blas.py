@@ -1,0 +1,57 @@
+"""A local product in the terms of a column-major BLAS."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distgemm.ir.operations import Multiply, Ref
+from distgemm.layout.view import View
+
+LARGEST_DIMENSION = 2**31 - 1
+
+
+class Matrix(NamedTuple):
+    """As stored: column-major, before `op`."""
+
+    ref: Ref
+    op: str  # "N", "T" or "C"
+    rows: int
+    columns: int
+    ld: int
+
+
+class BlasCall(NamedTuple):
+    """d = op(left) · op(right). A row-major target is served as Dᵀ = Bᵀ · Aᵀ, which is `swapped`."""
+
+    left: Matrix
+    right: Matrix
+    d: Matrix
+    swapped: bool
+
+
+def transposed(view: View) -> View:
+    ndim = len(view.shape)
+    return view.permute([*range(ndim - 2), ndim - 1, ndim - 2])
+
+
+def as_matrix(ref: Ref, swapped: bool, op: str) -> Matrix | None:
+    """The matrices of `ref`, transposed if `swapped`, as `op` of a column-major matrix, if they are one."""
+    if ref.conjugated != (op == "C"):
+        return None
+    view = transposed(ref.view) if swapped != (op != "N") else ref.view
+    (rows, columns), (row_stride, ld) = view.shape[-2:], view.strides[-2:]
+    if columns == 1:
+        ld = -(-rows // 16) * 16  # never used to address an element, so any aligned value will do
+    if (rows > 1 and row_stride != 1) or not rows <= ld <= LARGEST_DIMENSION:
+        return None
+    return Matrix(ref, op, rows, columns, ld)
+
+
+def blas_calls(product: Multiply) -> Iterator[BlasCall]:
+    """Every way to pass the product's matrices as they lie. Only vectors give more than one."""
+    for swapped in (True, False):
+        if (d := as_matrix(product.target, swapped, "N")) is None:
+            continue
+        first, second = (product.b, product.a) if swapped else (product.a, product.b)
+        for left in filter(None, (as_matrix(first, swapped, op) for op in "TNC")):
+            for right in filter(None, (as_matrix(second, swapped, op) for op in "NTC")):
+                yield BlasCall(left, right, d, swapped)

@@ -1,0 +1,1 @@
+"""CUDA sources, specialised and compiled at run time. Nothing here needs a GPU."""

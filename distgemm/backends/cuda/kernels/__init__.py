@@ -1,0 +1,1 @@
+"""distgemm's own CUDA kernels."""

@@ -1,0 +1,98 @@
+"""When the long-k kernel applies, and its tiles. Nothing here needs a GPU."""
+
+from itertools import product as combinations
+from math import prod
+
+from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
+from distgemm.ir.operations import PLAIN, Multiply
+from distgemm.problem import elements as el
+from distgemm.problem.precision import FAST_MODES, Precision
+
+SHORTEST_K = 512
+LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
+_LARGEST_EXTENT = 80
+_CUBLAS_TILE = 64
+
+
+def suits(product: Multiply, precision: Precision, version: tuple[int, int]) -> bool:
+    """Whether the kernel can do the product's sums. Its float64 instruction and its shared memory are Hopper's."""
+    type_, (m, n) = product.a.type, product.extents[-3:-1]
+    return (
+        version == (9, 0)
+        and type_.is_complex
+        and type_ is product.b.type is precision.sums
+        and precision.compute not in FAST_MODES
+        and max(m, n) <= _LARGEST_EXTENT
+        and len(product.extents) <= 5
+    )
+
+
+def can_run(product: Multiply, precision: Precision, version: tuple[int, int]) -> bool:
+    target = product.target
+    is_plain = product.epilogue == PLAIN and not product.accumulate and not target.conjugated
+    return is_plain and target.type is product.a.type and suits(product, precision, version)
+
+
+def is_fastest(product: Multiply) -> bool:
+    """Where cuBLAS's tiles would be more than half empty."""
+    m, n, k = product.extents[-3:]
+    covered = prod(-(-extent // tile) * tile for extent in (m, n) if (tile := _CUBLAS_TILE // (1 + (extent <= 32))))
+    return min(m, n) >= 24 and 2 * m * n < covered and k >= SHORTEST_K and prod(product.extents) >= LEAST_WORK
+
+
+def blocks_per_sm(threads: int) -> int:
+    """A thread's tiles need 128 registers."""
+    return 2 if threads <= 256 else 1
+
+
+def _warp_grid(m: int, n: int) -> dict[str, int]:
+    """Four warps across, one for each of an SM's tensor cores, with up to 3 x 3 tiles each."""
+    rows, columns = -(-m // 8), -(-n // 8)
+    down = -(-rows // 3)
+    grid = {"TM": -(-rows // down), "TN": -(-columns // 4), "DOWN": down, "ACROSS": 4, "THREADS": 128 * down}
+    slab = 32 // blocks_per_sm(grid["THREADS"])  # the longest that fits, since each costs a barrier
+    grid |= {"STAGES": 2, "FETCH_TURNS": slab * 3 // 16}
+    # The pitch keeps the rows that a warp reads at once in different banks.
+    return grid | {"A_ROWS": 8 * down * grid["TM"], "B_ROWS": 8 * columns, "SLAB": slab, "PITCH": slab + 4}
+
+
+def _thread_grid(m: int, n: int) -> dict[str, int]:
+    def grid(rows: int, columns: int) -> dict[str, int]:
+        down, across = -(-m // rows), -(-n // columns)
+        threads = max(128, -(-down * across // 32) * 32)
+        tiles = {"TM": rows, "TN": columns, "DOWN": down, "ACROSS": across, "THREADS": threads}
+        return tiles | {
+            "A_ROWS": down * rows,
+            "B_ROWS": across * columns,
+            "SLAB": 32,
+            "PITCH": 33,
+            "STAGES": 2,
+            "FETCH_TURNS": 1,
+        }
+
+    def instructions(each: dict[str, int]) -> int:
+        return each["THREADS"] * (4 * each["TM"] * each["TN"] + 2 * (each["TM"] + each["TN"]))
+
+    return min((grid(*tile) for tile in combinations(range(1, 6), repeat=2)), key=instructions)
+
+
+def design(product: Multiply) -> Source:
+    (m, n), type_ = product.extents[-3:-1], product.a.type
+    uses_tensor_cores = type_ is el.COMPLEX128
+    constants = (_warp_grid if uses_tensor_cores else _thread_grid)(m, n)
+    constants |= {
+        "M": m,
+        "N": n,
+        "TENSOR_CORES": uses_tensor_cores,
+        "BLOCKS_PER_SM": blocks_per_sm(constants["THREADS"]),
+    }
+    constants |= {"CONJUGATES_A": product.a.conjugated, "CONJUGATES_B": product.b.conjugated}
+    for names, ref in (("A_ROW A_STEP", product.a), ("B_STEP B_ROW", product.b), ("D_ROW D_COLUMN", product.target)):
+        constants |= dict(zip(names.split(), ref.view.strides[-2:]))
+    shared_bytes = constants["STAGES"] * (constants["A_ROWS"] + constants["B_ROWS"]) * constants["PITCH"] * type_.size
+    return Source(
+        specialised([KERNELS + "products.cuh", KERNELS + "deep.cu"], {"Math": type_}, constants),
+        "deep",
+        constants["THREADS"],
+        shared_bytes,
+    )

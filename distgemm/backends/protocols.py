@@ -1,0 +1,132 @@
+"""What the executor needs from an engine and from a transport."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from distgemm.backends.rules import Alignments, Rules
+from distgemm.cluster.capabilities import TensorCoreCapabilities
+from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import Local, Queue, Ref, Transfer
+from distgemm.problem.options import MatmulOptions
+from distgemm.problem.precision import Precision
+
+KERNEL_BUFFER = "kernel"  # the workspace that an engine's kernels share on the compute queue
+
+
+class Frame:
+    """What changes from one run of a program to the next."""
+
+    __slots__ = ("addresses", "alpha", "beta", "gain", "signals", "streams")
+
+    def __init__(self) -> None:
+        self.addresses: dict[str, int] = {}
+        self.alpha: complex = 1
+        self.beta: complex = 0
+        self.gain: complex = 1
+        self.streams: dict[Queue, int] = {}
+        self.signals: dict[int, Any] = {}
+
+
+Launch = Callable[[Frame], None]
+Watch = Callable[[float], None]  # is told how long a wait has lasted, and raises to end it
+
+
+class Brief(NamedTuple):
+    """What an engine has to know about a plan to choose its kernels."""
+
+    precision: Precision | None  # None if nothing is multiplied
+    options: MatmulOptions
+    alignments: Alignments
+    workspace: int = 0  # the most that kernels may use for themselves
+    limit: int = 0  # the most that planning may allocate
+
+
+class Kernels(Protocol):
+    """Resolves one plan's local operations, so that a call only has to launch them."""
+
+    rules: Rules
+    names: list[str]  # of the kernels that multiply
+    notes: list[str]
+    buffer_bytes: int  # the size of KERNEL_BUFFER
+    transient_bytes: int  # allocated and freed while a kernel runs
+
+    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch: ...
+
+
+class Engine(Protocol):
+    """Allocates, copies and multiplies on one device."""
+
+    name: str
+    device: int | None
+    identity: str  # equal on ranks that share the memory
+    description: str
+    machine: Machine
+    capabilities: TensorCoreCapabilities
+    default_kernel_workspace: int
+    watch: Watch | None
+    workspace_bytes: int
+
+    def kernels(self, brief: Brief) -> Kernels: ...
+
+    def free_bytes(self) -> int:
+        """The memory that could be had, less a reserve and apart from the workspace."""
+
+    def reserve(self, nbytes: int) -> int:
+        """The address of a workspace of at least this size."""
+
+    def release(self) -> None: ...
+
+    def stream_handle(self, stream: Any) -> int:
+        """The `cudaStream_t` of a stream that the caller passed."""
+
+    def wait_for_stream(self, stream: int) -> None: ...
+
+    def enter(self) -> Any:
+        """Makes the device current. The result goes to `leave`."""
+
+    def leave(self, previous: Any) -> None: ...
+
+    def begin(self, frame: Frame, streams: Sequence[int], has_host_operands: bool) -> None:
+        """Orders a run, and its use of host memory beside a device, after the work on `streams`."""
+
+    def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
+        """`operands` stay alive until the work is done."""
+
+    def abandon(self) -> None:
+        """Ends a run that has failed half way, so that nothing touches the operands afterwards."""
+
+    def signal(self, number: int, queue: Queue) -> Launch | None: ...
+
+    def wait(self, number: int, queue: Queue) -> Launch | None: ...
+
+    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
+        """The launches, inside a named range for a profiler."""
+
+    def gather(self, ref: Ref, offsets: NDArray[Any], frame: Frame) -> NDArray[Any]:
+        """The stored elements at a few offsets from the ref's first, after the run's work so far."""
+
+    def download(self, array: NDArray[Any], address: int, frame: Frame) -> None:
+        """Fills a dense host array from the engine's memory, after the run's work so far."""
+
+    def upload(self, address: int, array: NDArray[Any], frame: Frame) -> None:
+        """The reverse. The array may change as soon as this returns."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Moves flat buffers between ranks."""
+
+    name: str
+    watch: Watch | None  # to be called while the engine waits for queued transfers
+
+    def connect(self, transfers: Sequence[Transfer]) -> None:
+        """Collective: prepares whatever this rank's transfers need."""
+
+    def bind(self, transfer: Transfer, queue: Queue) -> Launch: ...
+
+    def close(self) -> None: ...

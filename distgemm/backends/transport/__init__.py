@@ -1,1 +1,0 @@
-"""Transports, which move flat buffers between ranks."""

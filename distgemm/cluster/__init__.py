@@ -1,0 +1,1 @@
+"""The machine: launchers, the choice of GPU, binding, topology, cards and machine files."""

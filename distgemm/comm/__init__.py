@@ -1,0 +1,1 @@
+"""Communication between ranks: agreement, deadlines, and the MPI and NCCL transports."""

@@ -1,0 +1,1 @@
+"""The modelled time, traffic and memory of moves and of schedules."""

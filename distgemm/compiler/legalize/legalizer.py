@@ -1,0 +1,180 @@
+"""Fits a program's products to a device: whatever it does not take as it lies goes through packed tiles."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from distgemm.backends.rules import Packing, Rules
+from distgemm.compiler.legalize.folding import merge_batch, simplify
+from distgemm.compiler.legalize.packing import (
+    Recipe,
+    apply_recipe,
+    folding_order,
+    matrix_order,
+    packed_array,
+    recipes_for,
+)
+from distgemm.compiler.memory import MOST_STEPS
+from distgemm.emulation.tiling import Tiling
+from distgemm.errors import MemoryLimitError, UnsupportedError
+from distgemm.ir.operations import PLAIN, ExactMultiply, Finish, Multiply, Operation, Ref
+from distgemm.ir.program import Program, add_waits
+from distgemm.layout.view import View
+from distgemm.problem.elements import INT8
+
+_LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
+_PART_GRANULE = 128
+
+
+def legalise(program: Program, rules: Rules, limit: int, set_aside: int = 0) -> None:
+    """Rewrites the program so that `rules` accept each product, and its buffers leave `set_aside` of `limit`."""
+    legaliser = _Legaliser(program, rules, limit, set_aside)
+    program.instructions = [
+        instruction._replace(operation=operation)
+        for instruction in program.instructions
+        for operation in legaliser.fitted(instruction.operation)
+    ]
+    add_waits(program)
+
+
+class _Legaliser:
+    """All packed tiles lie in one buffer, which only the compute queue uses."""
+
+    def __init__(self, program: Program, rules: Rules, limit: int, set_aside: int) -> None:
+        self.program, self.rules, self.limit = program, rules, limit
+        self.taken = program.workspace_bytes + set_aside
+        self.room = min(limit - self.taken, rules.staging_cap)
+        self.splits = 0
+
+    def _refusal(self) -> MemoryLimitError:
+        return self.program.need.refusal(self.taken, self.limit)
+
+    def fitted(self, operation: Operation | None) -> Sequence[Operation | None]:
+        if isinstance(operation, Multiply):
+            return self.rewrite(operation, 0)
+        if not isinstance(operation, ExactMultiply):
+            return [operation]
+        tiling = Tiling(operation, self.rules, self.room)
+        if self.room < self.rules.staging_cap:  # else more memory would not make the tiles fewer
+            self.splits += tiling.count // tiling.fewest - 1
+        if tiling.need > self.room or self.splits > MOST_STEPS:
+            raise self._refusal()
+        self.program.reserve(Ref("packed", INT8, View.dense((tiling.need,))))
+        return tiling.operations()
+
+    def rewrite(self, product: Multiply, start: int) -> list[Operation]:
+        """`start` is the first free byte of the packing buffer."""
+        if self.rules.keeps_batch(merged := merge_batch(product)):
+            return [merged]
+        product = simplify(product)
+        packing = self.rules.packing(product.a.type, product.b.type)
+        extents = product.extents
+        if max(extents[-3:]) > _LARGEST_EXTENT:
+            return self._halves(product, extents.index(max(extents[-3:]), len(extents) - 3), packing, start)
+        if folding_order(product) is None:
+            if in_parts := self._in_parts(product, packing, start):
+                return in_parts
+            if self.rules.accepts(product):
+                return [product]
+
+        recipes = [
+            (recipe, found)
+            for recipe in recipes_for(product)
+            if (found := apply_recipe(recipe, product, packing, start))
+        ]
+        recipes.sort(key=lambda each: (each[0].order is None, each[1].end, each[0].landing.value))
+        for recipe, rewrite in recipes:
+            if not self.rules.accepts(rewrite.core):
+                continue
+            if rewrite.end > self.room:
+                return self._halves(product, self._axis_to_halve(recipe, product), packing, start)
+            for ref in rewrite.scratch:
+                self.program.reserve(ref)
+            return rewrite.operations
+        raise UnsupportedError(
+            f"this device has no kernel for {product.a.type} by {product.b.type} into {packing.sums}; "
+            "widen the operands with type_a and type_b"
+        )
+
+    def _in_parts(self, product: Multiply, packing: Packing, start: int) -> list[Operation]:
+        """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
+        *batch, m, n, k = product.extents
+        length = -(-k // (self.rules.k_parts(product) * _PART_GRANULE)) * _PART_GRANULE
+        count, rest = divmod(k, length)
+        if count + bool(rest) < 2 or packing.sums.size < 4:
+            return []
+        order = tuple(axis + 1 for axis in matrix_order(product.target.view))
+        parts, end = packed_array(packing.sums, (count + bool(rest), *batch, m, n), (0, *order), start, packing.line)
+        stride, one = parts.view.strides[0], parts.view.permute(range(1, len(batch) + 3))
+
+        def stacked(ref: Ref, view: View, step: int) -> Ref:
+            return ref.seen_as(View(view.offset, (count, *view.shape), (step, *view.strides)))
+
+        first, last = _window(product, len(batch) + 2, 0, length), _window(product, len(batch) + 2, k - rest, rest)
+        a, b = (stacked(ref, ref.view, length * ref.view.strides[axis]) for ref, axis in ((first.a, -1), (first.b, -2)))
+        products = [merge_batch(Multiply(a, b, stacked(parts, one, stride)))]
+        if rest:
+            products.append(Multiply(last.a, last.b, parts.seen_as(one._replace(offset=one.offset + count * stride))))
+        if end > self.room or not all(map(self.rules.accepts, products)):
+            return []
+        self.program.reserve(parts)
+        total = Finish(
+            parts.seen_as(one), product.target, product.epilogue, product.accumulate, parts.view.shape[0], stride
+        )
+        return [*products, total]
+
+    def _axis_to_halve(self, recipe: Recipe, product: Multiply) -> int:
+        """The longest axis of the largest packed array. Halving k adds passes, and the batch none."""
+        ndim = len(product.extents)
+        packed = [
+            (prod(ref.view.distinct().shape) * ref.type.size, axes, ref)
+            for is_packed, ref, axes in (
+                (recipe.packs_a, product.a, (ndim - 3, ndim - 1)),
+                (recipe.packs_b, product.b, (ndim - 1, ndim - 2)),
+                (recipe.landing.name.startswith("SCRATCH"), product.target, (ndim - 3, ndim - 2)),
+            )
+            if is_packed
+        ]
+        weights = [1024.0] * (ndim - 3) + [1.0, 1.0, 0.25]
+        self.splits += 1
+        for _, matrix_axes, ref in sorted(packed, key=lambda each: -each[0]):
+            batch_axes = [axis for axis in range(ndim - 3) if ref.view.strides[axis]]
+            axes = [axis for axis in (*batch_axes, *matrix_axes) if product.extents[axis] > 1]
+            if axes and self.splits <= MOST_STEPS:
+                return max(axes, key=lambda axis: product.extents[axis] * weights[axis])
+        raise self._refusal()
+
+    def _halves(self, product: Multiply, axis: int, packing: Packing, start: int) -> list[Operation]:
+        ndim, target = len(product.extents), product.target
+        if (
+            axis == ndim - 1
+            and not product.accumulate
+            and (product.epilogue != PLAIN or target.type is not packing.sums)
+        ):
+            # The halves of k must add up unrounded, and the epilogue follows once.
+            sums, end = packed_array(packing.sums, target.view.shape, target.view.order, start)
+            if 3 * (end - start) > self.room - start and target.view.size > 1:
+                return self._halves(product, max(range(ndim - 1), key=product.extents.__getitem__), packing, start)
+            if end > self.room:
+                raise self._refusal()
+            whole_sums = Multiply(product.a, product.b, self.program.reserve(sums))
+            return [*self.rewrite(whole_sums, end), Finish(sums, target, product.epilogue)]
+
+        extent = product.extents[axis]
+        granule = next(size for size in (256, 16, 1) if extent >= 2 * size or size == 1)
+        cut = extent // 2 // granule * granule
+        first, second = _window(product, axis, 0, cut), _window(product, axis, cut, extent - cut)
+        if axis == ndim - 1:
+            second = replace(second, accumulate=True)
+        return self.rewrite(first, start) + self.rewrite(second, start)
+
+
+def _window(product: Multiply, axis: int, start: int, length: int) -> Multiply:
+    *batch, m, n, k = range(len(product.extents))
+
+    def cut(view: View, axes: list[int]) -> View:
+        starts = [start if each == axis else 0 for each in axes]
+        return view.window(starts, tuple(length if each == axis else old for each, old in zip(axes, view.shape)))
+
+    results = [cut(ref.view, [*batch, m, n]) for ref in product.results]
+    return product.with_views(cut(product.a.view, [*batch, m, k]), cut(product.b.view, [*batch, k, n]), results)

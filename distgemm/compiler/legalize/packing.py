@@ -1,0 +1,141 @@
+"""The ways to pass a product through packed arrays, of which the legaliser takes the cheapest that works."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from itertools import product as combinations
+from math import prod
+from typing import NamedTuple
+
+from distgemm.backends.rules import Packing
+from distgemm.compiler.legalize.folding import simplify
+from distgemm.ir.operations import PLAIN, Copy, Finish, Multiply, Operation, Ref, aligned
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import Order, View
+from distgemm.problem.elements import ElementType
+
+_THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
+
+
+class Landing(Enum):
+    """Where the device writes."""
+
+    TARGET = auto()
+    TARGET_THEN_FINISH = auto()
+    SCRATCH_THEN_COPY = auto()
+    SCRATCH_THEN_FINISH = auto()
+
+
+class Recipe(NamedTuple):
+    packs_a: bool
+    packs_b: bool
+    landing: Landing
+    order: Order | None = None  # of the scratch that the device writes, if not the target's
+    flips: bool = False  # conj(conj(A) · conj(B)) moves a conjugation to where it is cheaper
+
+
+class Rewrite(NamedTuple):
+    operations: list[Operation]
+    core: Multiply
+    scratch: list[Ref]
+    end: int  # bytes of the packing buffer in use
+
+
+def folding_order(product: Multiply) -> Order | None:
+    """An order for the target in which thin products with a shared operand would fold into one."""
+    if len(product.extents) != 4:
+        return None
+    batch, m, n, k = product.extents
+    for shared, other, side, thin, wide in ((product.b, product.a, 1, m, n), (product.a, product.b, 2, n, m)):
+        if batch > 1 and not shared.view.strides[0] and thin < _THIN and k >= 4 * _THIN and wide > 1:
+            slow, fast = other.view.permute((0, side)).order
+            pair = [(0, side)[slow], (0, side)[fast]]
+            if thin == 1 or other.view.strides[pair[0]] == other.view.strides[pair[1]] * other.view.shape[pair[1]]:
+                return (*pair, 2) if side == 1 else (1, *pair)
+    return None
+
+
+def recipes_for(product: Multiply) -> Iterator[Recipe]:
+    if order := folding_order(product):
+        yield Recipe(False, False, Landing.SCRATCH_THEN_FINISH, order)
+    for packs_a, packs_b, landing in combinations((False, True), (False, True), Landing):
+        yield Recipe(packs_a, packs_b, landing)
+        if landing is Landing.SCRATCH_THEN_FINISH and (product.a.conjugated or product.b.conjugated):
+            yield Recipe(packs_a, packs_b, landing, flips=True)
+
+
+def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, line: int = 1) -> tuple[Ref, int]:
+    """A packed array whose rows begin at multiples of `line`, and the first free byte after it."""
+    stored = list(shape)
+    stored[order[-1]] = -(-stored[order[-1]] // line) * line
+    view = View.dense(tuple(stored), order, start // type_.size)._replace(shape=shape)
+    return Ref("packed", type_, view), aligned(start + prod(stored) * type_.size)
+
+
+def matrix_order(view: View, fastest: int | None = None) -> Order:
+    ndim = len(view.shape)
+    if fastest is None:
+        fastest = [axis for axis in view.order if axis >= ndim - 2][-1] - ndim
+    return (*range(ndim - 2), *((ndim - 2, ndim - 1) if fastest == -1 else (ndim - 1, ndim - 2)))
+
+
+def apply_recipe(recipe: Recipe, product: Multiply, packing: Packing, start: int) -> Rewrite | None:
+    target, epilogue, landing = product.target, product.epilogue, recipe.landing
+    uses_scratch = landing in (Landing.SCRATCH_THEN_COPY, Landing.SCRATCH_THEN_FINISH)
+    if landing is Landing.SCRATCH_THEN_COPY and (product.accumulate or epilogue.refs):
+        return None
+    if landing is Landing.TARGET_THEN_FINISH:
+        is_c = epilogue.c is not None and epilogue.c.buffer == target.buffer
+        if product.accumulate or epilogue == PLAIN or is_c or target.type is not packing.sums:
+            return None
+
+    # An axis can be padded if every array that has it is packed.
+    *batch, m, n, k = product.extents
+    line = packing.line if packing.pads_extents else 1
+    free = (recipe.packs_a and uses_scratch, recipe.packs_b and uses_scratch, recipe.packs_a and recipe.packs_b)
+    m, n, k = (-(-extent // line) * line if is_free else extent for extent, is_free in zip((m, n, k), free))
+
+    operations: list[Operation] = []
+    scratch: list[Ref] = []
+    factors = []
+    for is_packed, ref, type_, shape, k_axis in (
+        (recipe.packs_a, product.a, packing.a, (m, k), -1),
+        (recipe.packs_b, product.b, packing.b, (k, n), -2),
+    ):
+        ref = ref._replace(conjugated=ref.conjugated != (recipe.flips and ref.type.is_complex))
+        if is_packed:
+            source = ref.view._replace(shape=ref.view.distinct().shape[:-2] + ref.view.shape[-2:])
+            order = matrix_order(source, k_axis if packing.k_fastest else None)
+            packed, start = packed_array(type_, source.shape[:-2] + shape, order, start, packing.line)
+            scratch.append(packed)
+            operations += _fill(ref.seen_as(source), packed, packing)
+            repeats = packed.view.broadcast((*batch, *shape)).strides[:-2]
+            ref = packed.seen_as(View(packed.view.offset, (*batch, *shape), repeats + packed.view.strides[-2:]))
+        factors.append(ref)
+
+    core, after = replace(product, a=factors[0], b=factors[1]), list[Operation]()
+    if landing is Landing.TARGET_THEN_FINISH:
+        core, after = replace(core, epilogue=PLAIN), [Finish(target, target, epilogue)]
+    elif uses_scratch:
+        copies = landing is Landing.SCRATCH_THEN_COPY
+        order, line = (recipe.order, 1) if recipe.order else (matrix_order(target.view), packing.line)
+        written, start = packed_array(target.type if copies else packing.sums, (*batch, m, n), order, start, line)
+        scratch.append(written)
+        core = Multiply(core.a, core.b, written, epilogue if copies else PLAIN)
+        useful = written._replace(view=written.view._replace(shape=target.view.shape), conjugated=recipe.flips)
+        after = [Finish(useful, target, PLAIN if copies else epilogue, product.accumulate)]
+    core = simplify(core)
+    return Rewrite([*operations, core, *after], core, scratch, start)
+
+
+def _fill(source: Ref, packed: Ref, packing: Packing) -> list[Operation]:
+    """Copies `source` into the corner of `packed`, and clears the rest."""
+    shape, full = source.view.shape, packed.view.shape
+    corner = packed.seen_as(packed.view._replace(shape=shape))
+    operations: list[Operation] = [Copy(source, corner, rounding=packing.rounding)]
+    for axis in range(len(shape))[-2:]:
+        if full[axis] > shape[axis]:
+            starts = [shape[axis] if each == axis else 0 for each in range(len(shape))]
+            strip = packed.view.window(starts, tuple(n - skipped for n, skipped in zip(full, starts)))
+            operations.append(Finish(None, packed.seen_as(strip)))
+    return operations

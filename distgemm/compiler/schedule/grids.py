@@ -1,0 +1,99 @@
+"""The ways to lay the ranks over a product."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import permutations
+from math import prod
+
+import numpy as np
+
+from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.layout.distribution import Axis, Distribution, Holding
+from distgemm.layout.indices import EMPTY, IndexSet, Shape
+from distgemm.problem.operands import Operand
+from distgemm.problem.problem import Problem
+
+
+@cache
+def factorisations(number: int, count: int) -> list[Shape]:
+    if count == 1:
+        return [(number,)]
+    divisors = [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    return [(first, *rest) for first in divisors for rest in factorisations(number // first, count - 1)]
+
+
+def rank_counts(ranks: int) -> list[int]:
+    """How many ranks may work: a few less than all suit a prime number, and far fewer a tiny product."""
+    return sorted({*range(max(1, ranks - 2), ranks + 1), *(1 << i for i in range(ranks.bit_length()))})
+
+
+def spread_batch(grid: Sequence[int], extents: Shape) -> Shape:
+    """A (batch, m, n, k) grid with its batch ranks dealt among the batch axes, the first ones first."""
+    batch = extents[:-3]
+
+    def largest_tile(counts: Shape) -> tuple[int, Shape]:
+        return prod(-(-extent // count) for extent, count in zip(batch, counts)), counts[::-1]
+
+    return (*min(factorisations(grid[0], len(batch)), key=largest_tile), *grid[1:])
+
+
+def fillings(grid: Shape, few: bool) -> list[tuple[int, ...]]:
+    """Orders in which ranks can fill the grid, as its split axes from slowest to fastest."""
+    split = tuple(axis for axis, count in enumerate(grid) if count > 1)
+    return list(dict.fromkeys([split, split[::-1]] if few else permutations(split)))
+
+
+def on_grid(problem: Problem, grid: Shape, filling: Sequence[int], granule: int) -> Schedule:
+    ranks, working = np.arange(problem.ranks), prod(grid)
+    places = dict(zip(filling, np.unravel_index(ranks % working, [grid[axis] for axis in filling] or [1])))
+    axes = []
+    for axis, count in enumerate(grid):
+        parts = _cuts(problem, axis, count, granule if axis >= len(grid) - 3 else 1)
+        keys: list[int] = np.where(ranks < working, places.get(axis, 0), count).tolist()
+        axes.append(Axis.of(keys, (*parts, EMPTY).__getitem__))
+    return Schedule(Distribution(problem.extents, axes), grid, (1,) * len(grid), granule)
+
+
+def _cuts(problem: Problem, axis: int, count: int, granule: int) -> list[IndexSet]:
+    """Near-equal parts, at the edges of an operand's pieces if those are about as even."""
+    extent = problem.extents[axis]
+    for operand in _largest_first(problem) if count > 1 else ():
+        if axis in operand.axes and operand.distribution.is_grid:
+            parts = [part for part in operand.distribution.axes[operand.axes.index(axis)].parts if part]
+            if parts and len(parts) % count == 0 and all(part.is_interval for part in parts):
+                width = len(parts) // count
+                merged = [IndexSet.union(parts[i : i + width]) for i in range(0, len(parts), width)]
+                if max(part.size for part in merged) <= 1.1 * extent / count + 1:
+                    return merged
+    return [IndexSet.span(0, extent).piece(index, count, granule) for index in range(count)]
+
+
+def _largest_first(problem: Problem) -> list[Operand]:
+    operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
+    return sorted(operands, key=lambda operand: -prod(operand.distribution.shape) * operand.type.size)
+
+
+def anchored(problem: Problem, granule: int) -> Iterator[Schedule]:
+    """For each operand that lies on a grid of ranks, the schedule that leaves it where it is."""
+    for operand in _largest_first(problem):
+        distribution = operand.distribution
+        if distribution.holding is not Holding.PIECES or not distribution.is_grid:
+            continue
+        own = dict(zip(operand.axes, distribution.axes))
+        grid, axes = [], []
+        for number, extent in enumerate(problem.extents):
+            axis = own.get(number) or Axis.same(IndexSet.span(0, extent), problem.ranks)
+            grid.append(max(1, sum(map(bool, axis.parts))))
+            axes.append(axis)
+        tiles = Distribution(problem.extents, axes)
+        cut = [number for number, axis in enumerate(axes) if len(axis.parts) > 1]
+        # A rank that is empty only along a broadcast axis would get another rank's tile.
+        cuts_broadcast = any(
+            number is None and len(axis.parts) > 1 for number, axis in zip(operand.axes, distribution.axes)
+        )
+        if len(cut) == 1 and not cuts_broadcast:
+            # Ranks with an empty stripe keep their place in the line, and with it their part of the result.
+            grid[cut[0]] = problem.ranks
+        else:
+            tiles = tiles.only(distribution.sizes > 0)
+        yield Schedule(tiles, tuple(grid), (1,) * len(grid), granule)

@@ -1,0 +1,157 @@
+"""How an array gets from one distribution to another, decided for all ranks at once.
+
+A move has three phases, each absent when idle: addends fold into shares, shares are routed to
+other ranks, and ranks that want one region spread their shares of it. Lowering and pricing both
+read these decisions, so they cannot drift apart.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from distgemm.layout.distribution import Axis, Counts, Distribution, Holding, Mask
+from distgemm.layout.indices import IndexSet
+from distgemm.layout.view import Order
+
+# A collective pads its pieces to the largest. Beyond both of these it is cheaper to cut anew and route.
+PADDING_RATIO = 1.25
+FREE_PADDING_BYTES = 16384
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How each group of ranks with one region divides it for a collective."""
+
+    whole: Distribution
+    shares: Distribution
+    members: Counts  # the size of each rank's group
+    piece: Counts  # the largest share in each rank's group
+
+    @property
+    def rooted(self) -> Mask:
+        """Where one member's share is the whole region, which makes a broadcast or a reduce."""
+        rooted: Mask = (self.members > 1) & (self.piece == self.whole.sizes)
+        return rooted
+
+    @property
+    def padded(self) -> Counts:
+        """The elements in each rank's collective; 0 outside a group."""
+        return np.where(self.rooted, self.piece, self.members * self.piece) * (self.members > 1)
+
+    def group(self, rank: int) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(self.whole.groups == self.whole.groups[rank]).tolist())
+
+
+@dataclass(frozen=True)
+class Fold:
+    sharing: Sharing
+    everywhere: bool  # an all-reduce
+
+    @property
+    def result(self) -> Distribution:
+        return self.sharing.whole.holding_as(Holding.REPLICAS) if self.everywhere else self.sharing.shares
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The route from `start` to `end`, then the spread from `end` to `wanted`."""
+
+    start: Distribution
+    end: Distribution
+    spread: Sharing | None
+    wanted: Distribution
+
+    @cached_property
+    def kept(self) -> Counts:
+        return self.end.sizes if self.start is self.end else (self.start & self.end).sizes
+
+    @property
+    def routes(self) -> bool:
+        return bool((self.kept < self.end.sizes).any())
+
+
+@dataclass(frozen=True)
+class Move:
+    read: Distribution  # what each rank reads of its own piece
+    fold: Fold | None
+    delivery: Delivery
+
+
+def _per_group(groups: Counts, values: Counts, combine: np.ufunc) -> Counts:
+    totals = np.zeros(len(groups), np.int64)
+    combine.at(totals, groups, values)
+    return totals[groups]
+
+
+def share(whole: Distribution, home: Distribution | None, order: Order, itemsize: int) -> Sharing | None:
+    """Shares that follow `home` in each group that it divides well enough, and even ones elsewhere."""
+    groups = whole.groups
+    members = np.bincount(groups)[groups]
+    if members.max() == 1:
+        return None
+    shares, settled = whole, members == 1
+    if home is not None:
+        held = whole & home
+        largest = _per_group(groups, held.sizes, np.maximum)
+        padding = largest * members - whole.sizes
+        balanced = (padding <= (PADDING_RATIO - 1) * whole.sizes) | (padding <= FREE_PADDING_BYTES // itemsize)
+        covered = _per_group(groups, held.sizes, np.add) == whole.sizes
+        follows = covered & (balanced | (largest == whole.sizes))
+        shares, settled = held.where(follows, whole), settled | follows
+    if not settled.all():
+        shares = shares.where(settled, _even_shares(whole, members, order))
+    shares = shares.holding_as(Holding.PIECES)
+    return Sharing(whole, shares, members, _per_group(groups, shares.sizes, np.maximum))
+
+
+def _even_shares(whole: Distribution, members: Counts, order: Order) -> Distribution:
+    """Cuts along the slowest axis that wastes little, so that the pieces mostly need no packing."""
+    by_group = np.argsort(whole.groups, kind="stable")
+    place = np.empty_like(by_group)
+    place[by_group] = np.arange(len(by_group)) - np.searchsorted(whole.groups[by_group], whole.groups[by_group])
+
+    lengths = np.maximum(whole.lengths[list(order)], 1)
+    waste = -(-lengths // members) * members / lengths
+    cut_axis = np.array(order)[np.maximum(waste, 1.07).argmin(axis=0)]
+
+    def cut(axis: Axis, is_cut: Mask) -> Axis:
+        def piece(key: tuple[int, int, int]) -> IndexSet:
+            indices, index, count = axis.parts[key[0]], key[1], key[2]
+            length = -(-indices.size // count)
+            return indices.take(index * length, (index + 1) * length)
+
+        keys = zip(axis.choice.tolist(), (place * is_cut).tolist(), np.where(is_cut, members, 1).tolist())
+        return Axis.of(list(keys), piece) if is_cut.any() else axis
+
+    return Distribution(whole.shape, [cut(axis, cut_axis == number) for number, axis in enumerate(whole.axes)])
+
+
+def plan_fold(
+    addends: Distribution, wanted: Distribution, order: Order, itemsize: int, may_all_reduce: bool
+) -> Fold | None:
+    """The sum over each group of ranks with one region of `addends`, left near the ranks that want it."""
+    is_wanted_once = bool((wanted.groups == np.arange(wanted.ranks)).all())
+    sharing = share(addends, wanted if is_wanted_once else None, order, itemsize)
+    if sharing is None:
+        return None
+    return Fold(sharing, may_all_reduce and not addends.groups.any() and not wanted.groups.any())
+
+
+def plan_delivery(source: Distribution, wanted: Distribution, order: Order, itemsize: int) -> Delivery:
+    """`source` holds replicas, or pieces that make up exactly what the ranks want."""
+    if source.holding is Holding.REPLICAS or source.ranks == 1:
+        return Delivery(wanted, wanted, None, wanted)
+    spread = share(wanted, source, order, itemsize)
+    return Delivery(source, spread.shares if spread else wanted, spread, wanted)
+
+
+def plan_move(source: Distribution, wanted: Distribution, order: Order, itemsize: int, sum_size: int) -> Move:
+    """`sum_size` is the item size in which addends are summed."""
+    if source.holding is Holding.REPLICAS or source.ranks == 1:
+        return Move(wanted, None, plan_delivery(source, wanted, order, itemsize))
+    read = source.within(wanted.hull)
+    fold = None
+    if source.holding is Holding.ADDENDS:
+        fold = plan_fold(read, wanted, order, sum_size, may_all_reduce=sum_size <= itemsize)
+    return Move(read, fold, plan_delivery(fold.result if fold else read, wanted, order, itemsize))

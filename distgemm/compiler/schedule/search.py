@@ -1,0 +1,203 @@
+"""The search for the fastest schedule that fits in memory."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price, product_seconds
+from distgemm.compiler.memory import MOST_STEPS, need_of
+from distgemm.compiler.schedule import grids
+from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.compiler.schedule.step_counts import StepEstimates
+from distgemm.errors import MemoryLimitError, UnsupportedError
+from distgemm.layout.distribution import Holding
+from distgemm.layout.indices import Shape
+from distgemm.problem.problem import Problem
+
+_GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
+_TENSOR_TILE = 256
+_WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
+# Links are shared with other jobs, so this much of a schedule's time on them counts against it once more.
+_TRAFFIC_CHARGE = 0.3
+# Stripes that the caller cut unevenly are respected up to this imbalance, rather than sent around.
+_FORGIVEN_IMBALANCE = 4
+
+
+class Choice(NamedTuple):
+    schedule: Schedule
+    cost: Cost
+
+    @property
+    def memory(self) -> int:
+        return int(self.cost.workspace.max())
+
+
+def engine_reserve(problem: Problem, limit: int, kernel_workspace: int) -> int:
+    """The part of the limit that is kept for the engine: its kernels' workspace and packed tiles."""
+    return min(limit // 4, kernel_workspace + (2 << 30 if problem.precision.exactness else 96 << 20))
+
+
+def kernel_allowance(problem: Problem, limit: int, default: int) -> int:
+    """The workspace that kernels are offered."""
+    asked = problem.options.max_workspace_bytes
+    return min(default if asked is None else asked, limit // 8)
+
+
+def choose(problem: Problem, site: Site, reserve: int) -> Choice:
+    """The best schedule whose buffers leave `reserve` bytes of the limit free, priced exactly."""
+    search = _Search(problem, site, site.memory_limit - reserve)
+    starts = search.starts()
+    while True:
+        schedule, cost = best = search.best(starts)
+        if best.memory > site.memory_limit - reserve:
+            raise _refusal(problem, best, site)
+        exact = Choice(schedule, price(problem, schedule, site, exact=True) if schedule.step_count > 1 else cost)
+        if exact.memory <= site.memory_limit - reserve:
+            return exact
+        if best.memory > search.budget:
+            raise _refusal(problem, exact, site)
+        # A later step is larger than the first, by which the search went.
+        search.budget = best.memory * (site.memory_limit - reserve) // exact.memory
+
+
+def refusal(problem: Problem, site: Site) -> MemoryLimitError:
+    """The error for a limit that is known to be too low."""
+    search = _Search(problem, site, 0)
+    return _refusal(problem, search.best(search.starts()), site)
+
+
+def _refusal(problem: Problem, leanest: Choice, site: Site) -> MemoryLimitError:
+    return need_of(problem, leanest.schedule.largest_tile).refusal(leanest.memory, site.memory_limit)
+
+
+class _Search:
+    def __init__(self, problem: Problem, site: Site, budget: int) -> None:
+        self.problem, self.site, self.budget = problem, site, budget
+        self.granule = _TENSOR_TILE if site.machine.has_device else 1
+        self.is_large = problem.ranks > 64
+
+    def _priced(self, schedule: Schedule) -> Choice:
+        return Choice(schedule, price(self.problem, schedule, self.site))
+
+    def starts(self) -> list[Choice]:
+        """One-step schedules, the most promising first."""
+        problem = self.problem
+        anchored = list(grids.anchored(problem, self.granule)) if problem.ranks > 1 else []
+        if problem.grid:
+            anchored = [each for each in anchored if tuple(each.split.values()) == problem.grid]
+            shapes = [grids.spread_batch(problem.grid, problem.extents)]
+        else:
+            shapes = self._promising_grids()
+        choices = [*map(self._priced, filter(_is_countable, anchored))]
+        for choice in choices:
+            if prod(choice.schedule.grid[:-3]) > 1 and not choice.cost.received.any():
+                return [choice]
+        for grid in shapes:
+            fillings = grids.fillings(grid, few=self.is_large)
+            schedules = (grids.on_grid(problem, grid, filling, self.granule) for filling in fillings)
+            choices += map(self._priced, filter(_is_countable, schedules))
+        if not choices:
+            raise UnsupportedError(
+                f"a product of extents {_by_name(problem.extents)} (batch, m, n, k) leaves a rank 2**63 or more terms "
+                "to multiply; split it over more ranks"
+            )
+        return sorted(choices, key=self._score)
+
+    def _promising_grids(self) -> list[Shape]:
+        problem = self.problem
+        candidates = {
+            grids.spread_batch(grid, problem.extents)
+            for working in grids.rank_counts(problem.ranks)
+            for grid in grids.factorisations(working, 4)
+            if all(count <= max(extent, 1) for count, extent in zip(grid, _by_name(problem.extents)))
+        }
+        ranked = sorted(candidates, key=lambda grid: (self._rough_seconds(grid), grid[::-1]))
+        lines = [grid for grid in ranked if max(grid) == problem.ranks or prod(grid) == 1]
+        return list(dict.fromkeys(ranked[: 3 if self.is_large else 6] + lines[: 1 if self.is_large else None]))
+
+    def _rough_seconds(self, grid: Shape) -> float:
+        """The time on a grid if no operand happens to lie well, from one tile's extents alone."""
+        problem, machine = self.problem, self.site.machine
+        tile = [-(-extent // count) for extent, count in zip(problem.extents, grid)]
+        precision = problem.precision
+        nbytes = prod(tile[:-1]) * (precision.d.size + (grid[-1] > 1) * precision.carrier.size * precision.planes)
+        for operand in (problem.a, problem.b):
+            if operand.distribution.holding is not Holding.REPLICAS:
+                nbytes += prod(tile[axis] for axis in operand.axes if axis is not None) * operand.type.size
+        is_far = self.site.nodes[0] != self.site.nodes[-1]
+        moving = nbytes / (machine.network_bandwidth if is_far else machine.link_bandwidth)
+        latency = machine.link_latency * sum(count > 1 for count in grid)
+        return float(product_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
+
+    def _score(self, choice: Choice) -> float:
+        """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
+        tiles, cost, machine = choice.schedule.tiles, choice.cost, self.site.machine
+        bandwidth = machine.network_bandwidth if self.site.nodes.any() else machine.link_bandwidth
+        score = (
+            cost.seconds
+            + MOVING_CHARGE * cost.transfer_seconds
+            + _TRAFFIC_CHARGE * int(cost.received.max()) / bandwidth
+        )
+        if prod(choice.schedule.grid) == 1 or not tiles.sizes.any():
+            return score
+        for operand in (self.problem.a, self.problem.b):
+            held = operand.distribution
+            if held.holding is not Holding.PIECES or not held.offers_view(operand.wanted_by(tiles)).all():
+                return score
+        imbalance = min(tiles.sizes.max() / tiles.sizes.mean(dtype=float), _FORGIVEN_IMBALANCE)
+        return score - cost.product_seconds * (1 - 1 / float(imbalance))
+
+    def best(self, starts: list[Choice]) -> Choice:
+        """The fastest refinement that fits, or else the one that needs least."""
+        fitting: Choice | None = None
+        leanest = min(starts, key=lambda choice: choice.memory)
+        for number, start in enumerate(starts):
+            if fitting and number >= (2 if self.is_large else 5):
+                break
+            # Overlap can at best hide the shorter of the products and the transfers.
+            hidden = min(start.cost.product_seconds, start.cost.transfer_seconds) * self.site.machine.has_device
+            if fitting and self._score(start) - hidden > _WORTHWHILE * self._score(fitting):
+                continue
+            for choice in self._refinements(start):
+                if choice.memory > self.budget:
+                    leanest = min(leanest, choice, key=lambda each: each.memory)
+                elif not fitting or self._score(choice) < _WORTHWHILE * self._score(fitting):
+                    fitting = choice
+            if not fitting and number >= 7:
+                break
+        return fitting or leanest
+
+    def _refinements(self, start: Choice) -> Iterator[Choice]:
+        """The one-step schedule, and priced guesses at those with more steps that fit or overlap."""
+        yield start
+        machine, cost = self.site.machine, start.cost
+        may_overlap = (
+            machine.has_device and min(cost.product_seconds, cost.transfer_seconds) > 8 * machine.operation_latency
+        )
+        if start.memory <= self.budget and not may_overlap:
+            return
+        shortage = max(1.0, start.memory / max(self.budget, 1))
+        estimates = StepEstimates(self.problem, start.schedule, self.site, min(MOST_STEPS, int(256 * shortage**2)))
+        budget, priced = float(self.budget), dict[int, Choice]()
+        for _ in range(_GUESSES):
+            guesses = estimates.fastest(budget, 1 if self.is_large else 3)
+            for index in set(guesses) - set(priced):
+                priced[index] = self._priced(estimates.schedule(index))
+                yield priced[index]
+            first, estimate = priced[guesses[0]], estimates.memory[guesses[0]]
+            if first.memory <= self.budget or estimate > budget:
+                return
+            budget = 0.99 * estimate * self.budget / first.memory
+        yield self._priced(estimates.schedule(estimates.fastest(0, 1)[0]))
+
+
+def _is_countable(schedule: Schedule) -> bool:
+    """Volumes are 64-bit, and a tile whose volume wrapped would pass for an empty one."""
+    return prod(schedule.largest_tile) < 1 << 63
+
+
+def _by_name(extents: Shape) -> Shape:
+    return (prod(extents[:-3]), *extents[-3:])

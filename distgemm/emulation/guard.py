@@ -1,0 +1,122 @@
+"""The guard's run before an emulated product: survey A and B on all ranks, and agree on how to multiply them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgemm.backends.protocols import Engine, Frame
+from distgemm.comm.team import Team
+from distgemm.compiler.memory import SPREADS
+from distgemm.emulation.error_bound import FIRST_SUMS, MAXIMA, SECOND_SUMS, Field, Spread, safe_width
+from distgemm.emulation.guard_programs import Block
+from distgemm.emulation.moduli import WIDEST, Exactness, widest_single_pass
+from distgemm.errors import UnsupportedError
+from distgemm.layout.indices import lengths
+from distgemm.layout.view import View
+from distgemm.problem.call import ROLES, ArrayForm
+from distgemm.problem.problem import Problem
+from distgemm.runtime.adapters import allocate
+from distgemm.runtime.executor import Executor
+
+# Over fewer terms the guard's bound is blunt, so even ordinary data may take several passes. They cost little there.
+_SHORT_K, _WIDEST_FOR_SHORT_K = 256, 118
+_PHASE = "the guard of an emulated product"
+Run = Callable[[Executor], None]
+
+
+class Surveyed(NamedTuple):
+    block: Block
+    rounds: list[Executor]  # none where this rank reads nothing of the block
+    judgement: Executor
+
+
+class Guard:
+    def __init__(
+        self,
+        problem: Problem,
+        team: Team,
+        engine: Engine,
+        summations: Sequence[Executor],
+        blocks: Sequence[Surveyed],
+        kept: dict[str, int],
+    ) -> None:
+        """`kept` has the bytes of the buffers that outlast the guard's programs."""
+        self._problem, self._team, self._engine = problem, team, engine
+        self._summations, self._blocks, self._kept = summations, blocks, kept
+        executors = [*summations, *(each for _, rounds, judgement in blocks for each in (*rounds, judgement))]
+        self.workspace_bytes = max((each.workspace_bytes for each in executors), default=0)
+
+    def inspect(self, frame: Frame, stream: int, owners: list[Any], run: Run) -> Exactness | None:
+        """Leaves the norms in their buffers. None stands for a native product."""
+
+        def provide() -> None:
+            self._engine.reserve(self.workspace_bytes)
+            for name, nbytes in self._kept.items():
+                form = ArrayForm("uint8", 1, View.dense((nbytes,)), device=self._engine.device)
+                array, frame.addresses[name] = allocate(form, stream)
+                owners.append(array)
+
+        self._team.check(provide, "allocation")
+        for executor in self._summations:
+            self.hand_over(frame, executor)
+            run(executor)
+        for each in self._blocks:
+            for executor in (*each.rounds, each.judgement):
+                self.hand_over(frame, executor)
+            if self._team.size == 1 and each.rounds:
+                for executor in each.rounds:
+                    run(executor)
+            else:
+                self._tally_together(each, frame, run)
+            run(each.judgement)
+        spreads = np.zeros(SPREADS.view.shape)
+        if self._blocks:
+            self._engine.download(spreads, frame.addresses[SPREADS.buffer], frame)
+        return verdict(self._problem, *map(Spread._make, spreads.tolist()))
+
+    def hand_over(self, frame: Frame, executor: Executor) -> list[object]:
+        """Makes another program part of the run that `frame` belongs to. Returns its host buffers."""
+        own = executor.frame
+        own.streams, own.alpha, own.beta, own.gain = frame.streams, frame.alpha, frame.beta, frame.gain
+        own.addresses.update((name, frame.addresses[name]) for name in (*ROLES, *self._kept) if name in frame.addresses)
+        return executor.place_buffers(self._engine.reserve(executor.workspace_bytes))
+
+    def _tally_together(self, surveyed: Surveyed, frame: Frame, run: Run) -> None:
+        """Leaves the table of all lines, over all ranks, in the workspace."""
+        (block, rounds, judgement), team, engine = surveyed, self._team, self._engine
+        address, table = judgement.frame.addresses["table"], np.zeros((len(Field), *block.shape), np.int64)
+        is_whole = lengths(block.mine) == block.shape
+        mine: Any = ... if is_whole else (slice(None), *np.ix_(*(each.members() for each in block.mine)))
+
+        def take_turn(executor: Executor) -> None:
+            run(executor)
+            own = np.empty((len(Field), *lengths(block.mine)), np.int64)
+            engine.download(own, address, frame)
+            table[mine] = own
+
+        if rounds:
+            take_turn(rounds[0])
+        table[MAXIMA] = team.largest(table[MAXIMA], _PHASE)
+        table[FIRST_SUMS] = team.add_up(table[FIRST_SUMS], _PHASE)
+        if rounds:
+            engine.upload(address, np.ascontiguousarray(table[mine]), frame)
+            take_turn(rounds[1])
+        table[SECOND_SUMS] = team.add_up(table[SECOND_SUMS], _PHASE)
+        engine.upload(address, table, frame)
+
+
+def verdict(problem: Problem, a: Spread, b: Spread) -> Exactness | None:
+    sums, k = problem.precision.sums, problem.extents[-1]
+    width, has_nonfinite = safe_width(a, b, sums, k), bool(a.has_nonfinite or b.has_nonfinite)
+    if not problem.precision.is_reproducible:
+        widest = _WIDEST_FOR_SHORT_K if k < _SHORT_K else widest_single_pass(sums.is_complex)
+        return None if has_nonfinite or width > widest else Exactness(width)
+    if width > WIDEST:
+        name, what = ("a", "row of op(a)") if a.exact_width >= b.exact_width else ("b", "column of op(b)")
+        raise UnsupportedError(
+            f"{name}: the values in one {what} span {max(a.exact_width, b.exact_width):.0f} bits, and the error bound "
+            f"needs {width} of them, but reproducible=True covers at most {WIDEST}; set negligible values to 0, or "
+            "leave reproducible out"
+        )
+    return Exactness(width, has_nonfinite)

@@ -1,0 +1,1 @@
+"""A rank's program as data: buffers, operations, and the waits between queues."""

@@ -1,0 +1,1 @@
+"""Where an array's elements lie: index sets, strided views, the public layouts, and the distributions that they give."""

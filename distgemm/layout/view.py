@@ -1,0 +1,103 @@
+"""Strided views into one buffer."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from distgemm.layout.indices import Shape
+
+Order = tuple[int, ...]  # axis numbers, from the slowest in memory to the fastest
+
+
+class View(NamedTuple):
+    """Offset and strides count elements."""
+
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def dense(shape: Shape, order: Order | None = None, offset: int = 0) -> "View":
+        strides, stride = [0] * len(shape), 1
+        for axis in reversed(order or range(len(shape))):
+            strides[axis] = stride
+            stride *= shape[axis]
+        return View(offset, shape, tuple(strides))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest offset that the view touches, and one past the highest."""
+        if not self.size:
+            return self.offset, self.offset
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.offset + low, self.offset + high + 1
+
+    @property
+    def order(self) -> Order:
+        """The axes by falling stride. An axis whose stride says nothing keeps its row-major place."""
+        telling = [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.strides[axis]]
+        ranked = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(ranked) if axis in telling else axis for axis in range(len(self.shape)))
+
+    def is_dense(self, order: Order) -> bool:
+        expected = View.dense(self.shape, order).strides
+        return all(n == 1 or have == want for n, have, want in zip(self.shape, self.strides, expected))
+
+    def permute(self, axes: Sequence[int]) -> "View":
+        return View(self.offset, tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
+
+    def window(self, starts: Sequence[int], shape: Shape) -> "View":
+        return View(self.offset + sum(i * s for i, s in zip(starts, self.strides)), shape, self.strides)
+
+    def broadcast(self, shape: Shape) -> "View":
+        """The view repeated along its axes of extent 1 and along new leading axes."""
+        kept = tuple(0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides))
+        return View(self.offset, shape, (0,) * (len(shape) - len(kept)) + kept)
+
+    def distinct(self) -> "View":
+        """The view with every repeating axis cut to extent 1."""
+        shape = tuple(n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides))
+        return View(self.offset, shape, self.strides)
+
+    def offsets(self) -> Iterator[int]:
+        """The offset of every element, in row-major order."""
+        for index in product(*map(range, self.shape)):
+            yield self.window(index, ()).offset
+
+
+def merge_axes(views: Sequence[View]) -> list[View]:
+    """Views of one shape, with as few axes as possible but at least one, in the first's memory order."""
+    shape: list[int] = []
+    strides: list[list[int]] = [[] for _ in views]
+    for axis in views[0].order:
+        extent = views[0].shape[axis]
+        if extent == 1:
+            continue
+        if shape and all(kept[-1] == extent * view.strides[axis] for kept, view in zip(strides, views)):
+            extent *= shape.pop()
+            strides = [kept[:-1] for kept in strides]
+        shape.append(extent)
+        for kept, view in zip(strides, views):
+            kept.append(view.strides[axis])
+    return [View(view.offset, tuple(shape) or (1,), tuple(kept) or (0,)) for view, kept in zip(views, strides)]
+
+
+def blocks(shape: Shape, most: int, order: Order | None = None) -> Iterator[tuple[Shape, Shape]]:
+    """Starts and shapes of boxes of at most `most` elements, each one run of an array in this order, or row-major."""
+    block, room = [1] * len(shape), max(most, 1)
+    for axis in reversed(order or range(len(shape))):
+        block[axis] = max(1, min(shape[axis], room))
+        room = room // block[axis] if block[axis] == shape[axis] else 1
+    return boxes(shape, tuple(block))
+
+
+def boxes(shape: Shape, box: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Starts and shapes of the boxes that tile `shape`, in row-major order."""
+    for starts in product(*(range(0, extent, step) for extent, step in zip(shape, box))):
+        yield starts, tuple(min(step, extent - start) for step, extent, start in zip(box, shape, starts))

@@ -1,1 +1,0 @@
-"""Pure functions that turn a problem into each rank's list of operations, and price it."""

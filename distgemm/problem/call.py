@@ -1,0 +1,91 @@
+"""What one rank says about its call: everything that a plan depends on, and no data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from distgemm.errors import ArgumentError
+from distgemm.layout.layouts import AXIS_NAMES, Layout, Replicated, whole_number
+from distgemm.layout.view import View
+from distgemm.problem.options import MatmulOptions
+
+# The arrays of a call, in the order in which they are passed around.
+ROLES = ("a", "b", "c", "out", "bias", "a_scale", "b_scale", "d_scale")
+OUT = ROLES.index("out")
+Split = str | tuple[int, ...]  # "auto", or ranks along batch, m, n and k, or the name of the one split axis
+
+
+class ArrayForm(NamedTuple):
+    """An array without its address."""
+
+    dtype: str
+    itemsize: int
+    view: View
+    library: str = "numpy"
+    device: int | None = None  # None for host memory
+    conjugated: bool = False
+    writable: bool = True
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords that a plan fixes."""
+
+    a_layout: Layout = field(default_factory=Replicated)
+    b_layout: Layout = field(default_factory=Replicated)
+    c_layout: Layout = field(default_factory=Replicated)
+    out_layout: Layout = field(default_factory=Replicated)
+    options: MatmulOptions = field(default_factory=MatmulOptions)
+    split: Split = "auto"
+
+    def layout(self, role: str) -> Layout:
+        layout: Layout = getattr(self, f"{role}_layout", Replicated())
+        return layout
+
+
+class ScalarKinds(NamedTuple):
+    """The facts about a call's scalars that change its program."""
+
+    alpha_is_zero: bool = False
+    alpha_is_one: bool = True
+    beta_is_zero: bool | None = None  # None: beta was left out
+    gain_is_one: bool = True
+    has_scales: bool = False
+
+
+class Call(NamedTuple):
+    settings: Settings
+    forms: tuple[ArrayForm | None, ...]  # by role
+    scalars: ScalarKinds = ScalarKinds()
+    overlapping: tuple[str, ...] = ()  # inputs that share memory with `out`
+    c_is_out: bool = False  # the same elements in the same places
+    stated_sizes: tuple[int, ...] | None = None  # a descriptor's global ones
+    alignments: tuple[tuple[str, int], ...] = ()  # in bytes, by the role of each array on a device
+    is_relayout: bool = False
+
+    def form(self, role: str) -> ArrayForm | None:
+        return self.forms[ROLES.index(role)]
+
+
+def checked_layout(layout: Any, keyword: str) -> Layout:
+    if not isinstance(layout, Layout):
+        raise ArgumentError(f"{keyword} is {layout!r}; pass a layout such as Replicated() or Sharded('m')")
+    return layout
+
+
+def checked_settings(a: Any, b: Any, c: Any, out: Any, options: Any, split: Any) -> Settings:
+    if not isinstance(options, MatmulOptions):
+        raise ArgumentError(f"options is {options!r}; pass a MatmulOptions")
+    layouts = {"a_layout": a, "b_layout": b, "out_layout": out, "c_layout": out if c is None else c}
+    checked = {keyword: checked_layout(layout, keyword) for keyword, layout in layouts.items()}
+    return Settings(**checked, options=options, split=checked_split(split))
+
+
+def checked_split(split: Any) -> Split:
+    if isinstance(split, str) and split in ("auto", *AXIS_NAMES):
+        return split
+    if not isinstance(split, Mapping) or not set(split) <= set(AXIS_NAMES):
+        raise ArgumentError(
+            f"split is {split!r}; use 'auto', one of {AXIS_NAMES}, or a grid such as {{'m': 2, 'k': 4}}"
+        )
+    return tuple(whole_number(split.get(name, 1), f"split[{name!r}]", 1) for name in AXIS_NAMES)

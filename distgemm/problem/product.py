@@ -1,0 +1,311 @@
+"""From every rank's call to the problem. All ranks read the same calls, so all get the same problem or error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from math import prod
+
+import numpy as np
+
+from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.ir.operations import Epilogue
+from distgemm.layout.distribution import Holding
+from distgemm.layout.indices import Shape
+from distgemm.layout.layouts import AXIS_NAMES, Box, Layout, Partial, Sharded
+from distgemm.problem import elements as el
+from distgemm.problem.call import Call, ScalarKinds, Split
+from distgemm.problem.elements import ElementType, element_type
+from distgemm.problem.operands import (
+    Operand,
+    about,
+    axis_count,
+    completed,
+    local_refs,
+    numbered,
+    read_distribution,
+    simplest_holding,
+    unanimous,
+)
+from distgemm.problem.options import Epilog, MatmulOptions
+from distgemm.problem.precision import Precision, addend_type, resolve_precision
+from distgemm.problem.problem import Problem, axis_names
+from distgemm.problem.result import PinnedResult, completed_by_out, place_result
+
+
+def build_problem(calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None = None) -> Problem:
+    """`has_device` says whether the engine computes outside host memory."""
+    return _Reader(calls, has_device).problem(pinned)
+
+
+class _Reader:
+    def __init__(self, calls: Sequence[Call], has_device: bool) -> None:
+        self.calls, self.has_device = calls, has_device
+        everyone = [call.settings.options for call in calls]
+        if len(set(everyone)) > 1:
+            for field in fields(MatmulOptions):
+                values = [str(getattr(options, field.name)) for options in everyone]
+                unanimous(values, f"options.{field.name}")
+        unanimous([call.settings.split for call in calls], "split")
+        unanimous([call.stated_sizes for call in calls], "the descriptor's m, n, k and batch_count")
+        self.options = everyone[0]
+        self.scalars = _common_scalars(calls)
+        self.ndims = {role: self._matrix_axes(role) for role in "ab"}
+        self.ndim = max(self.ndims.values())  # of the result as returned
+        self.inner_ndim = max(self.ndim, 3)
+
+    def _matrix_axes(self, role: str) -> int:
+        with about(role):
+            ndim = axis_count([call.form(role) for call in self.calls])
+            if ndim is None:
+                raise ArgumentError("every rank passed None; pass an array")
+            if ndim < 2:
+                raise ArgumentError(f"it has {ndim} axes, but needs two or more; a vector v can be v[:, None]")
+            return ndim
+
+    def _is_passed(self, role: str) -> bool:
+        return any(call.form(role) for call in self.calls)
+
+    def _stored_type(self, role: str, declared: object = None) -> ElementType:
+        names = [(form := call.form(role)) and form.dtype for call in self.calls]
+        if declared is not None and element_type(declared) in el.FP8:
+            names = [element_type(declared).name if name == "uint8" else name for name in names]
+        return element_type(unanimous(names, "the type"), "its type")
+
+    def _layouts(self, role: str, ndim: int, names: Mapping[str, int]) -> list[Layout]:
+        return numbered([call.settings.layout(role) for call in self.calls], ndim, names)
+
+    def _input(self, role: str, ndim: int, names: Mapping[str, int], declared: object = None) -> Operand:
+        """The operand in the shape in which it was passed, with the type to which it is rounded."""
+        forms = [call.form(role) for call in self.calls]
+        distribution = simplest_holding(read_distribution(self._layouts(role, ndim, names), forms))
+        stored = self._stored_type(role, declared)
+        type_ = stored if declared is None else element_type(declared)
+        if stored.is_complex and not type_.is_complex:
+            raise ArgumentError(f"type_{role}={type_} would drop the imaginary parts; pass {role}.real")
+        snapshots = frozenset(rank for rank, call in enumerate(self.calls) if role in call.overlapping)
+        refs = local_refs(role, forms, stored, self.has_device)
+        return Operand(role, distribution, refs, stored, type_, snapshots=snapshots)
+
+    def _factor(self, role: str, rows: str, columns: str) -> Operand:
+        conjugate = getattr(self.options, f"conjugate_transpose_{role}")
+        transposed = conjugate or getattr(self.options, f"transpose_{role}")
+        ndim = self.ndims[role]
+        names = axis_names(rows, columns, ndim, transposed, ndim == self.ndim > 2)
+        with about(role):
+            operand = self._input(role, ndim, names, getattr(self.options, f"type_{role}"))
+        conjugate = conjugate and operand.stored.is_complex
+        return replace(operand.reshaped(self.inner_ndim, transposed), conjugate=conjugate)
+
+    def _extents(self, a: Operand, b: Operand) -> Shape:
+        (*a_batch, m, k), (*b_batch, b_rows, n) = a.distribution.shape, b.distribution.shape
+        shapes = (
+            f"op(a) is {a.distribution.shape[-self.ndims['a'] :]} and "
+            f"op(b) is {b.distribution.shape[-self.ndims['b'] :]} over all ranks"
+        )
+        if k != b_rows:
+            raise ArgumentError(f"{shapes}: k is {k} in a but {b_rows} in b; check transposes and layouts")
+        if any(x != y and 1 not in (x, y) for x, y in zip(a_batch, b_batch)):
+            raise ArgumentError(f"{shapes}: their batch axes must be equal or 1")
+        return (*(y if x == 1 else x for x, y in zip(a_batch, b_batch)), m, n, k)
+
+    def problem(self, pinned: PinnedResult | None) -> Problem:
+        a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
+        extents = self._extents(a, b)
+        m_axis, n_axis, k_axis = range(len(extents))[-3:]
+        a = a.without_repeats().along([*range(m_axis), m_axis, k_axis], extents)
+        b = b.without_repeats().along([*range(m_axis), k_axis, n_axis], extents)
+
+        shape = extents[:-1][-self.ndim :]
+        names = axis_names("m", "n", self.ndim, False, self.ndim > 2)
+        with about("out"):
+            layouts = self._layouts("out", self.ndim, names)
+            out_type = self._stored_type("out", self.options.type_d) if self._is_passed("out") else None
+        if pinned and out_type is None:
+            out_type = pinned.type
+        epilogue = self._epilogue(isinstance(layouts[0], Partial))
+        precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilogue)
+
+        extras = self._extras(shape, extents, precision)
+        with about("out"):
+            layouts = self._result_layouts(layouts, a, b)
+            if pinned and not self._is_passed("out"):
+                layouts = list(pinned.layouts)
+            result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
+        d = result.operand.reshaped(self.inner_ndim).along(range(k_axis), extents)
+
+        if self.options.reproducible:
+            _refuse_addends([a, b, d, *extras.values()], self.calls[0])
+        c_is_out = frozenset(rank for rank, call in enumerate(self.calls) if call.c_is_out)
+        if "c" in extras and not _updates_in_place(extras["c"], d):
+            extras["c"] = replace(extras["c"], snapshots=extras["c"].snapshots | c_is_out)
+            c_is_out = frozenset()
+        elif "c" in extras:
+            # Under one name, it is plain to see which operations read and write the same memory.
+            refs = tuple((d if rank in c_is_out else extras["c"]).refs[rank] for rank in range(len(self.calls)))
+            extras["c"] = replace(extras["c"], refs=refs)
+        return Problem(
+            (*extents[:-1], 0) if self.scalars.alpha_is_zero else extents,
+            _travelling(a, precision.a),
+            _travelling(b, precision.b),
+            replace(result, operand=d),
+            extras,
+            epilogue,
+            precision,
+            self.options,
+            _forced_grid(self.calls[0].settings.split, len(self.calls)),
+            c_is_out if "c" in extras else frozenset(),
+        )
+
+    def _precision(
+        self, a: Operand, b: Operand, out: ElementType | None, partial_result: bool, epilogue: Epilogue
+    ) -> Precision:
+        has_scales = self.scalars.has_scales or any(self._is_passed(f"{role}_scale") for role in "abd")
+        needs_fractions, may_wrap = has_scales or epilogue.activation == "gelu", False
+        if a.type.is_integer and b.type.is_integer:
+            addends = [form.dtype for call in self.calls for role in ("c", "bias") if (form := call.form(role))]
+            needs_fractions |= any("int" not in str(name) for name in (*addends, self.options.type_c or "int"))
+            # The addends of a Partial operand may add up to more than its type holds.
+            counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
+            may_wrap = a.distribution.shape[-1] * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
+        has_terms = not self.scalars.alpha_is_zero and 0 not in (*a.distribution.shape, *b.distribution.shape)
+        return resolve_precision(
+            a.type,
+            b.type,
+            out,
+            self.options,
+            k=a.distribution.shape[-1] * has_terms,
+            partial_result=partial_result,
+            needs_fractions=needs_fractions,
+            may_wrap=may_wrap,
+        )
+
+    def _epilogue(self, partial_result: bool) -> Epilogue:
+        epilog = Epilog(self.options.epilog).value
+        activation = next((name for name in ("relu", "gelu") if name in epilog), None)
+        if "bias" in epilog and not self._is_passed("bias"):
+            raise ArgumentError(f"epilog is {epilog!r}, but no bias was passed; pass one of length n")
+        if activation and partial_result:
+            raise UnsupportedError(
+                f"{activation} needs the whole sum, so it cannot give a Partial result; use another out_layout"
+            )
+        return Epilogue(not self.scalars.alpha_is_one, not self.scalars.gain_is_one, activation)
+
+    def _extras(self, shape: Shape, extents: Shape, precision: Precision) -> dict[str, Operand]:
+        if self.scalars.beta_is_zero is False and not self._is_passed("c"):
+            raise ArgumentError("beta is not 0, but no rank passed c; pass c, which may be `out` itself")
+        if precision.d.is_complex and Epilog(self.options.epilog) not in (Epilog.DEFAULT, Epilog.BIAS):
+            raise UnsupportedError(
+                f"epilog '{self.options.epilog}' has no meaning for {precision.d}; use 'default' or 'bias'"
+            )
+        extras = {}
+        for role in ("c", "bias", "a_scale", "b_scale", "d_scale"):
+            if self._is_passed(role):
+                with about(role):
+                    operand = self._addend(shape) if role == "c" else self._vector(role, shape, precision)
+                    if operand.stored.is_complex and not precision.d.is_complex:
+                        raise ArgumentError(
+                            f"it is {operand.stored}, but the result is {precision.d}; set type_d to "
+                            f"{precision.d.complex}"
+                        )
+                extras[role] = operand.along(range(self.inner_ndim), extents)
+        unread = ["c"] * bool(self.scalars.beta_is_zero)
+        if self.scalars.alpha_is_zero or not extents[-1]:
+            unread += "a_scale", "b_scale"
+        return {role: operand for role, operand in extras.items() if role not in unread}
+
+    def _addend(self, shape: Shape) -> Operand:
+        ndim = axis_count([call.form("c") for call in self.calls]) or 0
+        names = axis_names("m", "n", ndim, False, ndim == self.ndim > 2) if ndim > 1 else {}
+        c = self._input("c", ndim, names, self.options.type_c)
+        own = c.distribution.shape
+        broadcasts = ndim <= self.ndim and all(x in (1, y) for x, y in zip(own[::-1], shape[::-1]))
+        if own != shape and not (broadcasts and c.distribution.holding is Holding.REPLICAS):
+            raise ArgumentError(
+                f"it is {own} over all ranks, but the result is {shape}; only a Replicated c broadcasts"
+            )
+        c = _travelling(c.reshaped(self.inner_ndim), c.type)
+        return c.without_repeats() if c.distribution.holding is Holding.REPLICAS else c
+
+    def _vector(self, role: str, shape: Shape, precision: Precision) -> Operand:
+        """The bias or a scale, as a matrix that broadcasts over the result."""
+        operand = self._input(role, axis_count([call.form(role) for call in self.calls]) or 0, {})
+        own, (m, n) = operand.distribution.shape, shape[-2:]
+        allowed = {
+            "bias": [(n,), (1, n)],
+            "a_scale": [(m,), (m, 1), (1,), (1, 1)],
+            "b_scale": [(n,), (1, n), (1,), (1, 1)],
+            "d_scale": [(1,), (1, 1)],
+        }[role]
+        if own not in allowed:
+            due = {"bias": f"length n = {n}", "a_scale": f"one value, or m = {m} values"}
+            due |= {"b_scale": f"one value, or n = {n} values", "d_scale": "one value"}
+            raise ArgumentError(f"it has shape {own}, but needs {due[role]}, whole on every rank")
+        if role != "bias" and not operand.stored.is_complex:
+            operand = replace(operand, type=precision.finish.real)
+        return operand.reshaped(self.inner_ndim, transpose=role == "a_scale" and len(own) == 1)
+
+    def _result_layouts(self, layouts: list[Layout], a: Operand, b: Operand) -> list[Layout]:
+        """The layouts with what they leave open taken from `out`, from c, or from an input."""
+        layout = layouts[0]
+        if isinstance(layout, Sharded) and layout.sizes is not None:
+            return layouts
+        if self._is_passed("out"):
+            return completed_by_out(self.calls, layouts, self.ndim)
+        c_forms = [call.form("c") for call in self.calls]
+        if axis_count(c_forms) == self.ndim:
+            c_layouts = self._layouts("c", self.ndim, axis_names("m", "n", self.ndim, False, self.ndim > 2))
+            both = (layout, c_layouts[0])
+            same_axis = all(isinstance(each, Sharded) and each.axis == getattr(layout, "axis", 0) for each in both)
+            if same_axis or all(isinstance(each, Box) for each in both):
+                return completed(layouts, c_forms)
+        if isinstance(layout, Sharded):
+            axis = int(layout.axis) + self.inner_ndim - self.ndim
+            for operand in (a, b):
+                if axis in operand.axes and isinstance(self.calls[0].settings.layout(operand.name), Sharded):
+                    sizes = operand.distribution.lengths[operand.axes.index(axis)]
+                    if np.sum(sizes) == operand.distribution.shape[operand.axes.index(axis)]:
+                        return [replace(layout, sizes=sizes.tolist())] * len(layouts)
+        return layouts
+
+
+def _common_scalars(calls: Sequence[Call]) -> ScalarKinds:
+    """The values themselves are compared on every call, before any plan is built."""
+    stated = [call.scalars for call in calls if call.scalars.beta_is_zero is not None]
+    return (stated or [calls[0].scalars])[0]._replace(has_scales=any(call.scalars.has_scales for call in calls))
+
+
+def _refuse_addends(operands: list[Operand], call: Call) -> None:
+    """Also on one rank, so that a program does not begin to fail when it is scaled up."""
+    for role in (operand.name for operand in operands):
+        if isinstance(call.settings.layout(role), Partial):
+            raise UnsupportedError(
+                f"{role} is Partial, and the sum of its addends depends on the rank count, which reproducible=True "
+                f"rules out; use another {role}_layout, or compute_type='emulated'"
+            )
+
+
+def _travelling(operand: Operand, rounded_to: ElementType) -> Operand:
+    """The operand with the narrowest type that keeps its values, and no rounding of a sum unasked."""
+    if not rounded_to.holds(operand.stored):
+        return replace(operand, type=rounded_to)
+    is_sum = operand.distribution.holding is Holding.ADDENDS
+    return replace(operand, type=addend_type(operand.stored) if is_sum else operand.stored)
+
+
+def _updates_in_place(c: Operand, d: Operand) -> bool:
+    """Whether each element of C is read before the element of D in its place is written.
+
+    That holds if they are the same element of the same distribution, because the one depends on the other.
+    """
+    left, right = c.distribution, d.distribution
+    if left.shape != right.shape or left.holding is not right.holding:
+        return False
+    return bool(((left & right).sizes == np.maximum(left.sizes, right.sizes)).all())
+
+
+def _forced_grid(split: Split, ranks: int) -> tuple[int, ...] | None:
+    if isinstance(split, str):
+        return None if split == "auto" else tuple(ranks if name == split else 1 for name in AXIS_NAMES)
+    if prod(split) > ranks:
+        grid = dict(zip(AXIS_NAMES, split))
+        raise ArgumentError(f"split {grid} needs {prod(split)} ranks, but there are {ranks}; use a smaller grid")
+    return split
