@@ -14,7 +14,7 @@ import torch
 import distgemm as dg
 from benchmarks import gpu
 from benchmarks.harness import Row, race, wall_seconds
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.dry_run import imagined_calls
 from distgemm.compiler.explain import format_grid
 from distgemm.compiler.schedule.schedule import by_axis_name
@@ -68,11 +68,11 @@ class PacedRank:
         settings = checked_settings(layouts[0], layouts[1], None, layouts[2], dg.MatmulOptions(), split)
         arrays = {role: (shape, BFLOAT16) for role, shape in zip("ab", shapes)}
         self.problem = problem = build_problem(imagined_calls(arrays, settings, ScalarKinds(), RANKS, True), True)
-        site = Site(
+        target = Target(
             replace(engine.machine, link_latency=LATENCY, link_bandwidth=bandwidth), np.zeros(RANKS, int), 16 << 30
         )
-        self.choice = search(problem, site, engine)
-        program, self.kernels = rank_program(problem, self.choice, site, 0, engine, {})
+        self.choice = search(problem, target, engine)
+        program, self.kernels = rank_program(problem, self.choice, target, 0, engine, {})
         transport = PacedTransport(0, bandwidth)
         self.executor = Executor(program, engine, self.kernels, transport)
         self.transfers_alone = LATENCY + sum(map(transport.nbytes, program.transfers)) / bandwidth

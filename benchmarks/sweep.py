@@ -6,6 +6,7 @@ import torch
 import distgemm as dg
 from benchmarks import gpu
 from benchmarks.shapes import buffer_lengths, compile_ahead, described
+from distgemm.quantities import round_up
 
 PROBLEMS = 200
 _RATES = dict.fromkeys(gpu.BLAS_TYPES, 50e12) | {torch.float16: 600e12, torch.bfloat16: 600e12}
@@ -43,7 +44,7 @@ def label(desc, dtype):
 def sweep(seeds=range(PROBLEMS)):
     problems = [problem(seed) for seed in seeds]
     longest = [max(buffer_lengths(desc)[i] * dtype.itemsize for desc, dtype in problems) for i in range(3)]
-    room = [torch.empty(-(-nbytes // 16) * 16, dtype=torch.uint8, device="cuda") for nbytes in longest]
+    room = [torch.empty(round_up(nbytes, 16), dtype=torch.uint8, device="cuda") for nbytes in longest]
     compile_ahead(
         [lambda comm, d=d, t=t: dg.plan_gemm(d, *(each.view(t) for each in room), comm=comm) for d, t in problems]
     )

@@ -1,13 +1,23 @@
-"""Sizes, scalars and times, as people write and read them."""
+"""Sizes, scalars and times, as people write and read them, and division that rounds up."""
 
 import cmath
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from distgemm.errors import ArgumentError
 
+_Whole = TypeVar("_Whole")
 _SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes?)?\s*", re.I | re.ASCII)
+
+
+def ceil_div(dividend: _Whole, divisor: Any) -> _Whole:
+    """The quotient rounded up, of integers or of arrays of them."""
+    return -(-dividend // divisor)  # type: ignore[no-any-return, operator]
+
+
+def round_up(value: _Whole, multiple: Any) -> _Whole:
+    return ceil_div(value, multiple) * multiple  # type: ignore[no-any-return]
 
 
 def parse_bytes(value: Any, what: str) -> int:

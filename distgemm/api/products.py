@@ -93,7 +93,7 @@ def _c_and_d(c: Any, d: Any, beta: Any) -> tuple[Any, Any]:
 def redistribute(x: Any, src: Layout, dst: Layout, *, comm: Any = None) -> Any:
     """This rank's part of an array in layout `dst`, as a new array, from its part `x` in layout `src`."""
     dispatcher = context_for(comm, x)._dispatcher
-    keywords = Keywords(src, Replicated(), None, dst, MatmulOptions(), "auto", is_relayout=True)
+    keywords = Keywords(src, Replicated(), None, dst, MatmulOptions(), "auto", is_redistribution=True)
     return dispatcher.call(dispatcher.cache, keywords, (x, None, None, None), 1, None, None)
 
 

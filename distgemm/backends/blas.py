@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from distgemm.ir.operations import Multiply, Ref
 from distgemm.layout.view import View
+from distgemm.quantities import round_up
 
 LARGEST_DIMENSION = 2**31 - 1
 
@@ -20,7 +21,7 @@ class Matrix(NamedTuple):
 
 
 class BlasCall(NamedTuple):
-    """d = op(left) · op(right). A row-major target is served as Dᵀ = Bᵀ · Aᵀ, which is `swapped`."""
+    """d = op(left) · op(right). A row-major destination is served as Dᵀ = Bᵀ · Aᵀ, which is `swapped`."""
 
     left: Matrix
     right: Matrix
@@ -40,7 +41,7 @@ def as_matrix(ref: Ref, swapped: bool, op: str) -> Matrix | None:
     view = transposed(ref.view) if swapped != (op != "N") else ref.view
     (rows, columns), (row_stride, ld) = view.shape[-2:], view.strides[-2:]
     if columns == 1:
-        ld = -(-rows // 16) * 16  # never used to address an element, so any aligned value will do
+        ld = round_up(rows, 16)  # never used to address an element, so any aligned value will do
     if (rows > 1 and row_stride != 1) or not rows <= ld <= LARGEST_DIMENSION:
         return None
     return Matrix(ref, op, rows, columns, ld)
@@ -49,7 +50,7 @@ def as_matrix(ref: Ref, swapped: bool, op: str) -> Matrix | None:
 def blas_calls(product: Multiply) -> Iterator[BlasCall]:
     """Every way to pass the product's matrices as they lie. Only vectors give more than one."""
     for swapped in (True, False):
-        if (d := as_matrix(product.target, swapped, "N")) is None:
+        if (d := as_matrix(product.dest, swapped, "N")) is None:
             continue
         first, second = (product.b, product.a) if swapped else (product.a, product.b)
         for left in filter(None, (as_matrix(first, swapped, op) for op in "TNC")):

@@ -42,7 +42,7 @@ def components(values: Array) -> list[Array]:
     return [values.real, values.imag] if values.dtype.kind == "c" else [values]
 
 
-def store(target: Array, type_: ElementType, values: Array) -> None:
+def store(dest: Array, type_: ElementType, values: Array) -> None:
     """Rounds to nearest as the GPU does: fp8, int8 and int4 saturate, and int32 wraps."""
     if values.dtype != type_.dtype:
         if type_ is el.INT32:
@@ -54,16 +54,16 @@ def store(target: Array, type_: ElementType, values: Array) -> None:
             values = np.clip(values.astype(np.float32), -type_.largest, type_.largest)
         elif type_ is el.BFLOAT16 or (values.dtype.kind == "V" and type_ is not el.FLOAT64) or values.itemsize == 1:
             values = values.astype(np.float32, copy=False)
-    np.copyto(target, values, casting="unsafe")
+    np.copyto(dest, values, casting="unsafe")
 
 
 def copier(
-    source: Ref, source_picks: Region | None, target: Ref, target_picks: Region | None, block: int = BLOCK_ELEMENTS
+    source: Ref, source_indices: Region | None, dest: Ref, dest_indices: Region | None, block: int = BLOCK_ELEMENTS
 ) -> Callable[[int, int], None]:
     """A function of the two buffers' addresses. Its temporaries have at most `block` elements."""
-    conjugates = source.conjugated != target.conjugated and source.type.is_complex
-    is_direct = source.type is target.type or {source.type, target.type} <= {el.FLOAT16, *el.BLAS_TYPES}
-    is_direct = is_direct or (target.type in (el.FLOAT32, el.FLOAT64) and not source.type.is_complex)
+    conjugates = source.conjugated != dest.conjugated and source.type.is_complex
+    is_direct = source.type is dest.type or {source.type, dest.type} <= {el.FLOAT16, *el.BLAS_TYPES}
+    is_direct = is_direct or (dest.type in (el.FLOAT32, el.FLOAT64) and not source.type.is_complex)
 
     def put(into: Array, values: Array) -> None:
         if is_direct and conjugates:
@@ -71,19 +71,19 @@ def copier(
         elif is_direct:
             np.copyto(into, values, casting="unsafe")
         else:
-            store(into, target.type, values)
+            store(into, dest.type, values)
 
-    pieces = strided_pieces(source.view, source_picks, target.view, target_picks)
+    pieces = strided_pieces(source.view, source_indices, dest.view, dest_indices)
     if pieces is None:
-        return _indexed_copier(source, source_picks, target, target_picks, put, block)
+        return _indexed_copier(source, source_indices, dest, dest_indices, put, block)
     makers = []
-    for source_view, target_view in pieces:
-        target_view, source_view = merge_axes([target_view, source_view])
-        makers.append((array_maker(source_view, source.type), array_maker(target_view, target.type)))
+    for source_view, dest_view in pieces:
+        dest_view, source_view = merge_axes([dest_view, source_view])
+        makers.append((array_maker(source_view, source.type), array_maker(dest_view, dest.type)))
 
-    def copy(source_address: int, target_address: int) -> None:
-        for make_source, make_target in makers:
-            values, into = make_source(source_address), make_target(target_address)
+    def copy(source_address: int, dest_address: int) -> None:
+        for make_source, make_dest in makers:
+            values, into = make_source(source_address), make_dest(dest_address)
             if is_direct:
                 put(into, values)
                 continue
@@ -99,32 +99,32 @@ def block_indices(shape: tuple[int, ...], most: int, order: Order | None = None)
 
 def _indexed_copier(
     source: Ref,
-    source_picks: Region | None,
-    target: Ref,
-    target_picks: Region | None,
+    source_indices: Region | None,
+    dest: Ref,
+    dest_indices: Region | None,
     put: Callable[[Array, Array], None],
     block: int,
 ) -> Callable[[int, int], None]:
-    picks = source_picks or whole(source.view.shape), target_picks or whole(target.view.shape)
-    make_source, make_target = array_maker(source.view, source.type), array_maker(target.view, target.type)
+    gather_indices = source_indices or whole(source.view.shape), dest_indices or whole(dest.view.shape)
+    make_source, make_dest = array_maker(source.view, source.type), array_maker(dest.view, dest.type)
 
-    def copy(source_address: int, target_address: int) -> None:
-        values, into = make_source(source_address), make_target(target_address)
-        for starts, shape in blocks(lengths(picks[0]), block):
+    def copy(source_address: int, dest_address: int) -> None:
+        values, into = make_source(source_address), make_dest(dest_address)
+        for starts, shape in blocks(lengths(gather_indices[0]), block):
             taken, placed = (
                 np.ix_(*(indices.take(i, i + n).members() for indices, i, n in zip(side, starts, shape)))
-                for side in picks
+                for side in gather_indices
             )
-            converted = np.empty(shape, target.type.dtype)
+            converted = np.empty(shape, dest.type.dtype)
             put(converted, values[taken])
             into[placed] = converted
 
     return copy
 
 
-def clearer(target: Ref) -> Launch:
-    make = array_maker(target.view, target.type)
-    return lambda frame: make(frame.addresses[target.buffer]).fill(0)
+def clearer(dest: Ref) -> Launch:
+    make = array_maker(dest.view, dest.type)
+    return lambda frame: make(frame.addresses[dest.buffer]).fill(0)
 
 
 def gather_on_host(ref: Ref, offsets: Array, address: int) -> Array:

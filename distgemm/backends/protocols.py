@@ -30,10 +30,10 @@ class Frame:
 
 
 Launch = Callable[[Frame], None]
-Watch = Callable[[float], None]  # is told how long a wait has lasted, and raises to end it
+WaitCheck = Callable[[float], None]  # is told how long a wait has lasted, and raises to end it
 
 
-class Brief(NamedTuple):
+class KernelConfig(NamedTuple):
     """What an engine has to know about a plan to choose its kernels."""
 
     precision: Precision | None  # None if nothing is multiplied
@@ -52,7 +52,7 @@ class Kernels(Protocol):
     buffer_bytes: int  # the size of KERNEL_BUFFER
     transient_bytes: int  # allocated and freed while a kernel runs
 
-    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch: ...
+    def bind(self, operation: Local, queue: Queue, overlaps_comm: bool = False) -> Launch: ...
 
 
 class Engine(Protocol):
@@ -65,10 +65,10 @@ class Engine(Protocol):
     machine: Machine
     capabilities: TensorCoreCapabilities
     default_kernel_workspace: int
-    watch: Watch | None
+    watch: WaitCheck | None
     workspace_bytes: int
 
-    def kernels(self, brief: Brief) -> Kernels: ...
+    def kernels(self, config: KernelConfig) -> Kernels: ...
 
     def free_bytes(self) -> int:
         """The memory that could be had, less a reserve and apart from the workspace."""
@@ -122,7 +122,7 @@ class Transport(Protocol):
     """Moves flat buffers between ranks."""
 
     name: str
-    watch: Watch | None  # to be called while the engine waits for queued transfers
+    watch: WaitCheck | None  # to be called while the engine waits for queued transfers
 
     def connect(self, transfers: Sequence[Transfer]) -> None:
         """Collective: prepares whatever this rank's transfers need."""

@@ -80,13 +80,13 @@ class NumpyRules(Rules):
         return Packing(type_, type_, type_, rounding=self._rounding)
 
     def accepts(self, product: Multiply) -> bool:
-        a, b, target = product.a, product.b, product.target
+        a, b, dest = product.a, product.b, product.dest
         if self._rounding and not all(ref.buffer.startswith("packed") for ref in (a, b)):
             return False
         return (
-            product.epilogue == PLAIN
+            product.epilog == PLAIN
             and not (product.accumulate or a.conjugated or b.conjugated)
-            and a.type is b.type is target.type is self.packing(a.type, b.type).sums
+            and a.type is b.type is dest.type is self.packing(a.type, b.type).sums
             and any(blas_calls(product))
         )
 
@@ -126,14 +126,14 @@ class CublasRules(Rules):
         narrow_results = (el.FLOAT16, el.BFLOAT16) if packing.a in el.FP8 else (packing.a,)
         if (
             (product.a.type, product.b.type) != (packing.a, packing.b)
-            or product.target.type not in (packing.sums, *(t for t in narrow_results if t.size == 2))
+            or product.dest.type not in (packing.sums, *(t for t in narrow_results if t.size == 2))
             or any(stride < 0 for ref in (product.a, product.b, *product.results) for stride in ref.view.strides)
         ):
             return None
         if _conjugates_a_vector_product_slowly(product):
             return None
         # Kernels for misaligned narrow outputs round before the bias and the activation, not after.
-        is_fused_narrow = product.target.type.size == 2 and bool(product.epilogue.bias or product.epilogue.activation)
+        is_fused_narrow = product.dest.type.size == 2 and bool(product.epilog.bias or product.epilog.activation)
         for call in blas_calls(product):
             if packing.k_fastest and (call.left.op, call.right.op) != ("T", "N"):
                 continue
@@ -149,27 +149,27 @@ class CublasRules(Rules):
         return alignment(matrix.ref, self.alignments, matrix.ld, matrix.rows, *batch_strides(matrix.ref))
 
     def _fuses(self, product: Multiply, call: BlasCall, packing: Packing, strict: bool) -> bool:
-        epilogue, target = product.epilogue, product.target
-        if epilogue == PLAIN:
+        epilog, dest = product.epilog, product.dest
+        if epilog == PLAIN:
             return True
-        if packing.sums.is_integer or epilogue.gained or epilogue.d_scale:
+        if packing.sums.is_integer or epilog.gained or epilog.d_scale:
             return False
         if packing.sums is not self.precision.sums or not packing.sums.holds(self.precision.scale):
             return False
         if _has_a_separate_vector_c(product):
             return False
-        if epilogue.c:
-            c = as_matrix(epilogue.c, call.swapped, "N")
-            if not c or c.ref.type is not target.type or (strict and self._alignment(c) < VECTOR_BYTES):
+        if epilog.c:
+            c = as_matrix(epilog.c, call.swapped, "N")
+            if not c or c.ref.type is not dest.type or (strict and self._alignment(c) < VECTOR_BYTES):
                 return False
-        if (epilogue.bias or epilogue.activation) and target.type.is_complex:
+        if (epilog.bias or epilog.activation) and dest.type.is_complex:
             return False
         # cuBLASLt's GELU is computed to about the accuracy of a half type.
-        if epilogue.activation == "gelu" and target.type.size > 2:
+        if epilog.activation == "gelu" and dest.type.size > 2:
             return False
-        if (bias := epilogue.bias) and not (call.swapped and bias.type is target.type and self._is_vector(bias, -1)):
+        if (bias := epilog.bias) and not (call.swapped and bias.type is dest.type and self._is_vector(bias, -1)):
             return False
-        scales = [ref for ref in (epilogue.a_scale, epilogue.b_scale) if ref]
+        scales = [ref for ref in (epilog.a_scale, epilog.b_scale) if ref]
         if scales and (packing.a not in el.FP8 or any(ref.type is not el.FLOAT32 for ref in scales)):
             return False
         if all(ref.view.distinct().size == 1 for ref in scales):
@@ -203,5 +203,5 @@ def _conjugates_a_vector_product_slowly(product: Multiply) -> bool:
 
 def _has_a_separate_vector_c(product: Multiply) -> bool:
     """Under racecheck, cuBLASLt 13.1 hits an illegal address in such a product. Adding a vector later costs little."""
-    c = product.epilogue.c
-    return c is not None and c.buffer != product.target.buffer and 1 in product.extents[-3:-1]
+    c = product.epilog.c
+    return c is not None and c.buffer != product.dest.buffer and 1 in product.extents[-3:-1]

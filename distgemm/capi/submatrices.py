@@ -7,6 +7,7 @@ from typing import NamedTuple
 from distgemm.layout.distribution import Axis, Distribution
 from distgemm.layout.indices import IndexSet, Shape
 from distgemm.layout.layouts import Layout, Pieces
+from distgemm.quantities import ceil_div
 
 REPLICATED = -1  # as a source process: every process along the axis holds all of it
 
@@ -40,7 +41,7 @@ class Dealing(NamedTuple):
         Of a replicated axis each process stands for one run, so that no index has two holders.
         """
         if self.source == REPLICATED:
-            run = max(-(-extent // self.owners), 1)
+            run = max(ceil_div(extent, self.owners), 1)
             return Dealing(extent, run, run, 0, self.owners), start + place * run
         first, source = self.first - start, self.source
         if first <= 0:

@@ -51,7 +51,7 @@ def random_inputs(
                 store(block, type_.real, spread * random.standard_normal(len(block)))
             pieces[role] = Piece(flat.reshape(shapes[role]), distributions[role])
 
-    context._dispatcher.team.share(draw, "generating the inputs")
+    context._dispatcher.team.allgather_checked(draw, "generating the inputs")
     return pieces
 
 

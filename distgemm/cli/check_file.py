@@ -47,6 +47,6 @@ def check_file(product: FileProduct, arrays: dict[str, Array], result: Array, wa
             error = max(error, verdict.error)
             show(done := done + prod(shape))
             if done < result.size:
-                watch.share(lambda: None, "verification")
+                watch.allgather_checked(lambda: None, "verification")
                 watch.stop_if_asked()
     return Verdict(error, None)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from distgemm.files.stored import Box, run_length
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import blocks, boxes
+from distgemm.quantities import ceil_div
 
 _FEWEST_ELEMENTS = 1 << 14  # memory never forces a part below this
 _SMALL_BYTES = 8 << 20  # a rank's share of a part that is not worth cutting
@@ -57,7 +58,7 @@ def economic_part(
     """
 
     def counts(part: Shape) -> list[int]:
-        return [-(-extent // step) for extent, step in zip(result, part)]
+        return [ceil_div(extent, step) for extent, step in zip(result, part)]
 
     def traffic(file: Footprint, part: Shape) -> float:
         passes = prod(count for axis, count in enumerate(counts(part)) if axis not in file.axes)

@@ -18,7 +18,9 @@ def execute(options: argparse.Namespace) -> Report:
     with flags.open_context(options) as context:
         planner = context._dispatcher.planner
         has_own_gpu = context.backend == "cuda" and planner.sharers == 1
-        n = min(planner.team.share(lambda: 2048 if has_own_gpu else 1024 if context.backend == "cuda" else 384))
+        n = min(
+            planner.team.allgather_checked(lambda: 2048 if has_own_gpu else 1024 if context.backend == "cuda" else 384)
+        )
         splits: dict[str, Split] = {name: name for name in ("batch", "m", "n", "k")}
         rows = max(divisor for divisor in range(1, isqrt(context.size) + 1) if context.size % divisor == 0)
         if rows > 1:

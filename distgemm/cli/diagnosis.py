@@ -184,13 +184,13 @@ def _of_the_gpus(members: Sequence[Setup], devices: Sequence[int | None], wish: 
 def _of_the_cores(members: Sequence[Setup], devices: Sequence[int | None]) -> Iterator[Finding]:
     used = Cpus().union(*(each.cpus for each in members))
     granted = used.union(*(each.job_cpus for each in members))
-    is_crowded = any(count > len(cpus) for cpus, count in Counter(each.cpus for each in members).items())
+    overlaps_comm = any(count > len(cpus) for cpus, count in Counter(each.cpus for each in members).items())
     if len(members) > len(granted):
         yield Finding(
             f"{len(members)} ranks share {len(granted)} CPU(s), so each waits for its turn",
             "start fewer ranks, or ask for more CPUs, as with --cpus-per-task",
         )
-    elif is_crowded:
+    elif overlaps_comm:
         yield Finding(f"some ranks are bound to the same CPUs, though the job has {len(granted)}", _BIND)
     elif len(used) == len(members) and len(granted) > 2 * len(used):
         yield Finding(f"each rank is bound to one CPU, and {len(granted) - len(used)} are idle", _BIND)

@@ -84,7 +84,7 @@ def _wish(options: argparse.Namespace) -> Wish:
 def execute(options: argparse.Namespace) -> Report:
     """The survey needs no GPU, so that it can explain a context that does not open."""
     with Context(backend="cpu", transport="mpi", timeout=options.timeout) as plain:
-        setups = plain._dispatcher.team.share(survey, "the survey of the set-up")
+        setups = plain._dispatcher.team.allgather_checked(survey, "the survey of the set-up")
     findings = diagnose(setups, _wish(options))
     try:
         with flags.open_context(options) as context:
@@ -99,10 +99,10 @@ def _report(context: Context, file: Path | None, setups: list[Setup], findings: 
     team, engine = context._dispatcher.team, context._dispatcher.engine
     machine, unmeasured = measure(context)
 
-    team.share(lambda: save_machine(machine, file) if file and team.rank == 0 else None)
-    bug_ids = team.share(lambda: [bug.id for bug in getattr(engine, "cublas_bugs", ())])
+    team.allgather_checked(lambda: save_machine(machine, file) if file and team.rank == 0 else None)
+    bug_ids = team.allgather_checked(lambda: [bug.id for bug in getattr(engine, "cublas_bugs", ())])
     bugs = [bug for bug in BUGS if any(bug.id in ids for ids in bug_ids)]
-    places = team.share(lambda: _place(team.rank, setups[team.rank], engine.device, engine.description))
+    places = team.allgather_checked(lambda: _place(team.rank, setups[team.rank], engine.device, engine.description))
     mpi, versions, capabilities = load_mpi(), setups[0].versions | _library_versions(), asdict(engine.capabilities)
     vendor = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1]) if mpi else "none"
     supported = [name.removesuffix("_supported") for name, value in capabilities.items() if value is True]

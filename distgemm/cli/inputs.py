@@ -120,7 +120,7 @@ class Input:
         done = 0
         with watch.progress(phase, prod(copy.shape)) as show:
             # The last round finds nothing to do, and lets each decoder finish its own checks.
-            while count := sum(watch.share(convert_some, phase)):
+            while count := sum(watch.allgather_checked(convert_some, phase)):
                 show(done := done + count)
                 watch.stop_if_asked()
         return watch.alone(copy.map, phase)

@@ -84,7 +84,7 @@ def host_bytes_each(context: Context) -> int:
     """Collective. The free memory that a rank can count on, beside the others on its node."""
     planner = context._dispatcher.planner
     neighbours = int((planner.nodes == planner.nodes[context.rank]).sum())
-    return min(planner.team.share(lambda: available_host_bytes() // neighbours))
+    return min(planner.team.allgather_checked(lambda: available_host_bytes() // neighbours))
 
 
 def to_device(array: Array, device: int) -> Any:
@@ -112,7 +112,7 @@ def run_product(
     held: dict[str, Any] = {role: piece.array for role, piece in inputs.items()}
     if on_device and context.device is not None:
         device = context.device
-        team.share(lambda: held.update({role: to_device(array, device) for role, array in held.items()}))
+        team.allgather_checked(lambda: held.update({role: to_device(array, device) for role, array in held.items()}))
         declared: dict[str, Any] = {f"type_{role}": inputs[role].array.dtype for role in "abc" if role in inputs}
         options = replace(
             options, **{name: dtype for name, dtype in declared.items() if getattr(options, name) is None}
@@ -127,11 +127,11 @@ def run_product(
     with plan(**arrays, **scalars, **keywords_of(replace(settings, options=options)), comm=context) as product:
         out, times = None, []
         for _ in range(repeats + 1):
-            team.share(lambda: None, "timing")
+            team.allgather_checked(lambda: None, "timing")
             start = time.perf_counter()
             out = product(**arrays, out=out)
             times.append(time.perf_counter() - start)
-        seconds = median(map(max, zip(*team.share(lambda: times[1:], "timing"))))
+        seconds = median(map(max, zip(*team.allgather_checked(lambda: times[1:], "timing"))))
         compiled = product._cache.latest
     assert compiled is not None and compiled.problem is not None
     problem = compiled.problem

@@ -41,11 +41,11 @@ class _Meter:
         call()
         times = []
         for _ in range(repeats):
-            self.team.share(lambda: None, "measuring")
+            self.team.allgather_checked(lambda: None, "measuring")
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
-        return median(self.team.share(lambda: median(times), "measuring"))
+        return median(self.team.allgather_checked(lambda: median(times), "measuring"))
 
     def product(self, type_: ElementType, m: int, n: int, k: int, on_host: bool = False, **options: Any) -> float:
         """The time of one product on each rank."""
@@ -85,13 +85,13 @@ def measure(context: Context) -> tuple[Machine, list[str]]:
             rates[key] = rates["float32"]
 
     rows = 32768 if has_device and planner.sharers == 1 else 2048
-    rows = min(meter.team.share(lambda: rows))
+    rows = min(meter.team.allgather_checked(lambda: rows))
     nbytes = rows * 4096 * 4
     figures: dict[str, Any] = {"memory_bandwidth": nbytes / net(meter.product(el.FLOAT32, rows, 1, 4096))}
     if has_device:
         figures["host_bandwidth"] = nbytes / net(meter.product(el.FLOAT32, rows, 1, 4096, on_host=True))
     free = planner.engine.free_bytes() // planner.sharers + planner.engine.workspace_bytes
-    figures["memory_bytes"] = min(meter.team.share(lambda: free))
+    figures["memory_bytes"] = min(meter.team.allgather_checked(lambda: free))
 
     nodes, rank = planner.nodes, context.rank
     place = int((nodes[:rank] == nodes[rank]).sum())
@@ -108,13 +108,13 @@ def measure(context: Context) -> tuple[Machine, list[str]]:
 
 def _link_among(context: Context, meter: _Meter, colour: int) -> tuple[float, float]:
     """The median over the groups of ranks with one colour."""
-    if len(set(meter.team.share(lambda: colour))) == 1:
+    if len(set(meter.team.allgather_checked(lambda: colour))) == 1:
         return meter.link()
     comm, found = meter.team.comm.Split(colour), None
     if comm.size > 1:
-        site: dict[str, Any] = {name: getattr(context, name) for name in ("backend", "transport", "device")}
-        with Context(comm, **site, timeout=meter.team.timeout) as group:
+        target: dict[str, Any] = {name: getattr(context, name) for name in ("backend", "transport", "device")}
+        with Context(comm, **target, timeout=meter.team.timeout) as group:
             found = _Meter(group).link()
     comm.Free()
-    latencies, bandwidths = zip(*filter(None, meter.team.share(lambda: found, "measuring")))
+    latencies, bandwidths = zip(*filter(None, meter.team.allgather_checked(lambda: found, "measuring")))
     return median(latencies), median(bandwidths)

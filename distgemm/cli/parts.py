@@ -30,7 +30,7 @@ from distgemm.problem.call import ScalarKinds, Settings
 from distgemm.problem.operands import about
 from distgemm.problem.precision import addend_type
 from distgemm.problem.product import build_problem
-from distgemm.quantities import format_bytes
+from distgemm.quantities import ceil_div, format_bytes, round_up
 from distgemm.runtime.context import Context
 
 _DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache
@@ -41,7 +41,7 @@ _ALWAYS_IN_MEMORY = 1 << 18
 def consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
     """The layout that gives each rank long runs of a file, in near-equal shares."""
     axes = sorted(range(len(shape)), reverse=is_fortran)
-    return Sharded(next((i for i in axes if -(-shape[i] // ranks) * ranks <= 1.25 * shape[i]), shape.index(max(shape))))
+    return Sharded(next((i for i in axes if round_up(shape[i], ranks) <= 1.25 * shape[i]), shape.index(max(shape))))
 
 
 def own_share(whole: Array, distribution: Distribution, rank: int) -> Array:
@@ -137,7 +137,7 @@ class FileProduct:
 
         result = share("out", part) * self.type.size
         if isinstance(settings.out_layout, Partial | BlockCyclic):
-            result = (share("out", part) + -(-prod(part) // ranks)) * addend_type(self.problem.precision.sums).size
+            result = (share("out", part) + ceil_div(prod(part), ranks)) * addend_type(self.problem.precision.sums).size
         copies = sum(
             share(role, file.window_shape(part)) * file.itemsize
             for role, file in self._files.items()

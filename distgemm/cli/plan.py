@@ -60,7 +60,7 @@ def _facts(run: DryRun) -> dict[str, Any]:
         "predicted_seconds": cost.seconds,
         "steps": schedule.step_count,
         "overlap": schedule.overlap,
-        "machine": run.site.machine.name,
+        "machine": run.target.machine.name,
         "notes": run.notes,
     }
 
@@ -76,7 +76,7 @@ def _scaling_table(runs: list[DryRun]) -> str:
         rows.append([*counts, *map(format_bytes, sizes), format_seconds(cost.seconds), efficiency])
     notes = [f"\non {run.problem.ranks} ranks, {note}" for run in runs for note in run.notes]
     return (
-        f"Modelled on {runs[0].site.machine.name}; figures are for the busiest rank.\n\n{table(rows)}{''.join(notes)}"
+        f"Modelled on {runs[0].target.machine.name}; figures are for the busiest rank.\n\n{table(rows)}{''.join(notes)}"
     )
 
 

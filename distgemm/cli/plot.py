@@ -36,7 +36,7 @@ def draw(runs: list[DryRun], path: Path) -> None:
     scaling.loglog(counts, seconds[0] * counts[0] / counts, "--", color="grey", label="ideal")
     scaling.set_xticks(counts, [f"{count:.0f}" for count in counts])
     scaling.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
-    scaling.set(title=run.site.machine.name, xlabel="ranks", ylabel="seconds")
+    scaling.set(title=run.target.machine.name, xlabel="ranks", ylabel="seconds")
     scaling.legend()
     try:
         figure.savefig(path, dpi=110)

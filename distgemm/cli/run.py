@@ -95,7 +95,7 @@ class _Job:
         # Only the first rank keeps one, since inodes and cached times may differ between nodes.
         self.snapshot = watch.alone(lambda: None if watch.team.rank else Snapshot(inputs), "opening the inputs")
         contents = str({role: (each.stored.shape, each.type) for role, each in inputs.items()})
-        unanimous(watch.share(lambda: contents, "opening the inputs"), "what the files hold")
+        unanimous(watch.allgather_checked(lambda: contents, "opening the inputs"), "what the files hold")
         for note in notes_on(inputs):
             watch.note(note)
         self.scratch = options.scratch or Path(os.path.realpath(options.output.path)).parent
@@ -230,18 +230,20 @@ class _Job:
                 product.read_ahead(arrays, part)
                 for starts, extents in rest[:1]:
                     product.read_ahead(arrays, (starts, tuple(map(min, extents, product.part))))
-                is_due = any(watch.share(partial(write, *product.multiply(arrays, part)), "writing the output"))
+                is_due = any(
+                    watch.allgather_checked(partial(write, *product.multiply(arrays, part)), "writing the output")
+                )
                 self.parts += 1
                 if is_due or watch.stop_reason or not rest:
                     start, self.unfinished = time.monotonic(), rest
-                    watch.share(file.sync, "writing the output")
+                    watch.allgather_checked(file.sync, "writing the output")
                     watch.on_first_rank(self._save, "saving the record")
                     pause = min(max(10 * (time.monotonic() - start), _SAVE_SECONDS[0]), _SAVE_SECONDS[1])
                     next_save = time.monotonic() + pause
                     if rest or self.options.verify:
                         watch.stop_if_asked()
                 show(total - elements_in(rest))
-        watch.share(file.close, "writing the output")
+        watch.allgather_checked(file.close, "writing the output")
 
     def _check_unchanged(self, *, are_mapped: bool = True, by_contents: bool = False) -> None:
         """On the first rank. A file that is removed or replaced lives on in the ranks' maps."""

@@ -87,7 +87,7 @@ def survey() -> Setup:
     found: list[Gpu] = []
     with suppress(UnsupportedError):  # a context reports a driver that fails
         found = gpus.visible()
-    seat, mpi = launcher.seat(), launcher.load_mpi()
+    seat, mpi = launcher.local_rank(), launcher.load_mpi()
     return Setup(
         node=launcher.node_name(),
         cpus=Cpus(os.sched_getaffinity(0)),

@@ -52,7 +52,7 @@ def verify(
         return Verdict(0.0, None)
     with np.errstate(all="ignore"):
         error, excess = _Check(team, problem, inputs, scalars).against(result, k_step or problem.extents[-1])
-    errors, excesses = zip(*team.share(lambda: (error, excess), "verification"))
+    errors, excesses = zip(*team.allgather_checked(lambda: (error, excess), "verification"))
     if not np.isfinite(excesses).all():
         return Verdict(float("nan"), "verification failed: the result or an input holds NaN or infinity")
     if max(excesses) > 1:
@@ -179,7 +179,9 @@ class _Check:
             c, distribution = self.inputs["c"]
             if distribution.holding is Holding.REPLICAS:
                 c = c[self.team.rank :: self.team.size]
-            peaks = self.team.share(lambda: max(float(c.max()), -float(c.min())) if c.size else 0, "verification")
+            peaks = self.team.allgather_checked(
+                lambda: max(float(c.max()), -float(c.min())) if c.size else 0, "verification"
+            )
             bound += largest("beta") * (sum(peaks) if distribution.holding is Holding.ADDENDS else max(peaks))
         return largest("d_scale") * (bound + largest("bias", 0))
 
@@ -189,7 +191,7 @@ class _Check:
         n, k = problem.extents[-2:]
         # Activations, saturation and wrapping are not linear, so with them whole columns are sampled instead.
         may_wrap = precision.d is el.INT32 and self._integer_bound() >= 2**31
-        is_linear = not problem.epilogue.activation and precision.d.size > 1 and not may_wrap
+        is_linear = not problem.epilog.activation and precision.d.size > 1 and not may_wrap
         if is_linear:
             x = random.choice([-1, 1], (n, 2)) * random.integers(512, 1024, (n, 2)) / 1024
         else:
@@ -225,16 +227,16 @@ class _Check:
 
         # A multiple of fp8's rounding of a whole row would excuse any result, so that counts for each element alone.
         gain, row_roundoff = self._vector("d_scale", 1), min(precision.d.roundoff, el.BFLOAT16.roundoff)
-        if problem.epilogue.activation == "gelu":
+        if problem.epilog.activation == "gelu":
             slack += row_roundoff * np.abs(due).max(axis=-1, initial=0)
         if may_wrap and precision.finish.is_integer:
             due = _wrapped(due)
-        due = gain * _activated(due, problem.epilogue.activation)
+        due = gain * _activated(due, problem.epilog.activation)
         if precision.d.size == 1:
             due = due.clip(-precision.d.largest - precision.d.is_integer, precision.d.largest)
         if may_wrap:
             due = _wrapped(due)
-        is_exact = precision.d.is_integer and problem.epilogue.activation != "gelu" and _are_whole(self)
+        is_exact = precision.d.is_integer and problem.epilog.activation != "gelu" and _are_whole(self)
         quantum = 0 if is_exact else self.real.type(precision.d.smallest) / 2 * sqrt(seen.sum())
         tolerance = _SAFETY * (np.abs(gain) * slack + row_roundoff * np.sqrt(sizes) + quantum)[..., None]
         if precision.d in el.FP8:

@@ -119,20 +119,20 @@ class Watch:
             self._style = "bar" if _is_on_terminal() and os.environ.get("TERM") != "dumb" else "lines"
         self.stop_reason: str | None = None  # the same on every rank
 
-    def share(self, work: Callable[[], _Value], phase: str) -> list[_Value]:
+    def allgather_checked(self, work: Callable[[], _Value], phase: str) -> list[_Value]:
         """`Team.share`, which also tells every rank of a signal to any."""
-        values, received = zip(*self.team.share(lambda: (work(), self._signals.received), phase))
+        values, received = zip(*self.team.allgather_checked(lambda: (work(), self._signals.received), phase))
         self.stop_reason = self.stop_reason or next(filter(None, received), None)
         return list(values)
 
     def on_first_rank(self, work: Callable[[], _Value], phase: str) -> _Value:
-        value: _Value = self.share(lambda: None if self.team.rank else work(), phase)[0]  # type: ignore[assignment]
+        value: _Value = self.allgather_checked(lambda: None if self.team.rank else work(), phase)[0]  # type: ignore[assignment]
         return value
 
     def alone(self, work: Callable[[], _Value], phase: str) -> _Value:
         """This rank's own result of `work`, which does not travel. A failure anywhere is raised everywhere."""
         results: list[_Value] = []
-        self.share(lambda: results.append(work()), phase)
+        self.allgather_checked(lambda: results.append(work()), phase)
         return results[0]
 
     def stop_if_asked(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from distgemm.cluster import gpus, launcher, topology
-from distgemm.cluster.launcher import Seat
+from distgemm.cluster.launcher import LocalRank
 from distgemm.cluster.topology import Cpus
 
 
@@ -39,7 +39,7 @@ def share_cores(cores: Sequence[Cpus], nears: Sequence[Cpus]) -> list[Cpus]:
 
 
 def choose(
-    seat: Seat, nears: Sequence[Cpus], cores: Sequence[Cpus], own: Cpus, is_partial: bool
+    seat: LocalRank, nears: Sequence[Cpus], cores: Sequence[Cpus], own: Cpus, is_partial: bool
 ) -> tuple[int | None, Cpus]:
     """A rank's GPU, or None to leave its list alone, and its CPUs.
 
@@ -61,7 +61,7 @@ def srun_binds_gpus(environment: Mapping[str, str]) -> bool:
     return any("gpu:" in binding and "none" not in binding for binding in bindings)
 
 
-def sees_part_of_the_gpus(seat: Seat, count: int, environment: Mapping[str, str]) -> bool:
+def sees_part_of_the_gpus(seat: LocalRank, count: int, environment: Mapping[str, str]) -> bool:
     granted = launcher.number("SLURM_GPUS_ON_NODE", 0, environment)
     return seat.is_srun and (count < granted or srun_binds_gpus(environment))
 
@@ -76,7 +76,7 @@ def srun_cpus(environment: Mapping[str, str]) -> Cpus:
     return Cpus()
 
 
-def job_cpus(seat: Seat | None) -> Cpus:
+def job_cpus(seat: LocalRank | None) -> Cpus:
     """What the launcher had to give on this node. It may have bound this rank to less, and without regard to GPUs."""
     own = Cpus(os.sched_getaffinity(0))
     if seat and seat.is_srun:
@@ -92,7 +92,7 @@ def _usable_gpus() -> list[gpus.Gpu]:
 
 def prefix() -> list[str]:
     """The words that go before a rank's command."""
-    if not (seat := launcher.seat()):
+    if not (seat := launcher.local_rank()):
         print("distgemm: no launcher that bind.sh knows started this process, so it stays unbound", file=sys.stderr)
         return []
     own, found = Cpus(os.sched_getaffinity(0)), _usable_gpus()
@@ -114,4 +114,4 @@ def prefix() -> list[str]:
 
 
 def ranks_for_node() -> int:
-    return len(_usable_gpus() or topology.cores_of(job_cpus(launcher.seat())))
+    return len(_usable_gpus() or topology.cores_of(job_cpus(launcher.local_rank())))

@@ -91,7 +91,7 @@ def bugs_of(compute_capability: tuple[int, int], version: int) -> tuple[Bug, ...
 
 
 def usable_capabilities(card: TensorCoreCapabilities, bugs: Sequence[Bug], is_emulated: bool) -> TensorCoreCapabilities:
-    """The card without the types that cuBLASLt gets wrong, which the legaliser then widens."""
+    """The card without the types that cuBLASLt gets wrong, which the legalizer then widens."""
     bug = next((bug for bug in bugs if bug.rules_out_int8), None)
     if bug and is_emulated:
         raise UnsupportedError(

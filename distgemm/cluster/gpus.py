@@ -66,7 +66,7 @@ def _check(status: int) -> None:
 
 
 def _mend_forwarded_list() -> None:
-    mine = launcher.seat()
+    mine = launcher.local_rank()
     if "SLURM_JOB_GPUS" in os.environ and mine and not mine.is_srun and (found := launcher.daemon(mine.variable)):
         os.environ.update(list_of_this_node(os.environ, found[1]))
 

@@ -44,7 +44,7 @@ _MPIRUN_REMEDY = "Use the mpirun of the MPI library that mpi4py loads; `distgemm
 without_mpi: ContextVar[bool] = ContextVar("without_mpi", default=False)
 
 
-class Seat(NamedTuple):
+class LocalRank(NamedTuple):
     """A rank's number among those that the launcher started on its node, and their count."""
 
     place: int
@@ -69,16 +69,16 @@ def is_first_rank() -> bool:
     return not (_first_number(_RANK_VARIABLES, os.environ) or ("", 0))[1]
 
 
-def seat(environment: Mapping[str, str] = os.environ) -> Seat | None:
+def local_rank(environment: Mapping[str, str] = os.environ) -> LocalRank | None:
     """None for a process that no launcher started, which a batch script is too."""
     if found := _first_number(tuple(_SEAT_VARIABLES), environment):
         name, place = found
-        return Seat(place, max(number(_SEAT_VARIABLES[name], 0, environment), place + 1), name)
+        return LocalRank(place, max(number(_SEAT_VARIABLES[name], 0, environment), place + 1), name)
     # Such as "4(x3),2": three nodes of four tasks, then one of two.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
     place, node = number(_SRUN, 0, environment), number("SLURM_NODEID", 0, environment)
-    return Seat(place, max(counts[node], place + 1), _SRUN) if node < len(counts) else None
+    return LocalRank(place, max(counts[node], place + 1), _SRUN) if node < len(counts) else None
 
 
 def daemon(variable: str) -> tuple[int, dict[str, str]] | None:
@@ -103,7 +103,7 @@ def _launched(environment: Mapping[str, str]) -> tuple[str, int]:
 
 
 def _remedy(environment: Mapping[str, str]) -> str:
-    mine = seat(environment)
+    mine = local_rank(environment)
     is_srun = mine.is_srun if mine else "SLURM_STEP_NUM_TASKS" in environment
     return _SRUN_REMEDY if is_srun else _MPIRUN_REMEDY
 
@@ -143,7 +143,7 @@ def check_layouts(settings: Settings) -> None:
 def _remedy_if_fatal() -> Iterator[None]:
     """Under the wrong launcher MPI_Init may end the process, so a child stands by to say what to do."""
     with ExitStack() as stack:
-        if seat() and "mpi4py.MPI" not in sys.modules and not hasattr(ctypes.CDLL(None), "MPI_Init"):
+        if local_rank() and "mpi4py.MPI" not in sys.modules and not hasattr(ctypes.CDLL(None), "MPI_Init"):
             note = f"distgemm: MPI did not start. {_remedy(os.environ)}"
             command = ["/bin/sh", "-c", 'read -r _ || printf "%s\\n" "$0" >&2', note]
             with suppress(OSError):  # an image without a shell
@@ -197,7 +197,7 @@ def place_on_node(nodes: list[str], rank: int, is_whole_job: bool) -> tuple[int,
 
     A sub-communicator, or a task with a world of its own, does not see the others, so there the launcher's word counts.
     """
-    if (not is_whole_job or len(nodes) == 1) and (mine := seat()):
+    if (not is_whole_job or len(nodes) == 1) and (mine := local_rank()):
         return mine.place, mine.neighbours
     return nodes[:rank].count(nodes[rank]), nodes.count(nodes[rank])
 

@@ -82,7 +82,7 @@ def _explain(team: Team, stated: Values, default_beta: int, error: Exception | N
         values[_BETA - 1] = default_beta if values[_BETA - 1] is None else values[_BETA - 1]
         return [_name_of(int(intent.real)), *(None if each is None else repr(complex(each) + 0) for each in values)]
 
-    for name, everyone in zip(_NAMES, zip(*team.share(report, "the start of a call"))):
+    for name, everyone in zip(_NAMES, zip(*team.allgather_checked(report, "the start of a call"))):
         unanimous(everyone, name)
 
 

@@ -23,8 +23,8 @@ class GroupUse:
     def surplus(self, held: Collection[Members]) -> list[Members]:
         """Collective: those of this rank's groups to free now. All members of a group get the same answer."""
         used = {*self._launches.values(), tuple(range(self._team.size))}
-        if not any(self._team.share(lambda: len(set(held) - used) > IDLE_GROUPS_KEPT)):
+        if not any(self._team.allgather_checked(lambda: len(set(held) - used) > IDLE_GROUPS_KEPT)):
             return []
         # Ranks drop a plan at different times. Hashes keep the message short, and a collision only spares a group.
-        used_anywhere = set[int]().union(*self._team.share(lambda: {hash(members) for members in used}))
+        used_anywhere = set[int]().union(*self._team.allgather_checked(lambda: {hash(members) for members in used}))
         return sorted(members for members in held if hash(members) not in used_anywhere)

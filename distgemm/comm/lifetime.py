@@ -27,7 +27,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))  # mpi4py finalises MPI afte
 
 def start_mpi(timeout: float) -> None:
     """Ends the process if MPI_Init outlasts the timeout. It holds the interpreter lock, so no thread could."""
-    if not launcher.seat() or launcher.without_mpi.get():
+    if not launcher.local_rank() or launcher.without_mpi.get():
         return
     seconds = f"{max(timeout, GRACE_SECONDS):g}"
     message = (

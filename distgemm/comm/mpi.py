@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.backends.host import Array, array_maker
-from distgemm.backends.protocols import Frame, Launch, Watch
+from distgemm.backends.protocols import Frame, Launch, WaitCheck
 from distgemm.comm.team import Team
 from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer
 
@@ -24,7 +24,7 @@ Messages = Iterable[tuple[int, Array]]
 
 class MpiTransport:
     name = "mpi"
-    watch: Watch | None = None
+    watch: WaitCheck | None = None
 
     def __init__(self, team: Team) -> None:
         self._team = team

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from nccl.bindings import nccl
 
-from distgemm.backends.protocols import Frame, Launch, Watch
+from distgemm.backends.protocols import Frame, Launch, WaitCheck
 from distgemm.comm.groups import GroupUse
 from distgemm.comm.team import Team
 from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer
@@ -41,18 +41,18 @@ class NcclTransport:
         self._team, self._everyone = team, tuple(range(team.size))
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._use = GroupUse(team)
-        self.watch: Watch | None = self._watch if team.size > 1 else None
+        self.watch: WaitCheck | None = self._watch if team.size > 1 else None
         if shares_gpu:
             # NCCL refuses two ranks on one GPU unless it takes them for separate hosts. It reads these once.
             os.environ["NCCL_HOSTID"] = f"distgemm-{os.getpid()}"
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
         if team.size > 1:
-            team.share(nccl.get_version, "loading NCCL")
+            team.allgather_checked(nccl.get_version, "loading NCCL")
 
     def connect(self, transfers: Sequence[Transfer]) -> None:
         groups = {each.members for each in transfers if isinstance(each, Collective)}
-        if any(self._team.share(lambda: any(isinstance(each, Exchange) for each in transfers))):
+        if any(self._team.allgather_checked(lambda: any(isinstance(each, Exchange) for each in transfers))):
             groups.add(self._everyone)
         surplus = self._use.surplus(self._communicators)
 
@@ -66,7 +66,7 @@ class NcclTransport:
             except nccl.NCCLError as error:
                 raise self._failure(_START, error) from None
 
-        self._team.share(join_all, _START)
+        self._team.allgather_checked(join_all, _START)
 
     def _join(self, members: tuple[int, ...]) -> None:
         team = self._team
@@ -197,9 +197,9 @@ def _collective(collective: Collective) -> _Call:
     if collective.kind in ("broadcast", "reduce"):
         middle += (collective.root,)
     function = getattr(nccl, collective.kind)
-    source, source_offset, target, target_offset = send.buffer, send.byte_offset, receive.buffer, receive.byte_offset
+    source, source_offset, dest, dest_offset = send.buffer, send.byte_offset, receive.buffer, receive.byte_offset
 
     def call(addresses: dict[str, int], communicator: Any, stream: int) -> None:
-        function(addresses[source] + source_offset, addresses[target] + target_offset, *middle, communicator, stream)
+        function(addresses[source] + source_offset, addresses[dest] + dest_offset, *middle, communicator, stream)
 
     return call

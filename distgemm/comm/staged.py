@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from distgemm.backends.protocols import Frame, Launch, Transport, Watch
+from distgemm.backends.protocols import Frame, Launch, Transport, WaitCheck
 from distgemm.ir.operations import Exchange, Queue, Ref, Transfer, accesses, aligned
 from distgemm.layout.view import View
 
@@ -12,14 +12,14 @@ from distgemm.layout.view import View
 class Device(Protocol):
     def pinned(self, nbytes: int) -> int: ...
 
-    def copy_bytes(self, target: int, source: int, nbytes: int, stream: int) -> None: ...
+    def copy_bytes(self, dest: int, source: int, nbytes: int, stream: int) -> None: ...
 
     def wait_for_stream(self, stream: int) -> None: ...
 
 
 class StagedTransport:
     name = "mpi"
-    watch: Watch | None = None
+    watch: WaitCheck | None = None
 
     def __init__(self, host: Transport, device: Device) -> None:
         self._host, self._device = host, device

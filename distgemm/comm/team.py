@@ -149,7 +149,7 @@ class Team:
         self._steps += 1
         return self.comm
 
-    def share(self, work: Callable[[], _Value], phase: str = "planning") -> list[_Value]:
+    def allgather_checked(self, work: Callable[[], _Value], phase: str = "planning") -> list[_Value]:
         """Every rank's result of `work`. If it fails anywhere, the same error is raised everywhere."""
         if self.size == 1:
             try:
@@ -219,7 +219,7 @@ class Team:
     def check(self, work: Callable[[], _Value], phase: str = "planning") -> _Value:
         """This rank's result of `work`. Like `share` it raises any rank's error on all, but it is one short message."""
         if self.size == 1:
-            return self.share(work)[0]
+            return self.allgather_checked(work)[0]
         try:
             result = work()
         except BaseException as error:
@@ -227,10 +227,10 @@ class Team:
                 self.give_up(error, phase)
                 raise
             self.intersect(0, 8, phase)
-            self.share(partial(_raise, error), phase)
+            self.allgather_checked(partial(_raise, error), phase)
             raise
         if not self.intersect(1, 8, phase):
-            self.share(lambda: None, phase)
+            self.allgather_checked(lambda: None, phase)
         return result
 
     def close(self, error: BaseException | None = None) -> None:

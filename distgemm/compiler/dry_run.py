@@ -9,12 +9,12 @@ import numpy as np
 from distgemm.backends.rules import CublasRules, NumpyRules
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import Machine
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.cost.schedules import lower_bound_elements
 from distgemm.compiler.explain import Stats, explain
-from distgemm.compiler.legalize.legalizer import legalise
+from distgemm.compiler.legalize.legalizer import legalize
 from distgemm.compiler.lower.product import lower
-from distgemm.compiler.lower.redistribution import choose_chunk, relayout_bill
+from distgemm.compiler.lower.redistribution import choose_chunk, redistribution_cost
 from distgemm.compiler.memory import kept_buffers
 from distgemm.compiler.schedule.search import Choice, choose, engine_reserve, kernel_allowance
 from distgemm.emulation.guard_programs import check_guard_fits, limit_beside, summed_first
@@ -22,7 +22,7 @@ from distgemm.layout.distribution import Distribution
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Root
 from distgemm.layout.view import View
-from distgemm.problem.call import ROLES, ArrayForm, Call, ScalarKinds, Settings
+from distgemm.problem.call import ROLES, ArraySpec, Call, ScalarKinds, Settings
 from distgemm.problem.descriptor import MATRIX_AXES
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import about
@@ -38,7 +38,7 @@ _MESSAGES_LOWERED = 2048  # beyond about this many over all ranks, the bound on 
 class DryRun:
     problem: Problem
     choice: Choice
-    site: Site
+    target: Target
     stats: Stats
     notes: list[str]
 
@@ -48,8 +48,8 @@ class DryRun:
         return int(lower_bound_elements(self.problem.extents, self.problem.ranks) * size)
 
     def explain(self, ranks_shown: int) -> str:
-        where = f"{self.site.machine.backend} back end, dry run"
-        return explain(self.problem, *self.choice, self.site, self.stats, where, self.notes, ranks_shown)
+        where = f"{self.target.machine.backend} back end, dry run"
+        return explain(self.problem, *self.choice, self.target, self.stats, where, self.notes, ranks_shown)
 
 
 def distribution_of(role: str, shape: Shape, settings: Settings, ranks: int) -> Distribution:
@@ -72,15 +72,15 @@ def imagined_calls(
     on_device: bool,
 ) -> list[Call]:
     """The calls of ranks that hold dense, row-major pieces of arrays with these global shapes and types."""
-    forms: dict[str, list[ArrayForm | None]] = {role: [None] * ranks for role in ROLES}
+    specs: dict[str, list[ArraySpec | None]] = {role: [None] * ranks for role in ROLES}
     for role, (shape, type_) in arrays.items():
         pieces = list(map(tuple, distribution_of(role, shape, settings, ranks).lengths.T.tolist()))
         device, layout = 0 if on_device else None, settings.layout(role)
-        by_shape = {piece: ArrayForm(type_.name, type_.size, View.dense(piece), device=device) for piece in set(pieces)}
+        by_shape = {piece: ArraySpec(type_.name, type_.size, View.dense(piece), device=device) for piece in set(pieces)}
         holders = [layout.rank] if isinstance(layout, Root) else range(ranks)
         for rank in holders:
-            forms[role][rank] = by_shape[pieces[rank]]
-    return [Call(settings, each, scalars) for each in zip(*forms.values())]
+            specs[role][rank] = by_shape[pieces[rank]]
+    return [Call(settings, each, scalars) for each in zip(*specs.values())]
 
 
 def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> DryRun:
@@ -94,14 +94,14 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
         )
     if memory_limit is None:
         memory_limit = int(max(0.9 * machine.memory_bytes - resident, machine.memory_bytes / 16))
-    site = Site(machine, np.arange(problem.ranks) // machine.ranks_per_node, memory_limit)
+    target = Target(machine, np.arange(problem.ranks) // machine.ranks_per_node, memory_limit)
     problem, summing = summed_first(problem) if problem.precision.exactness else (problem, [])
     if kept := kept_buffers(problem):
-        check_guard_fits(problem, site)
+        check_guard_fits(problem, target)
     memory_limit = limit_beside(kept, memory_limit)
-    site = replace(site, memory_limit=memory_limit)
+    target = replace(target, memory_limit=memory_limit)
     workspace = kernel_allowance(problem, memory_limit, _KERNEL_WORKSPACE[machine.backend])
-    schedule, cost = choice = choose(problem, site, engine_reserve(problem, memory_limit, workspace))
+    schedule, cost = choice = choose(problem, target, engine_reserve(problem, memory_limit, workspace))
 
     hopper = TensorCoreCapabilities.for_compute_capability(9, 0)
     rules = CublasRules(problem.precision, hopper, {}) if machine.has_device else NumpyRules(problem.precision)
@@ -110,12 +110,12 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
     for rank in range(problem.ranks) if lowers_all else [int(schedule.tiles.sizes.argmax())]:
         program = lower(problem, schedule, rank)
         unseen = 0 if lowers_all else choice.memory - program.workspace_bytes
-        legalise(program, rules, memory_limit, workspace + unseen)
+        legalize(program, rules, memory_limit, workspace + unseen)
         peak = max(peak, program.workspace_bytes + unseen + workspace)
     kernel = ("cublaslt" if machine.has_device else "numpy") if prod(problem.extents) else "none"
-    bills = [relayout_bill(each, choose_chunk(each, site), site) for each in summing]
-    peak = max([peak, *(int(bill.workspace.max()) for bill in bills)]) + sum(kept.values())
-    collectives = dict.fromkeys([*(name for bill in bills for name in bill.collectives), *cost.collectives])
-    received = sum(int(bill.received.max()) for bill in bills) + int(cost.received.max())
+    costs = [redistribution_cost(each, choose_chunk(each, target), target) for each in summing]
+    peak = max([peak, *(int(cost.workspace.max()) for cost in costs)]) + sum(kept.values())
+    collectives = dict.fromkeys([*(name for cost in costs for name in cost.collectives), *cost.collectives])
+    received = sum(int(cost.received.max()) for cost in costs) + int(cost.received.max())
     stats = Stats(schedule.split, list(collectives), received, peak, "emulated" if kept else kernel)
-    return DryRun(problem, choice, site, stats, notes)
+    return DryRun(problem, choice, target, stats, notes)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from distgemm.cluster.machine import Machine
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.cost.schedules import Cost, product_seconds
 from distgemm.compiler.memory import kept_buffers
 from distgemm.compiler.schedule.schedule import Schedule, by_axis_name
 from distgemm.ir.operations import Multiply
-from distgemm.ir.program import Held, Program
+from distgemm.ir.program import LocalTile, Program
 from distgemm.layout.indices import Region, intersect, lengths, volume
 from distgemm.problem.operands import Operand
 from distgemm.problem.options import ComputeType
@@ -41,14 +41,14 @@ def explain(
     problem: Problem,
     schedule: Schedule,
     cost: Cost,
-    site: Site,
+    target: Target,
     stats: Stats,
     where: str,
     notes: Sequence[str],
     ranks_shown: int = 64,
 ) -> str:
     precision, extents = problem.precision, by_axis_name(problem.extents)
-    limit, steps = site.memory_limit + sum(kept_buffers(problem).values()), f"{schedule.step_count}"
+    limit, steps = target.memory_limit + sum(kept_buffers(problem).values()), f"{schedule.step_count}"
     if schedule.step_count > 1:
         manner = "transfers overlap products" if schedule.overlap else "one after another"
         steps += f" ({format_grid(by_axis_name(schedule.steps))}), {manner}"
@@ -63,9 +63,9 @@ def explain(
         "received": f"at most {format_bytes(stats.bytes_received)} a rank",
         "kernel": stats.kernel,
         "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace, of {format_bytes(limit)}",
-        "modelled": f"{format_seconds(cost.seconds)} on {site.machine.name}",
+        "modelled": f"{format_seconds(cost.seconds)} on {target.machine.name}",
     }
-    notes = [*notes, *_about_emulation(problem, schedule, site.machine)]
+    notes = [*notes, *_about_emulation(problem, schedule, target.machine)]
     lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
     lines.append("\nShares, in elements of each rank's own array, with axes (batch, rows, columns) of op(A), op(B), D:")
     operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
@@ -114,7 +114,7 @@ def local_products(program: Program) -> list[str]:
 
 def _share(operand: Operand, region: Region, rank: int) -> str:
     ref, own = operand.refs[rank], operand.distribution.region(rank)
-    if ref and (share := Held(ref, own).view(region)):
+    if ref and (share := LocalTile(ref, own).view(region)):
         return f"offset {share.view.offset}  shape {share.view.shape}  strides {share.view.strides}"
     local = volume(intersect(own, region))
     return f"shape {lengths(region)} in workspace; {local} of its {volume(region)} elements lie on this rank"

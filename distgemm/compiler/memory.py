@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from distgemm.emulation.error_bound import Spread
+from distgemm.emulation.error_bound import RangeStats
 from distgemm.emulation.moduli import Exactness
 from distgemm.errors import MemoryLimitError
 from distgemm.ir.operations import Ref
@@ -20,11 +20,11 @@ from distgemm.problem.operands import Operand
 from distgemm.problem.options import ComputeType
 from distgemm.problem.precision import addend_type
 from distgemm.problem.problem import Problem
-from distgemm.quantities import format_bytes
+from distgemm.quantities import ceil_div, format_bytes, round_up
 
 MOST_STEPS = 1 << 15  # beyond this, planning and launching would outlast the product
 SUMMED = ".summed"  # ends the name of the buffer in which a Partial factor is summed for the guard
-SPREADS = Ref("spreads", FLOAT64, View.dense((2, len(Spread._fields))))  # of A and of B
+RANGES = Ref("spreads", FLOAT64, View.dense((2, len(RangeStats._fields))))  # of A and of B
 _LONGEST_LINE = 16  # no device pads a packed tile's extents to a multiple of more
 _PADDING_BYTES = 64 << 10  # of a move's collectives, and of the alignment of its buffers
 
@@ -38,7 +38,7 @@ class Need(NamedTuple):
     def refusal(self, buffers: int, limit: int) -> MemoryLimitError:
         """`limit` is what the kept bytes leave. A search leaves up to a quarter of it to the engine."""
         limit += self.kept
-        need = max(self.kept + -(-buffers * 4 // 3) + self.reserve, limit + self.reserve)
+        need = max(self.kept + ceil_div(buffers * 4, 3) + self.reserve, limit + self.reserve)
         return MemoryLimitError(
             f"the smallest workable step needs {need} bytes ({format_bytes(need)}) of workspace on a rank, with an "
             f"ample reserve for packing, but the limit is {limit} bytes ({format_bytes(limit)}); raise memory_limit, "
@@ -62,17 +62,17 @@ def kept_buffers(problem: Problem) -> dict[str, int]:
     operands = [*problem.norms, *filter(_is_summed, (problem.a, problem.b))]
     sizes = {ref.buffer: each for each in operands for ref in each.refs if ref}
     kept = {name: int(each.distribution.sizes.max()) * each.type.size for name, each in sizes.items()}
-    return kept | {SPREADS.buffer: SPREADS.nbytes}
+    return kept | {RANGES.buffer: RANGES.nbytes}
 
 
 def guard_bytes(problem: Problem) -> int:
     """A limit, beside the kept buffers, within which the guard can sum and read both factors."""
-    found = [-(-sum(kept_buffers(problem).values()) // 3)]
+    found = [ceil_div(sum(kept_buffers(problem).values()), 3)]
     for factor in (problem.a, problem.b):
         if _is_summed(factor):
             found.append(2 * moving_bytes(factor) + _PADDING_BYTES)  # type_a or type_b may have halved the addends
         elif factor.on_host.any() or not factor.type.holds(factor.stored):
-            chunk = -(-int(factor.distribution.sizes.max()) // MOST_STEPS)
+            chunk = ceil_div(int(factor.distribution.sizes.max()), MOST_STEPS)
             found.append(4 * chunk * (factor.stored.size + factor.type.size))
     return max(found)
 
@@ -81,7 +81,7 @@ def moving_bytes(operand: Operand) -> int:
     """A bound for the buffers of a lone move in the most steps allowed: seven of a chunk each, some of them padded."""
     is_sum = operand.distribution.holding is Holding.ADDENDS
     size = addend_type(operand.stored).size if is_sum else operand.stored.size
-    return 10 * size * -(-prod(operand.distribution.shape) // MOST_STEPS)
+    return 10 * size * ceil_div(prod(operand.distribution.shape), MOST_STEPS)
 
 
 def _is_summed(factor: Operand) -> bool:
@@ -93,10 +93,10 @@ def _packed_bytes(problem: Problem, tile: Shape) -> int:
     batch, sides, precision = prod(tile[:-3]), list(tile[-3:]), problem.precision
     for _ in range((MOST_STEPS // 8).bit_length() - 1):
         if batch > 1:
-            batch = -(-batch // 2)
+            batch = ceil_div(batch, 2)
         else:
-            sides[sides.index(max(sides))] = -(-max(sides) // 2)
-    m, n, k = (-(-max(side, 1) // _LONGEST_LINE) * _LONGEST_LINE for side in sides)
+            sides[sides.index(max(sides))] = ceil_div(max(sides), 2)
+    m, n, k = (round_up(max(side, 1), _LONGEST_LINE) for side in sides)
     size = max(precision.accumulator.size, 8 if precision.sums.is_integer else 4)
     if problem.passes:
         size = precision.planes * size + 4 * max(each.code.channels for each in problem.passes)

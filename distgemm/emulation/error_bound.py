@@ -49,7 +49,7 @@ class Guides(NamedTuple):
     typical_shift: NDArray[np.int32]
 
 
-class Spread(NamedTuple):
+class RangeStats(NamedTuple):
     """The worst figures over an operand's lines. Lines of zeros, or with NaN or infinity, need no width."""
 
     unit: float = 0.0  # 2^norm / (τ√k)
@@ -66,7 +66,7 @@ def guides_for(table: Table) -> Guides:
     return Guides(KEPT_BITS - np.frexp(peak)[1], typical, KEPT_BITS - np.frexp(typical)[1])
 
 
-def judge(table: Table, k: int) -> tuple[NDArray[np.float64], Spread]:
+def judge(table: Table, k: int) -> tuple[NDArray[np.float64], RangeStats]:
     """Each line's norm or mark, and their spread."""
     guides, squares, nonfinite = guides_for(table), table[Field.SQUARES].astype(np.float64), table[Field.NONFINITE]
     half_bits = np.frexp(squares)[1] + 1 >> 1
@@ -74,12 +74,12 @@ def judge(table: Table, k: int) -> tuple[NDArray[np.float64], Spread]:
     marked = (np.where(nonfinite, NONFINITE_MARK + nonfinite, norms) if has_nonfinite else norms).astype(np.float64)
     counts = (squares > 0) & (nonfinite == 0)
     if not counts.any():
-        return marked, Spread(has_nonfinite=has_nonfinite)
+        return marked, RangeStats(has_nonfinite=has_nonfinite)
 
     lines = slice(None) if counts.all() else counts
     typical = np.ldexp(guides.typical, guides.typical_shift)
     scale = np.ldexp(1 / (typical * sqrt(k)), np.minimum(guides.typical_shift - guides.peak_shift, WIDEST_GAP))
-    spread = Spread(
+    spread = RangeStats(
         float(np.ldexp(scale, half_bits)[lines].max()),
         float((np.sqrt(squares) * scale)[lines].max()),
         1 - float((table[Field.CLIPPED] / (typical * k))[lines].min()),
@@ -94,7 +94,7 @@ def usual_width(sums: ElementType, k: int) -> int:
     return _on_ladder(sums.digits + (k - 1).bit_length() // 2 - 1)
 
 
-def safe_width(a: Spread, b: Spread, sums: ElementType, k: int) -> int:
+def safe_width(a: RangeStats, b: RangeStats, sums: ElementType, k: int) -> int:
     """A width at which rounding A and B costs each entry at most √k roundoffs of |A|·|B|."""
     exact = _on_ladder(int(max(a.exact_width, b.exact_width)))
     overlap = 1 - a.emptiness - b.emptiness

@@ -7,14 +7,14 @@ import numpy as np
 
 from distgemm.backends.protocols import Engine, Frame
 from distgemm.comm.team import Team
-from distgemm.compiler.memory import SPREADS
-from distgemm.emulation.error_bound import FIRST_SUMS, MAXIMA, SECOND_SUMS, Field, Spread, safe_width
+from distgemm.compiler.memory import RANGES
+from distgemm.emulation.error_bound import FIRST_SUMS, MAXIMA, SECOND_SUMS, Field, RangeStats, safe_width
 from distgemm.emulation.guard_programs import Block
 from distgemm.emulation.moduli import WIDEST, Exactness, widest_single_pass
 from distgemm.errors import UnsupportedError
 from distgemm.layout.indices import lengths
 from distgemm.layout.view import View
-from distgemm.problem.call import ROLES, ArrayForm
+from distgemm.problem.call import ROLES, ArraySpec
 from distgemm.problem.problem import Problem
 from distgemm.runtime.adapters import allocate
 from distgemm.runtime.executor import Executor
@@ -53,8 +53,8 @@ class Guard:
         def provide() -> None:
             self._engine.reserve(self.workspace_bytes)
             for name, nbytes in self._kept.items():
-                form = ArrayForm("uint8", 1, View.dense((nbytes,)), device=self._engine.device)
-                array, frame.addresses[name] = allocate(form, stream)
+                spec = ArraySpec("uint8", 1, View.dense((nbytes,)), device=self._engine.device)
+                array, frame.addresses[name] = allocate(spec, stream)
                 owners.append(array)
 
         self._team.check(provide, "allocation")
@@ -70,10 +70,10 @@ class Guard:
             else:
                 self._tally_together(each, frame, run)
             run(each.judgement)
-        spreads = np.zeros(SPREADS.view.shape)
+        spreads = np.zeros(RANGES.view.shape)
         if self._blocks:
-            self._engine.download(spreads, frame.addresses[SPREADS.buffer], frame)
-        return verdict(self._problem, *map(Spread._make, spreads.tolist()))
+            self._engine.download(spreads, frame.addresses[RANGES.buffer], frame)
+        return verdict(self._problem, *map(RangeStats._make, spreads.tolist()))
 
     def hand_over(self, frame: Frame, executor: Executor) -> list[object]:
         """Makes another program part of the run that `frame` belongs to. Returns its host buffers."""
@@ -106,7 +106,7 @@ class Guard:
         engine.upload(address, table, frame)
 
 
-def verdict(problem: Problem, a: Spread, b: Spread) -> Exactness | None:
+def verdict(problem: Problem, a: RangeStats, b: RangeStats) -> Exactness | None:
     sums, k = problem.precision.sums, problem.extents[-1]
     width, has_nonfinite = safe_width(a, b, sums, k), bool(a.has_nonfinite or b.has_nonfinite)
     if not problem.precision.is_reproducible:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgemm.compiler.cost.moves import Site
-from distgemm.compiler.memory import MOST_STEPS, SPREADS, SUMMED, Need, guard_bytes, kept_buffers
+from distgemm.compiler.cost.moves import Target
+from distgemm.compiler.memory import MOST_STEPS, RANGES, SUMMED, Need, guard_bytes, kept_buffers
 from distgemm.compiler.schedule.search import refusal
-from distgemm.emulation.error_bound import Field, Spread
-from distgemm.ir.operations import Finish, Judge, Queue, Ref, Tally
-from distgemm.ir.program import Builder, Held, Program
+from distgemm.emulation.error_bound import Field, RangeStats
+from distgemm.ir.operations import ApplyEpilog, Queue, Ref, RowScales, RowStats
+from distgemm.ir.program import Builder, LocalTile, Program
 from distgemm.layout.distribution import Axis, Distribution, Holding
 from distgemm.layout.indices import IndexSet, Region, Shape, intersect, lengths, volume, whole
 from distgemm.layout.view import View, blocks
 from distgemm.problem.elements import FLOAT64, opaque_type
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
-from distgemm.problem.redistribution import Relayout
+from distgemm.problem.redistribution import Redistribution
 from distgemm.problem.result import Result
 
 _WORD = opaque_type(np.dtype(np.int64))
@@ -37,12 +37,12 @@ class Block(NamedTuple):
     judgement: Program  # of all the lines
 
 
-def summed_first(problem: Problem) -> tuple[Problem, list[Relayout]]:
+def summed_first(problem: Problem) -> tuple[Problem, list[Redistribution]]:
     """The problem with each Partial factor summed into stripes beforehand, and the moves that do so.
 
     The guard must see the very values that are multiplied, and two sums of the same addends may round differently.
     """
-    relayouts, factors = [], {}
+    redistributions, factors = [], {}
     for factor in (problem.a, problem.b):
         if factor.distribution.holding is Holding.ADDENDS:
             stripes = _divided(factor.distribution.shape, whole(factor.distribution.shape), problem.ranks)
@@ -50,15 +50,15 @@ def summed_first(problem: Problem) -> tuple[Problem, list[Relayout]]:
             refs = tuple(Ref(factor.name + SUMMED, factor.type, view) if view.size else None for view in views)
             summed = replace(factor, distribution=stripes, refs=refs, stored=factor.type, snapshots=frozenset())
             factors[factor.name] = summed
-            relayouts.append(Relayout(factor, Result(summed, (), (None,) * problem.ranks)))
-    return replace(problem, a=factors.get("a", problem.a), b=factors.get("b", problem.b)), relayouts
+            redistributions.append(Redistribution(factor, Result(summed, (), (None,) * problem.ranks)))
+    return replace(problem, a=factors.get("a", problem.a), b=factors.get("b", problem.b)), redistributions
 
 
-def check_guard_fits(problem: Problem, site: Site) -> None:
+def check_guard_fits(problem: Problem, target: Target) -> None:
     """Refuses a limit that is too low for the guard, and names one that is enough for the product too."""
-    left = site.memory_limit - sum(kept_buffers(problem).values())
+    left = target.memory_limit - sum(kept_buffers(problem).values())
     if left < guard_bytes(problem):
-        raise refusal(problem, replace(site, memory_limit=left))
+        raise refusal(problem, replace(target, memory_limit=left))
 
 
 def limit_beside(kept: dict[str, int], limit: int) -> int:
@@ -79,13 +79,13 @@ def survey(problem: Problem, rank: int, limit: int) -> Iterator[Block]:
     """Every rank gets the same blocks."""
     is_first = True
     for side, factor in enumerate((problem.a, problem.b)):
-        first_line, spread = 0, SPREADS.seen_as(View.dense(SPREADS.view.shape[1:], offset=side * len(Spread._fields)))
+        first_line, spread = 0, RANGES.seen_as(View.dense(RANGES.view.shape[1:], offset=side * len(RangeStats._fields)))
         for shape, mine, rounds in _rounds_in_blocks(factor, rank, limit):
             builder, table = _builder(rank, (prod(shape),))
             if is_first:
-                builder.emit(Finish(None, SPREADS), Queue.COMPUTE)
+                builder.emit(ApplyEpilog(None, RANGES), Queue.COMPUTE)
             norms = Ref(problem.norms[side].name, FLOAT64, View.dense((prod(shape),), offset=first_line))
-            builder.emit(Judge(table, norms, spread, problem.extents[-1]), Queue.COMPUTE)
+            builder.emit(RowScales(table, norms, spread, problem.extents[-1]), Queue.COMPUTE)
             yield Block(shape, mine, rounds, builder.program)
             first_line, is_first = first_line + prod(shape), False
 
@@ -107,7 +107,7 @@ def _rounds_in_blocks(factor: Operand, rank: int, limit: int) -> Iterator[tuple[
             read = _divided(shape, region, factor.distribution.ranks).region(rank)
         else:
             read = intersect(own, region)
-        source = Held(ref, own).view(read) if ref and volume(read) else None
+        source = LocalTile(ref, own).view(read) if ref and volume(read) else None
         rounds = [_round(factor, source, rank, limit // 4, is_second) for is_second in (False, True)] if source else []
         mine = tuple(block.positions(indices) for block, indices in zip(region[:-1], read))
         yield extents, mine, rounds
@@ -117,7 +117,7 @@ def _round(factor: Operand, source: Ref, rank: int, room: int, is_second: bool) 
     shape = source.view.shape
     builder, table = _builder(rank, shape[:-1])
     if not is_second:
-        builder.emit(Finish(None, table._replace(type=FLOAT64)), Queue.COMPUTE)
+        builder.emit(ApplyEpilog(None, table._replace(type=FLOAT64)), Queue.COMPUTE)
     # What is uploaded, and what is rounded to type_a or type_b, passes through the workspace in chunks.
     stages = {"upload": source.type} if source.on_host else {}
     stages |= {} if factor.type.holds(source.type) else {"rounded": factor.type}
@@ -128,11 +128,11 @@ def _round(factor: Operand, source: Ref, rank: int, room: int, is_second: bool) 
 
     order = source.view.order
     for starts, extents in blocks(shape, most, order):
-        chunk = Held(source._replace(conjugated=False, view=source.view.window(starts, extents)), whole(extents))
+        chunk = LocalTile(source._replace(conjugated=False, view=source.view.window(starts, extents)), whole(extents))
         for name, type_ in stages.items():
             staging = builder.scratch(name, type_, chunk.region, order)
             builder.copy(chunk, staging, chunk.region)
             chunk = staging
         sums = table.seen_as(table.view.window((0, *starts[:-1]), (len(Field), *extents[:-1])))
-        builder.emit(Tally(chunk.ref, sums, is_second), Queue.COMPUTE)
+        builder.emit(RowStats(chunk.ref, sums, is_second), Queue.COMPUTE)
     return builder.program

@@ -12,6 +12,8 @@ from math import isqrt, prod
 from operator import mul
 from typing import NamedTuple
 
+from distgemm.quantities import ceil_div
+
 # Exact sums are kept in limbs of this many bits, one float64 array (a plane) for each limb.
 LIMB_BITS = 40
 _TOP_LIMB_BITS = 50
@@ -34,7 +36,7 @@ class Exactness(NamedTuple):
     @property
     def limbs(self) -> int:
         """No sum, and no part of one, exceeds 4^width."""
-        return 1 + max(0, -(-(2 * self.width - _TOP_LIMB_BITS) // LIMB_BITS))
+        return 1 + max(0, ceil_div(2 * self.width - _TOP_LIMB_BITS, LIMB_BITS))
 
     @property
     def planes(self) -> int:
@@ -42,7 +44,7 @@ class Exactness(NamedTuple):
         return self.limbs + self.has_nonfinite
 
 
-class Code:
+class CrtBasis:
     """The fewest moduli that determine the product of two integer lines whose norms are at most 2^width.
 
     A channel is one real product of residues. A complex modulus has two: with `root` for i, and with its negative.
@@ -55,7 +57,7 @@ class Code:
         count = next(count for count, each in enumerate(accumulate(moduli, mul), 1) if each > enough)
         self.moduli, self.is_complex = moduli[:count], is_complex
         self.modulus = prod(self.moduli)
-        self.limbs = -(-(self.modulus.bit_length() + 1) // LIMB_BITS)
+        self.limbs = ceil_div(self.modulus.bit_length() + 1, LIMB_BITS)
         self.channel_moduli = [p for p in self.moduli for _ in range(1 + is_complex)]
         self.channels = len(self.channel_moduli)
         self.shares = [2 ** (LIMB_BITS * place) / self.modulus for place in range(self.limbs)]  # of each limb's 1
@@ -102,7 +104,7 @@ class Code:
         return [*limbs, value]
 
 
-code_for = lru_cache(maxsize=256)(Code)
+crt_basis = lru_cache(maxsize=256)(CrtBasis)
 
 
 def balanced(value: int, modulus: int) -> int:
@@ -126,7 +128,7 @@ class Pass(NamedTuple):
 
     a: int
     b: int
-    code: Code
+    code: CrtBasis
     plane: int  # to which its lowest limb is added
 
     @property
@@ -142,11 +144,11 @@ def passes(exactness: Exactness, k: int, is_complex: bool) -> list[Pass]:
     """
     length_bits = isqrt(k * (1 + is_complex)).bit_length()
     if exactness.width <= widest_single_pass(is_complex):
-        found = [Pass(Part.WHOLE, Part.WHOLE, code_for(exactness.width, is_complex), 0)]
+        found = [Pass(Part.WHOLE, Part.WHOLE, crt_basis(exactness.width, is_complex), 0)]
     else:
-        code, digits = code_for(LIMB_BITS + length_bits, is_complex), range(exactness.width // LIMB_BITS + 1)
+        code, digits = crt_basis(LIMB_BITS + length_bits, is_complex), range(exactness.width // LIMB_BITS + 1)
         found = [Pass(a, b, code, a + b) for a, b in product(digits, digits)]
     if exactness.has_nonfinite:
-        code, signs = code_for(length_bits, is_complex), (Part.SIGN, Part.INFINITE_SIGN)
+        code, signs = crt_basis(length_bits, is_complex), (Part.SIGN, Part.INFINITE_SIGN)
         found += [Pass(*parts, code, exactness.limbs) for parts in (signs, signs[::-1])]
     return found

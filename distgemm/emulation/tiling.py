@@ -13,18 +13,19 @@ from distgemm.emulation.moduli import Pass, passes
 from distgemm.errors import UnsupportedError
 from distgemm.ir.operations import (
     PLAIN,
+    ApplyEpilog,
+    CrtReconstruct,
     Encode,
     ExactMultiply,
-    Finish,
     Multiply,
     Operation,
-    Rebuild,
     Ref,
     Rounding,
 )
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View, boxes
 from distgemm.problem.elements import FLOAT64, INT8, ElementType, narrowest_holding
+from distgemm.quantities import ceil_div, round_up
 
 _LARGEST_TERM = 128 * 128
 _LONGEST_SIDE = 2**30  # BLAS dimensions are 32-bit
@@ -36,7 +37,7 @@ class _Scratch(NamedTuple):
     b: Ref  # (channel, batch..., n, k)
     channels: Ref  # (channel, batch..., m, n)
     planes: tuple[Ref, ...]  # if the tile's sums build up here
-    rounded: Ref | None  # if an epilogue or a conversion follows
+    rounded: Ref | None  # if an epilog or a conversion follows
     end: int
 
 
@@ -55,7 +56,7 @@ class Tiling:
         self.count = prod(self._counts(self.tile))
 
     def _counts(self, tile: Shape) -> list[int]:
-        return [-(-extent // length) for extent, length in zip(self.extents, tile)]
+        return [ceil_div(extent, length) for extent, length in zip(self.extents, tile)]
 
     def _passes(self, tile: Shape) -> list[Pass]:
         return passes(self.product.exactness, tile[-1], self.product.sums.is_complex)
@@ -67,7 +68,7 @@ class Tiling:
             least = self.packing.line if axis >= len(self.tile) - 3 else 1
             granule = max(least, 256 if length > 1024 and least > 1 else 1)
             if length > least:
-                tile = (*self.tile[:axis], -(-length // (2 * granule)) * granule, *self.tile[axis + 1 :])
+                tile = (*self.tile[:axis], ceil_div(length, 2 * granule) * granule, *self.tile[axis + 1 :])
                 freed = self.need - self._scratch(tile).end
                 found.append((freed <= 0, (self._traffic(tile) - traffic) / max(freed, 1), -length, tile))
         return min(found)[-1] if found else None
@@ -83,11 +84,11 @@ class Tiling:
         """The arrays for a box of `shape`, each in the place that it has in a whole tile."""
         product, packing, every_pass = self.product, self.packing, self._passes(tile)
         count, end = max(each.code.channels for each in every_pass), 0
-        like = product.target or product.planes[0]
+        like = product.dest or product.planes[0]
         order, result_order = tuple(range(len(tile))), matrix_order(like.view)
 
         def shapes(box: Shape) -> list[Shape]:
-            m, n, k = (-(-extent // packing.line) * packing.line for extent in box[-3:])
+            m, n, k = (round_up(extent, packing.line) for extent in box[-3:])
             a, b = _distinct_batch(product.a, product.a_norms, box), _distinct_batch(product.b, product.b_norms, box)
             return [(count, *a, m, k), (count, *b, n, k), (count, *box[:-3], m, n), box[:-1]]
 
@@ -101,11 +102,11 @@ class Tiling:
         a, b = take(packing.a, 0, order), take(packing.b, 1, order)
         channels = take(packing.sums, 2, (0, *(axis + 1 for axis in result_order)))
         planes, rounded = tuple[Ref, ...](), None
-        if target := product.target:
+        if dest := product.dest:
             if len(every_pass) > 1 or tile[-1] < self.extents[-1]:
                 accumulator = narrowest_holding(product.sums, FLOAT64)
                 planes = tuple(take(accumulator, 3, result_order) for _ in range(product.exactness.planes))
-            if product.epilogue != PLAIN or target.type is not product.sums or target.conjugated:
+            if product.epilog != PLAIN or dest.type is not product.sums or dest.conjugated:
                 rounded = take(product.sums, 3, result_order)
         return _Scratch(a, b, channels, planes, rounded, end)
 
@@ -131,19 +132,19 @@ class Tiling:
         product, found = self.product, []
         b, b_norms = (ref.seen_as(transposed(ref.view)) for ref in (product.b, product.b_norms))
         sides = (product.a, product.a_norms, -3, scratch.a, pass_.a), (b, b_norms, -2, scratch.b, pass_.b)
-        for ref, norms, lines, target, part in sides:
+        for ref, norms, lines, dest, part in sides:
             corner, box = (*starts[:-3], starts[lines]), (*_distinct_batch(ref, norms, shape), shape[lines])
             source = ref.seen_as(ref.view.window((*corner, starts[-1]), (*box, shape[-1])))
             along = View(norms.view.window(corner, box).offset, source.view.shape, (*norms.view.strides[:-1], 0))
-            target = _corner(target, (pass_.code.channels, *box, target.view.shape[-1]))
-            found.append(Encode(source, norms.seen_as(along), target, product.exactness.width, part, pass_.code))
+            dest = _corner(dest, (pass_.code.channels, *box, dest.view.shape[-1]))
+            found.append(Encode(source, norms.seen_as(along), dest, product.exactness.width, part, pass_.code))
         return found
 
     def _multiply(self, scratch: _Scratch, pass_: Pass) -> Multiply:
         """Padding rows hold whatever was there, and give entries that nothing reads."""
-        a, b, target = (_corner(ref, (pass_.code.channels, *ref.view.shape[1:])) for ref in scratch[:3])
-        a, b = (ref.seen_as(ref.view.broadcast((*target.view.shape[:-2], *ref.view.shape[-2:]))) for ref in (a, b))
-        product = merge_batch(Multiply(a, b.seen_as(transposed(b.view)), target))
+        a, b, dest = (_corner(ref, (pass_.code.channels, *ref.view.shape[1:])) for ref in scratch[:3])
+        a, b = (ref.seen_as(ref.view.broadcast((*dest.view.shape[:-2], *ref.view.shape[-2:]))) for ref in (a, b))
+        product = merge_batch(Multiply(a, b.seen_as(transposed(b.view)), dest))
         if not self.rules.accepts(product):
             raise UnsupportedError(f"this device has no int8 kernel for the residues of extents {product.extents}")
         return product
@@ -159,14 +160,14 @@ class Tiling:
         planes = scratch.planes or tuple(map(cut, product.planes))
         addends = () if is_first and not product.accumulate else planes
         channels = _corner(scratch.channels, (pass_.code.channels, *shape))
-        if not (is_last and product.target):
-            return [Rebuild(product.exactness, addends, planes, channels, pass_)]
-        rounding = Rounding(scratch.rounded or cut(product.target), cut(product.a_norms), cut(product.b_norms))
-        rebuild = Rebuild(product.exactness, addends, rounding, channels, pass_)
+        if not (is_last and product.dest):
+            return [CrtReconstruct(product.exactness, addends, planes, channels, pass_)]
+        rounding = Rounding(scratch.rounded or cut(product.dest), cut(product.a_norms), cut(product.b_norms))
+        rebuild = CrtReconstruct(product.exactness, addends, rounding, channels, pass_)
         if not scratch.rounded:
             return [rebuild]
-        epilogue = product.epilogue.with_refs({name: cut(ref) for name, ref in product.epilogue.refs.items()})
-        return [rebuild, Finish(scratch.rounded, cut(product.target), epilogue)]
+        epilog = product.epilog.with_refs({name: cut(ref) for name, ref in product.epilog.refs.items()})
+        return [rebuild, ApplyEpilog(scratch.rounded, cut(product.dest), epilog)]
 
 
 def _distinct_batch(ref: Ref, norms: Ref, box: Shape) -> Shape:

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from distgemm.emulation.moduli import Code, Exactness, Pass
+from distgemm.emulation.moduli import CrtBasis, Exactness, Pass
 from distgemm.layout.indices import Region
 from distgemm.layout.view import View
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import ComputeType
+from distgemm.quantities import round_up
 
-EPILOGUE_OPERANDS = ("c", "bias", "a_scale", "b_scale", "d_scale")
+EPILOG_OPERANDS = ("c", "bias", "a_scale", "b_scale", "d_scale")
 BUFFER_ALIGNMENT = 256  # of every workspace buffer, and the most that any kernel asks for
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+    return round_up(nbytes, BUFFER_ALIGNMENT)
 
 
 class Queue(StrEnum):
@@ -49,10 +50,10 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class EpilogTerms:
     """gain · d_scale · activation(alpha · a_scale · b_scale · sums + beta · c + bias).
 
-    Alpha, beta and gain are the scalars of the call. Every ref has the target's shape.
+    Alpha, beta and gain are the scalars of the call. Every ref has the destination's shape.
     """
 
     scaled: bool = False  # whether alpha may differ from 1
@@ -66,39 +67,39 @@ class Epilogue:
 
     @property
     def refs(self) -> dict[str, Ref]:
-        return {name: ref for name in EPILOGUE_OPERANDS if (ref := getattr(self, name))}
+        return {name: ref for name in EPILOG_OPERANDS if (ref := getattr(self, name))}
 
-    def with_refs(self, refs: dict[str, Ref]) -> "Epilogue":
+    def with_refs(self, refs: dict[str, Ref]) -> "EpilogTerms":
         return replace(self, **refs) if refs else self  # type: ignore[arg-type]
 
 
-PLAIN = Epilogue()
+PLAIN = EpilogTerms()
 
 
 @dataclass(frozen=True)
 class Copy:
-    """target[target_picks] = source[source_picks], converted. Without picks, the whole view.
+    """dest[dest_indices] = source[source_indices], converted. Without indices, the whole view.
 
-    Between host and device nothing is converted, and the device's side is dense and has no picks.
+    Between host and device nothing is converted, and the device's side is dense and has no indices.
     """
 
     source: Ref
-    target: Ref
-    source_picks: Region | None = None
-    target_picks: Region | None = None
+    dest: Ref
+    source_indices: Region | None = None
+    dest_indices: Region | None = None
     rounding: ComputeType | None = None  # also drop the digits that this fast mode does not read
 
 
 @dataclass(frozen=True)
-class Finish:
-    """target = epilogue(sums), or target += sums.
+class ApplyEpilog:
+    """destination = epilog(sums), or destination += sums.
 
-    Missing sums are zero, so a plain Finish without them clears its target.
+    Missing sums are zero, so a plain ApplyEpilog without them clears its destination.
     """
 
     sums: Ref | None
-    target: Ref
-    epilogue: Epilogue = PLAIN
+    dest: Ref
+    epilog: EpilogTerms = PLAIN
     accumulate: bool = False
     parts: int = 1  # the sums are the total of this many arrays like `sums`,
     part_stride: int = 0  # which lie this many elements apart
@@ -106,32 +107,32 @@ class Finish:
 
 @dataclass(frozen=True)
 class Multiply:
-    """target = epilogue(a · b), or target += a · b. All views have the same batch axes, and none is empty."""
+    """destination = epilog(a · b), or destination += a · b. All views have the same batch axes, and none is empty."""
 
     a: Ref
     b: Ref
-    target: Ref
-    epilogue: Epilogue = PLAIN
+    dest: Ref
+    epilog: EpilogTerms = PLAIN
     accumulate: bool = False
 
     @property
     def extents(self) -> tuple[int, ...]:
         """The batch axes, then m, n and k."""
-        return (*self.target.view.shape, self.a.view.shape[-1])
+        return (*self.dest.view.shape, self.a.view.shape[-1])
 
     @property
     def results(self) -> list[Ref]:
-        """The target, then the refs that have its shape."""
-        return [self.target, *self.epilogue.refs.values()]
+        """The destination, then the refs that have its shape."""
+        return [self.dest, *self.epilog.refs.values()]
 
     def with_views(self, a: View, b: View, results: Sequence[View]) -> "Multiply":
-        target, *others = (ref.seen_as(view) for ref, view in zip(self.results, results, strict=True))
-        epilogue = self.epilogue.with_refs(dict(zip(self.epilogue.refs, others)))
-        return Multiply(self.a.seen_as(a), self.b.seen_as(b), target, epilogue, self.accumulate)
+        dest, *others = (ref.seen_as(view) for ref, view in zip(self.results, results, strict=True))
+        epilog = self.epilog.with_refs(dict(zip(self.epilog.refs, others)))
+        return Multiply(self.a.seen_as(a), self.b.seen_as(b), dest, epilog, self.accumulate)
 
 
 @dataclass(frozen=True)
-class Tally:
+class RowStats:
     """Adds the source's lines, which run along its last axis, to a round of the guard's sums.
 
     `table` has a field on its first axis, and then the source's axes but the last.
@@ -143,7 +144,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Judge:
+class RowScales:
     """Writes the norm of each line of `k` values, and raises the five figures of a `Spread` to the lines' own."""
 
     table: Ref  # both rounds' sums, by field and line
@@ -153,18 +154,18 @@ class Judge:
 
 
 class Rounding(NamedTuple):
-    """Where exact sums go once they are whole. The norms have the target's shape."""
+    """Where exact sums go once they are whole. The norms have the destination's shape."""
 
-    target: Ref
+    dest: Ref
     a_norms: Ref
     b_norms: Ref
 
 
 @dataclass(frozen=True)
 class ExactMultiply:
-    """An emulated `Multiply`, until the legaliser makes it encodings, plain products and rebuildings.
+    """An emulated `Multiply`, until the legalizer makes it encodings, plain products and rebuildings.
 
-    The norms have the shape of the result. With `planes` the sums stay exact, and there is no target.
+    The norms have the shape of the result. With `planes` the sums stay exact, and there is no destination.
     """
 
     a: Ref
@@ -173,8 +174,8 @@ class ExactMultiply:
     b_norms: Ref
     exactness: Exactness
     sums: ElementType
-    target: Ref | None = None
-    epilogue: Epilogue = PLAIN
+    dest: Ref | None = None
+    epilog: EpilogTerms = PLAIN
     planes: tuple[Ref, ...] = ()
     accumulate: bool = False
 
@@ -183,19 +184,19 @@ class ExactMultiply:
 class Encode:
     """The residues of one part of the source's lines. The norms have the source's shape.
 
-    The target has a channel on its first axis. Its last may be longer than the source's, and is filled with zeros.
+    The destination has a channel on its first axis. Its last may be longer than the source's, and is filled with zeros.
     """
 
     source: Ref
     norms: Ref
-    target: Ref
+    dest: Ref
     width: int
     part: int
-    code: Code
+    code: CrtBasis
 
 
 @dataclass(frozen=True)
-class Rebuild:
+class CrtReconstruct:
     """The planes `addends`, plus the integers whose residues a pass has left in `channels`, as planes or rounded."""
 
     exactness: Exactness
@@ -229,8 +230,8 @@ class Exchange:
 
 
 Transfer = Collective | Exchange
-Emulating = Tally | Judge | Encode | Rebuild
-Local = Copy | Finish | Multiply | Emulating
+Emulating = RowStats | RowScales | Encode | CrtReconstruct
+Local = Copy | ApplyEpilog | Multiply | Emulating
 Operation = Local | ExactMultiply | Transfer
 
 
@@ -238,22 +239,22 @@ def accesses(operation: Operation) -> tuple[list[Ref], list[Ref]]:
     """The refs that an operation reads, and those that it writes."""
     match operation:
         case Copy():
-            return [operation.source], [operation.target]
-        case Finish():
+            return [operation.source], [operation.dest]
+        case ApplyEpilog():
             sums = [operation.sums] if operation.sums else []
-            return [*sums, *operation.epilogue.refs.values()], [operation.target]
+            return [*sums, *operation.epilog.refs.values()], [operation.dest]
         case Multiply():
-            return [operation.a, operation.b, *operation.epilogue.refs.values()], [operation.target]
-        case Tally():
+            return [operation.a, operation.b, *operation.epilog.refs.values()], [operation.dest]
+        case RowStats():
             return [operation.source, operation.table], [operation.table]
-        case Judge():
+        case RowScales():
             return [operation.table, operation.spread], [operation.norms, operation.spread]
         case ExactMultiply():
             factors = operation.a, operation.b, operation.a_norms, operation.b_norms
-            return [*factors, *operation.epilogue.refs.values()], [*filter(None, [operation.target]), *operation.planes]
+            return [*factors, *operation.epilog.refs.values()], [*filter(None, [operation.dest]), *operation.planes]
         case Encode():
-            return [operation.source, operation.norms], [operation.target]
-        case Rebuild():
+            return [operation.source, operation.norms], [operation.dest]
+        case CrtReconstruct():
             norms = operation.result[1:] if isinstance(operation.result, Rounding) else ()
             return [*operation.addends, *filter(None, [operation.channels]), *norms], [*operation.written]
         case Collective():

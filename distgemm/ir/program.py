@@ -26,7 +26,7 @@ class Instruction(NamedTuple):
     queue: Queue
     phase: str
     waits: tuple[int, ...] = ()  # earlier instructions on other queues
-    is_crowded: bool = False  # a product that may run while a transfer does
+    overlaps_comm: bool = False  # a product that may run while a transfer does
 
 
 @dataclass
@@ -61,27 +61,27 @@ class Program:
         return ref
 
 
-class Held(NamedTuple):
+class LocalTile(NamedTuple):
     """A ref, and the region of the global array that its elements are."""
 
     ref: Ref
     region: Region
 
     def select(self, part: Region) -> tuple[Ref, Region | None]:
-        """The ref narrowed to `part` as far as strides can, and the picks that do the rest."""
+        """The ref narrowed to `part` as far as strides can, and the indices that do the rest."""
         positions = [held.positions(indices) for held, indices in zip(self.region, part)]
         starts = [each.first if each.is_interval else 0 for each in positions]
         shape = tuple(each.size if each.is_interval else n for each, n in zip(positions, self.ref.view.shape))
-        picks = tuple(IndexSet.span(0, each.size) if each.is_interval else each for each in positions)
+        gather_indices = tuple(IndexSet.span(0, each.size) if each.is_interval else each for each in positions)
         is_strided = all(each.is_interval for each in positions)
-        return self.ref.seen_as(self.ref.view.window(starts, shape)), None if is_strided else picks
+        return self.ref.seen_as(self.ref.view.window(starts, shape)), None if is_strided else gather_indices
 
     def view(self, part: Region) -> Ref | None:
         """`part` as a strided view, if all of it is here and lies so."""
         if intersect(self.region, part) != part:
             return None
-        ref, picks = self.select(part)
-        return None if picks else ref
+        ref, gather_indices = self.select(part)
+        return None if gather_indices else ref
 
     def flat(self, part: Region, type_: ElementType, order: Order) -> Ref | None:
         """`part` as a run that a transport can use as it lies."""
@@ -117,14 +117,14 @@ class Builder:
 
     def scratch(
         self, name: str, type_: ElementType, region: Region, order: Order, offset: int = 0, on_host: bool = False
-    ) -> Held:
+    ) -> LocalTile:
         ref = Ref(name, type_, View.dense(lengths(region), order, offset), on_host=on_host)
-        return Held(self.program.reserve(ref), region)
+        return LocalTile(self.program.reserve(ref), region)
 
-    def copy(self, source: Held, target: Held, part: Region, queue: Queue = Queue.TRANSFER) -> None:
-        if volume(part) and source != target:
-            (source_ref, source_picks), (target_ref, target_picks) = source.select(part), target.select(part)
-            self.emit(Copy(source_ref, target_ref, source_picks, target_picks), queue)
+    def copy(self, source: LocalTile, dest: LocalTile, part: Region, queue: Queue = Queue.TRANSFER) -> None:
+        if volume(part) and source != dest:
+            (source_ref, source_indices), (dest_ref, dest_indices) = source.select(part), dest.select(part)
+            self.emit(Copy(source_ref, dest_ref, source_indices, dest_indices), queue)
 
 
 def add_waits(program: Program) -> None:

@@ -1,1 +1,1 @@
-"""Where an array's elements lie: index sets, strided views, the public layouts, and the distributions that they give."""
+"""Where the elements of an array lie: index sets, strided views, the public layouts, and distributions."""

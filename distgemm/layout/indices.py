@@ -8,6 +8,8 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
+from distgemm.quantities import ceil_div
+
 _MANY_EDGES = 64  # from here on NumPy is faster than a loop
 
 
@@ -159,7 +161,7 @@ class IndexSet:
         # Sixteen elements keep every type aligned, and are worth more imbalance than a whole tile is.
         while granule > 1 and length < granule * (16 if granule > 16 else 8):
             granule //= 2
-        units, extra = divmod(-(-self.size // granule), count)
+        units, extra = divmod(ceil_div(self.size, granule), count)
         start, stop = (granule * (units * i + min(i, extra)) for i in (index, index + 1))
         return self.take(start, stop)
 

@@ -15,7 +15,7 @@ _LONGEST_PATTERN = 6
 
 
 class _Run(NamedTuple):
-    """`repeats` stretches of `length` positions. Each pair is for the source, then the target."""
+    """`repeats` stretches of `length` positions. Each pair is for the source, then the destination."""
 
     starts: tuple[int, int]
     length: int
@@ -23,10 +23,10 @@ class _Run(NamedTuple):
     repeats: int = 1
 
 
-def _stretches(source: IndexSet, target: IndexSet) -> NDArray[np.int64]:
-    """Rows of (source start, target start, length) that are consecutive on both sides."""
+def _stretches(source: IndexSet, dest: IndexSet) -> NDArray[np.int64]:
+    """Rows of (source start, destination start, length) that are consecutive on both sides."""
     sides = []
-    for indices in (source, target):
+    for indices in (source, dest):
         starts = np.array(indices.edges[::2], np.int64)
         lengths = np.array(indices.edges[1::2], np.int64) - starts
         sides.append((starts, np.cumsum(lengths) - lengths))
@@ -38,11 +38,11 @@ def _stretches(source: IndexSet, target: IndexSet) -> NDArray[np.int64]:
     return np.column_stack([*columns, np.diff(cuts, append=source.size)])
 
 
-def _runs(source: IndexSet, target: IndexSet) -> list[_Run] | None:
+def _runs(source: IndexSet, dest: IndexSet) -> list[_Run] | None:
     """Block-cyclic sets repeat a short pattern, but for a cut block at either end."""
-    if source.is_interval and target.is_interval:
-        return [_Run((source.first, target.first), source.size)]
-    rows = _stretches(source, target)
+    if source.is_interval and dest.is_interval:
+        return [_Run((source.first, dest.first), source.size)]
+    rows = _stretches(source, dest)
     for pattern, head, tail in product(range(1, _LONGEST_PATTERN + 1), (0, 1), (0, 1)):
         body = rows[head : len(rows) - tail]
         shifts = body[pattern:] - body[:-pattern]
@@ -58,12 +58,12 @@ def _runs(source: IndexSet, target: IndexSet) -> list[_Run] | None:
 
 
 def strided_pieces(
-    source: View, source_picks: Region | None, target: View, target_picks: Region | None
+    source: View, source_indices: Region | None, dest: View, dest_indices: Region | None
 ) -> list[tuple[View, View]] | None:
     """Pairs of views that together make the copy, or None if it would take too many."""
-    if source_picks is None and target_picks is None:
-        return [(source, target)]
-    pairs = zip(source_picks or whole(source.shape), target_picks or whole(target.shape))
+    if source_indices is None and dest_indices is None:
+        return [(source, dest)]
+    pairs = zip(source_indices or whole(source.shape), dest_indices or whole(dest.shape))
     axes = [runs for pair in pairs if (runs := _runs(*pair))]
     if len(axes) < len(source.shape) or prod(map(len, axes)) > _MOST_PIECES:
         return None
@@ -73,4 +73,4 @@ def strided_pieces(
         strides = [step for run, stride in zip(runs, view.strides) for step in (run.periods[side] * stride, stride)]
         return View(view.window([run.starts[side] for run in runs], ()).offset, tuple(shape), tuple(strides))
 
-    return [(piece(source, 0, runs), piece(target, 1, runs)) for runs in product(*axes)]
+    return [(piece(source, 0, runs), piece(dest, 1, runs)) for runs in product(*axes)]

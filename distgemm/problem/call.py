@@ -15,7 +15,7 @@ OUT = ROLES.index("out")
 Split = str | tuple[int, ...]  # "auto", or ranks along batch, m, n and k, or the name of the one split axis
 
 
-class ArrayForm(NamedTuple):
+class ArraySpec(NamedTuple):
     """An array without its address."""
 
     dtype: str
@@ -55,16 +55,16 @@ class ScalarKinds(NamedTuple):
 
 class Call(NamedTuple):
     settings: Settings
-    forms: tuple[ArrayForm | None, ...]  # by role
+    specs: tuple[ArraySpec | None, ...]  # by role
     scalars: ScalarKinds = ScalarKinds()
     overlapping: tuple[str, ...] = ()  # inputs that share memory with `out`
     c_is_out: bool = False  # the same elements in the same places
     stated_sizes: tuple[int, ...] | None = None  # a descriptor's global ones
     alignments: tuple[tuple[str, int], ...] = ()  # in bytes, by the role of each array on a device
-    is_relayout: bool = False
+    is_redistribution: bool = False
 
-    def form(self, role: str) -> ArrayForm | None:
-        return self.forms[ROLES.index(role)]
+    def spec(self, role: str) -> ArraySpec | None:
+        return self.specs[ROLES.index(role)]
 
 
 def checked_layout(layout: Any, keyword: str) -> Layout:

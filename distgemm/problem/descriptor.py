@@ -6,7 +6,7 @@ from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape, even_sizes
 from distgemm.layout.layouts import Layout, Root, Sharded, whole_number
 from distgemm.layout.view import View, merge_axes
-from distgemm.problem.call import ROLES, ArrayForm, Settings
+from distgemm.problem.call import ROLES, ArraySpec, Settings
 from distgemm.problem.operands import about
 from distgemm.problem.problem import axis_names
 
@@ -64,8 +64,8 @@ def stored_shape(desc: GemmDesc, role: str) -> Shape:
 
 
 def describe(
-    desc: GemmDesc, settings: Settings, forms: tuple[ArrayForm | None, ...], rank: int, ranks: int
-) -> tuple[Settings, tuple[ArrayForm | None, ...]]:
+    desc: GemmDesc, settings: Settings, specs: tuple[ArraySpec | None, ...], rank: int, ranks: int
+) -> tuple[Settings, tuple[ArraySpec | None, ...]]:
     """A `gemm` call as the `matmul` call on three-axis views that it stands for."""
     options = settings.options
     if any(getattr(options, f"{kind}_{role}") for kind in ("transpose", "conjugate_transpose") for role in "ab"):
@@ -78,18 +78,18 @@ def describe(
         conjugate_transpose_b=desc.trans_b == "C",
     )
     layouts = _sized_layouts(desc, settings, ranks)
-    viewed = list(forms)
+    viewed = list(specs)
     for role, layout in layouts.items():
-        form = forms[ROLES.index(role)]
+        spec = specs[ROLES.index(role)]
         with about("d" if role == "out" else role):
             shape = layout._local_shape(stored_shape(desc, role), rank, ranks)
-            if form is None and role == "out" and all(shape):
+            if spec is None and role == "out" and all(shape):
                 raise ArgumentError(f"neither c nor d was passed, but this rank's part is {shape}")
-            if form is not None:
+            if spec is not None:
                 # As with MPI's collectives, a pointer that only the root needs may be anything elsewhere.
-                is_absent = not form.view.size or form.library == C_LIBRARY
+                is_absent = not spec.view.size or spec.library == C_LIBRARY
                 is_placeholder = isinstance(layout, Root) and layout.rank != rank and is_absent
-                viewed[ROLES.index(role)] = None if is_placeholder else _view_into(form, desc, role, shape)
+                viewed[ROLES.index(role)] = None if is_placeholder else _view_into(spec, desc, role, shape)
     keywords = {f"{role}_layout": layout for role, layout in layouts.items()}
     return Settings(**keywords, options=options, split=settings.split), tuple(viewed)
 
@@ -116,7 +116,7 @@ def _sized_layouts(desc: GemmDesc, settings: Settings, ranks: int) -> dict[str, 
     return layouts
 
 
-def _view_into(buffer: ArrayForm, desc: GemmDesc, role: str, shape: Shape) -> ArrayForm:
+def _view_into(buffer: ArraySpec, desc: GemmDesc, role: str, shape: Shape) -> ArraySpec:
     flat, *_ = merge_axes([buffer.view])
     if len(flat.shape) > 1 and flat.size:
         raise ArgumentError(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import UnsupportedError
+from distgemm.quantities import ceil_div
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +68,7 @@ def _floating(scalar: Any) -> ElementType:
 
 
 def _integer(bits: int) -> ElementType:
-    return ElementType(f"int{bits}", -(-bits // 8), bits - 1, 2 ** (bits - 1) - 1, 1, is_integer=True)
+    return ElementType(f"int{bits}", ceil_div(bits, 8), bits - 1, 2 ** (bits - 1) - 1, 1, is_integer=True)
 
 
 INT4, INT8, INT32 = map(_integer, (4, 8, 32))

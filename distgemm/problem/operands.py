@@ -16,10 +16,10 @@ from distgemm.layout.distribution import Axis, Distribution, Holding, Mask
 from distgemm.layout.indices import EMPTY, IndexSet, Shape
 from distgemm.layout.layouts import Layout, Root
 from distgemm.layout.view import Order, View
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import ElementType
 
-Forms = Sequence[ArrayForm | None]  # by rank
+Specs = Sequence[ArraySpec | None]  # by rank
 _Value = TypeVar("_Value")
 _ONE = IndexSet.span(0, 1)
 
@@ -117,8 +117,8 @@ def unanimous(values: Sequence[_Value | None], what: str, *, absent_counts: bool
     return next(iter(votes), None)
 
 
-def axis_count(forms: Forms) -> int | None:
-    return unanimous([form and len(form.view.shape) for form in forms], "the number of axes")
+def axis_count(specs: Specs) -> int | None:
+    return unanimous([spec and len(spec.view.shape) for spec in specs], "the number of axes")
 
 
 def numbered(layouts: Sequence[Layout], ndim: int, names: Mapping[str, int]) -> list[Layout]:
@@ -128,48 +128,48 @@ def numbered(layouts: Sequence[Layout], ndim: int, names: Mapping[str, int]) -> 
     return everyone
 
 
-def completed(layouts: Sequence[Layout], forms: Forms) -> list[Layout]:
-    pieces = [form and form.view.shape for form in forms]
+def completed(layouts: Sequence[Layout], specs: Specs) -> list[Layout]:
+    pieces = [spec and spec.view.shape for spec in specs]
     if layouts[0]._common() is layouts[0]:
         return [layouts[0]._completed(pieces, 0)] * len(layouts)
     return [layout._completed(pieces, rank) for rank, layout in enumerate(layouts)]
 
 
-def read_distribution(layouts: Sequence[Layout], forms: Forms) -> Distribution:
+def read_distribution(layouts: Sequence[Layout], specs: Specs) -> Distribution:
     """The distribution of an input, with its global shape read from the ranks' pieces."""
-    layouts = completed(layouts, forms)
-    shape = layouts[0]._global_shape([form and form.view.shape for form in forms])
+    layouts = completed(layouts, specs)
+    shape = layouts[0]._global_shape([spec and spec.view.shape for spec in specs])
     distribution = layouts[0]._distribute(shape, layouts)
-    check_pieces(layouts[0], distribution, forms, optional=False)
+    check_pieces(layouts[0], distribution, specs, optional=False)
     return distribution
 
 
-def check_pieces(layout: Layout, distribution: Distribution, forms: Forms, *, optional: bool) -> None:
+def check_pieces(layout: Layout, distribution: Distribution, specs: Specs, *, optional: bool) -> None:
     wrong: dict[int, Shape] = {}
-    for rank, (form, due) in enumerate(zip(forms, map(tuple, distribution.lengths.T.tolist()))):
-        if form is None:
+    for rank, (spec, due) in enumerate(zip(specs, map(tuple, distribution.lengths.T.tolist()))):
+        if spec is None:
             if prod(due) and not optional:
                 raise ArgumentError(f"rank {rank} passed None, but {layout} gives it a piece of shape {due}")
         elif isinstance(layout, Root) and rank != layout.rank:
             raise ArgumentError(f"rank {rank} passed an array, but under {layout} it must pass None")
-        elif form.view.shape != due and (form.view.size or prod(due)):
+        elif spec.view.shape != due and (spec.view.size or prod(due)):
             wrong[rank] = due
     if wrong:
         rank, due = next(iter(wrong.items()))
-        form = forms[rank]
+        spec = specs[rank]
         others = f" (so do not fit: {name_ranks(list(wrong)[1:])})" if len(wrong) > 1 else ""
         raise ArgumentError(
-            f"rank {rank} passed shape {form and form.view.shape} where {due} is due, as its part of "
+            f"rank {rank} passed shape {spec and spec.view.shape} where {due} is due, as its part of "
             f"{distribution.shape} under {layout}{others}; check the array, or name the layout it has"
         )
 
 
-def local_refs(name: str, forms: Forms, stored: ElementType, has_device: bool) -> tuple[Ref | None, ...]:
+def local_refs(name: str, specs: Specs, stored: ElementType, has_device: bool) -> tuple[Ref | None, ...]:
     return tuple(
-        Ref(name, stored, form.view, form.conjugated, has_device and form.device is None)
-        if form and form.view.size
+        Ref(name, stored, spec.view, spec.conjugated, has_device and spec.device is None)
+        if spec and spec.view.size
         else None
-        for form in forms
+        for spec in specs
     )
 
 

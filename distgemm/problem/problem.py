@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 
 from distgemm.emulation.moduli import Pass, passes
-from distgemm.ir.operations import Epilogue, Ref
+from distgemm.ir.operations import EpilogTerms, Ref
 from distgemm.layout.distribution import Distribution, Holding
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View
@@ -23,8 +23,8 @@ class Problem:
     a: Operand
     b: Operand
     result: Result
-    extras: Mapping[str, Operand]  # those of the epilogue's operands that are read
-    epilogue: Epilogue  # without refs
+    extras: Mapping[str, Operand]  # those of the epilog's operands that are read
+    epilog: EpilogTerms  # without refs
     precision: Precision
     options: MatmulOptions
     grid: tuple[int, ...] | None  # the forced ranks along batch, m, n and k

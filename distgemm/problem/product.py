@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.ir.operations import Epilogue
+from distgemm.ir.operations import EpilogTerms
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, Box, Layout, Partial, Sharded
@@ -54,7 +54,7 @@ class _Reader:
 
     def _matrix_axes(self, role: str) -> int:
         with about(role):
-            ndim = axis_count([call.form(role) for call in self.calls])
+            ndim = axis_count([call.spec(role) for call in self.calls])
             if ndim is None:
                 raise ArgumentError("every rank passed None; pass an array")
             if ndim < 2:
@@ -62,10 +62,10 @@ class _Reader:
             return ndim
 
     def _is_passed(self, role: str) -> bool:
-        return any(call.form(role) for call in self.calls)
+        return any(call.spec(role) for call in self.calls)
 
     def _stored_type(self, role: str, declared: object = None) -> ElementType:
-        names = [(form := call.form(role)) and form.dtype for call in self.calls]
+        names = [(spec := call.spec(role)) and spec.dtype for call in self.calls]
         if declared is not None and element_type(declared) in el.FP8:
             names = [element_type(declared).name if name == "uint8" else name for name in names]
         return element_type(unanimous(names, "the type"), "its type")
@@ -75,14 +75,14 @@ class _Reader:
 
     def _input(self, role: str, ndim: int, names: Mapping[str, int], declared: object = None) -> Operand:
         """The operand in the shape in which it was passed, with the type to which it is rounded."""
-        forms = [call.form(role) for call in self.calls]
-        distribution = simplest_holding(read_distribution(self._layouts(role, ndim, names), forms))
+        specs = [call.spec(role) for call in self.calls]
+        distribution = simplest_holding(read_distribution(self._layouts(role, ndim, names), specs))
         stored = self._stored_type(role, declared)
         type_ = stored if declared is None else element_type(declared)
         if stored.is_complex and not type_.is_complex:
             raise ArgumentError(f"type_{role}={type_} would drop the imaginary parts; pass {role}.real")
         snapshots = frozenset(rank for rank, call in enumerate(self.calls) if role in call.overlapping)
-        refs = local_refs(role, forms, stored, self.has_device)
+        refs = local_refs(role, specs, stored, self.has_device)
         return Operand(role, distribution, refs, stored, type_, snapshots=snapshots)
 
     def _factor(self, role: str, rows: str, columns: str) -> Operand:
@@ -121,8 +121,8 @@ class _Reader:
             out_type = self._stored_type("out", self.options.type_d) if self._is_passed("out") else None
         if pinned and out_type is None:
             out_type = pinned.type
-        epilogue = self._epilogue(isinstance(layouts[0], Partial))
-        precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilogue)
+        epilog = self._epilog(isinstance(layouts[0], Partial))
+        precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilog)
 
         extras = self._extras(shape, extents, precision)
         with about("out"):
@@ -148,7 +148,7 @@ class _Reader:
             _travelling(b, precision.b),
             replace(result, operand=d),
             extras,
-            epilogue,
+            epilog,
             precision,
             self.options,
             _forced_grid(self.calls[0].settings.split, len(self.calls)),
@@ -156,12 +156,12 @@ class _Reader:
         )
 
     def _precision(
-        self, a: Operand, b: Operand, out: ElementType | None, partial_result: bool, epilogue: Epilogue
+        self, a: Operand, b: Operand, out: ElementType | None, partial_result: bool, epilog: EpilogTerms
     ) -> Precision:
         has_scales = self.scalars.has_scales or any(self._is_passed(f"{role}_scale") for role in "abd")
-        needs_fractions, may_wrap = has_scales or epilogue.activation == "gelu", False
+        needs_fractions, may_wrap = has_scales or epilog.activation == "gelu", False
         if a.type.is_integer and b.type.is_integer:
-            addends = [form.dtype for call in self.calls for role in ("c", "bias") if (form := call.form(role))]
+            addends = [spec.dtype for call in self.calls for role in ("c", "bias") if (spec := call.spec(role))]
             needs_fractions |= any("int" not in str(name) for name in (*addends, self.options.type_c or "int"))
             # The addends of a Partial operand may add up to more than its type holds.
             counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
@@ -178,7 +178,7 @@ class _Reader:
             may_wrap=may_wrap,
         )
 
-    def _epilogue(self, partial_result: bool) -> Epilogue:
+    def _epilog(self, partial_result: bool) -> EpilogTerms:
         epilog = Epilog(self.options.epilog).value
         activation = next((name for name in ("relu", "gelu") if name in epilog), None)
         if "bias" in epilog and not self._is_passed("bias"):
@@ -187,7 +187,7 @@ class _Reader:
             raise UnsupportedError(
                 f"{activation} needs the whole sum, so it cannot give a Partial result; use another out_layout"
             )
-        return Epilogue(not self.scalars.alpha_is_one, not self.scalars.gain_is_one, activation)
+        return EpilogTerms(not self.scalars.alpha_is_one, not self.scalars.gain_is_one, activation)
 
     def _extras(self, shape: Shape, extents: Shape, precision: Precision) -> dict[str, Operand]:
         if self.scalars.beta_is_zero is False and not self._is_passed("c"):
@@ -213,7 +213,7 @@ class _Reader:
         return {role: operand for role, operand in extras.items() if role not in unread}
 
     def _addend(self, shape: Shape) -> Operand:
-        ndim = axis_count([call.form("c") for call in self.calls]) or 0
+        ndim = axis_count([call.spec("c") for call in self.calls]) or 0
         names = axis_names("m", "n", ndim, False, ndim == self.ndim > 2) if ndim > 1 else {}
         c = self._input("c", ndim, names, self.options.type_c)
         own = c.distribution.shape
@@ -227,7 +227,7 @@ class _Reader:
 
     def _vector(self, role: str, shape: Shape, precision: Precision) -> Operand:
         """The bias or a scale, as a matrix that broadcasts over the result."""
-        operand = self._input(role, axis_count([call.form(role) for call in self.calls]) or 0, {})
+        operand = self._input(role, axis_count([call.spec(role) for call in self.calls]) or 0, {})
         own, (m, n) = operand.distribution.shape, shape[-2:]
         allowed = {
             "bias": [(n,), (1, n)],
@@ -250,13 +250,13 @@ class _Reader:
             return layouts
         if self._is_passed("out"):
             return completed_by_out(self.calls, layouts, self.ndim)
-        c_forms = [call.form("c") for call in self.calls]
-        if axis_count(c_forms) == self.ndim:
+        c_specs = [call.spec("c") for call in self.calls]
+        if axis_count(c_specs) == self.ndim:
             c_layouts = self._layouts("c", self.ndim, axis_names("m", "n", self.ndim, False, self.ndim > 2))
             both = (layout, c_layouts[0])
             same_axis = all(isinstance(each, Sharded) and each.axis == getattr(layout, "axis", 0) for each in both)
             if same_axis or all(isinstance(each, Box) for each in both):
-                return completed(layouts, c_forms)
+                return completed(layouts, c_specs)
         if isinstance(layout, Sharded):
             axis = int(layout.axis) + self.inner_ndim - self.ndim
             for operand in (a, b):

@@ -25,7 +25,7 @@ from distgemm.problem.result import Result, place_result
 
 
 @dataclass(frozen=True)
-class Relayout:
+class Redistribution:
     source: Operand
     result: Result
 
@@ -34,16 +34,16 @@ class Relayout:
         return [self.source]
 
 
-def build_relayout(calls: Sequence[Call], has_device: bool) -> Relayout:
+def build_redistribution(calls: Sequence[Call], has_device: bool) -> Redistribution:
     """The array has the role of A in each call."""
-    forms = [call.form("a") for call in calls]
+    specs = [call.spec("a") for call in calls]
     with about("x"):
-        ndim = axis_count(forms)
+        ndim = axis_count(specs)
         if not ndim:
             raise ArgumentError("no rank passed an array with at least one axis")
         sources = numbered([call.settings.a_layout for call in calls], ndim, {})
-        distribution = simplest_holding(read_distribution(sources, forms))
-        name = unanimous([form and form.dtype for form in forms], "the type")
+        distribution = simplest_holding(read_distribution(sources, specs))
+        name = unanimous([spec and spec.dtype for spec in specs], "the type")
         try:
             type_ = element_type(name, "its type")
         except UnsupportedError:
@@ -52,14 +52,14 @@ def build_relayout(calls: Sequence[Call], has_device: bool) -> Relayout:
                     f"addends of {name} cannot be summed; use float64, int32 or a narrower type"
                 ) from None
             type_ = opaque_type(_moved_dtype(str(name)))
-    source = Operand("a", distribution, local_refs("a", forms, type_, has_device), type_, type_)
+    source = Operand("a", distribution, local_refs("a", specs, type_, has_device), type_, type_)
 
     with about("dst"):
-        targets = numbered([call.settings.out_layout for call in calls], ndim, {})
-        old, new = sources[0], targets[0]
+        dests = numbered([call.settings.out_layout for call in calls], ndim, {})
+        old, new = sources[0], dests[0]
         if isinstance(old, Sharded) and isinstance(new, Sharded) and old.axis == new.axis and not new.sizes:
-            targets = [Sharded(new.axis, distribution.lengths[int(new.axis)].tolist())] * len(calls)
-        return Relayout(source, place_result(calls, targets, distribution.shape, type_, has_device))
+            dests = [Sharded(new.axis, distribution.lengths[int(new.axis)].tolist())] * len(calls)
+        return Redistribution(source, place_result(calls, dests, distribution.shape, type_, has_device))
 
 
 def _moved_dtype(name: str) -> np.dtype[Any]:

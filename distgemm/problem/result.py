@@ -9,7 +9,7 @@ from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Layout, Root
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import View
-from distgemm.problem.call import ArrayForm, Call
+from distgemm.problem.call import ArraySpec, Call
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import (
     Operand,
@@ -26,7 +26,7 @@ from distgemm.problem.operands import (
 class Result:
     operand: Operand
     layouts: tuple[Layout, ...]  # each rank's, with nothing left open
-    new_arrays: tuple[ArrayForm | None, ...]  # what each rank allocates; None where it passed `out`
+    new_arrays: tuple[ArraySpec | None, ...]  # what each rank allocates; None where it passed `out`
 
 
 class PinnedResult(NamedTuple):
@@ -37,36 +37,36 @@ class PinnedResult(NamedTuple):
 
 
 def completed_by_out(calls: Sequence[Call], layouts: Sequence[Layout], ndim: int) -> list[Layout]:
-    forms = [call.form("out") for call in calls]
-    if axis_count(forms) != ndim:
-        raise ArgumentError(f"it has {axis_count(forms)} axes, but the result has {ndim}")
-    return completed(layouts, forms)
+    specs = [call.spec("out") for call in calls]
+    if axis_count(specs) != ndim:
+        raise ArgumentError(f"it has {axis_count(specs)} axes, but the result has {ndim}")
+    return completed(layouts, specs)
 
 
 def place_result(
     calls: Sequence[Call], layouts: Sequence[Layout], shape: Shape, type_: ElementType, has_device: bool
 ) -> Result:
     layout, distribution = layouts[0], simplest_holding(layouts[0]._distribute(shape, layouts))
-    given = [call.form("out") for call in calls]
+    given = [call.spec("out") for call in calls]
     check_pieces(layout, distribution, given, optional=True)
-    if frozen := [rank for rank, form in enumerate(given) if form and form.view.size and not form.writable]:
+    if frozen := [rank for rank, spec in enumerate(given) if spec and spec.view.size and not spec.writable]:
         raise ArgumentError(f"the array is read-only on {name_ranks(frozen)}; pass a writable one")
-    for view in {form.view for form in given if form}:
+    for view in {spec.view for spec in given if spec}:
         if overlaps_itself(view):
-            ranks = [rank for rank, form in enumerate(given) if form and form.view == view]
+            ranks = [rank for rank, spec in enumerate(given) if spec and spec.view == view]
             raise ArgumentError(
                 f"on {name_ranks(ranks)} the output overlaps itself (shape {view.shape}, strides "
                 f"{view.strides}); give every matrix and element a place of its own"
             )
 
-    first_a = next(form for call in calls if (form := call.form("a")))
-    new_arrays: list[ArrayForm | None] = []
+    first_a = next(spec for call in calls if (spec := call.spec("a")))
+    new_arrays: list[ArraySpec | None] = []
     for rank, (call, piece) in enumerate(zip(calls, distribution.lengths.T.tolist())):
         if given[rank] or (isinstance(layout, Root) and rank != layout.rank):
             new_arrays.append(None)
             continue
-        like = call.form("a") or first_a
+        like = call.spec("a") or first_a
         view = View.dense(tuple(piece))
-        new_arrays.append(ArrayForm(type_.name, type_.size, view, like.library, like.device))
+        new_arrays.append(ArraySpec(type_.name, type_.size, view, like.library, like.device))
     refs = local_refs("out", [old or new for old, new in zip(given, new_arrays)], type_, has_device)
     return Result(Operand("out", distribution, refs, type_, type_), tuple(layouts), tuple(new_arrays))

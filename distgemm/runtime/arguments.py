@@ -9,7 +9,7 @@ import numpy as np
 
 from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.problem.call import OUT, ROLES, ArrayForm, ScalarKinds
+from distgemm.problem.call import OUT, ROLES, ArraySpec, ScalarKinds
 from distgemm.problem.operands import about
 from distgemm.runtime.adapters import ADAPTERS, current_streams
 from distgemm.runtime.adapters.base import NeedsCopy, Reading
@@ -29,7 +29,7 @@ class Keywords(NamedTuple):
     split: Any
     desc: Any = None
     is_gemm: bool = False
-    is_relayout: bool = False
+    is_redistribution: bool = False
 
 
 class Arguments:
@@ -49,7 +49,7 @@ class Arguments:
         self.has_scales = False
         self.scales: tuple[complex | None, ...] = _NO_SCALES  # the numbers that became arrays
         self.irregular_out: Any = None  # the caller's `out`, if the result goes to a copy of it first
-        self.specs: list[ArrayForm | None] = [None] * len(ROLES)
+        self.specs: list[ArraySpec | None] = [None] * len(ROLES)
         self.addresses = [0] * len(ROLES)
         self.owners: list[Any] = [None] * len(ROLES)  # keep the addresses valid
         specs, addresses, owners = self.specs, self.addresses, self.owners

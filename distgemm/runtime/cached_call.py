@@ -9,14 +9,14 @@ from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import BUFFER_ALIGNMENT
 from distgemm.layout.overlap import share_memory
-from distgemm.problem.call import OUT, ROLES, ArrayForm, Call, checked_layout, checked_settings
+from distgemm.problem.call import OUT, ROLES, ArraySpec, Call, checked_layout, checked_settings
 from distgemm.problem.descriptor import GemmDesc, describe
 from distgemm.runtime.adapters import adapter_for
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
 from distgemm.runtime.arguments import Arguments, Keywords
 
-Specs = Sequence[ArrayForm | None]  # by role
+Specs = Sequence[ArraySpec | None]  # by role
 Aliasing = tuple[tuple[str, ...], bool]  # the inputs that share memory with `out`, and whether C is `out` itself
 APART: Aliasing = (), False
 _C = ROLES.index("c")
@@ -53,7 +53,7 @@ class CachedCall:
         self, keywords: Keywords, arguments: Arguments, engine: Engine, rank: int, ranks: int, keeps_offsets: bool
     ) -> None:
         """Unless `keeps_offsets`, a descriptor's offsets count as part of the addresses, so one plan serves all."""
-        if keywords.is_relayout:
+        if keywords.is_redistribution:
             checked_layout(keywords.a_layout, "src")
             checked_layout(keywords.out_layout, "dst")
         settings, desc = checked_settings(*keywords[:6]), keywords.desc
@@ -82,7 +82,7 @@ class CachedCall:
             arguments.kinds,
             stated_sizes=desc and (desc.m, desc.n, desc.k, desc.batch_count),
             alignments=tuple(alignments),
-            is_relayout=keywords.is_relayout,
+            is_redistribution=keywords.is_redistribution,
         )
         self.specs = specs  # with their offsets
         self.windows = _overlap_windows(specs)
@@ -120,7 +120,7 @@ class CachedCall:
         return (tuple(overlapping), c_is_out) if overlapping or c_is_out else APART
 
 
-def _is_same_array(c: ArrayForm, out: ArrayForm, distance: int) -> bool:
+def _is_same_array(c: ArraySpec, out: ArraySpec, distance: int) -> bool:
     """Whether they have the same elements in the same places, if C's buffer starts `distance` bytes later."""
     if c is out:
         return not distance

@@ -28,7 +28,7 @@ DEFAULT_TIMEOUT = 1800.0
 _starting = threading.RLock()  # around what a process does once; never held while a context waits for other ranks
 
 
-class _Wishes(NamedTuple):
+class _Requested(NamedTuple):
     backend: str
     transport: str
     check_replicas: str
@@ -105,11 +105,11 @@ class Context:
             closing.prepare(comm.size if comm else 1)
         team = Team(comm, _patience(timeout))
 
-        def wish() -> _Wishes:
+        def request() -> _Requested:
             _seconds(timeout)
             if device is not None:
                 whole_number(device, "device")
-            return _Wishes(
+            return _Requested(
                 _choice(backend, "backend", ("auto", "cuda", "cpu")),
                 _choice(transport, "transport", ("auto", "nccl", "mpi")),
                 _choice(check_replicas, "check_replicas", ("first", "always", "never")),
@@ -121,9 +121,9 @@ class Context:
 
         engines: list[Engine] = []
         try:
-            wishes = team.share(wish, "the start of a context")
-            planner = _assemble(team, wishes, device, engines)
-            self._dispatcher = Dispatcher(planner, wishes[team.rank].check_replicas, launcher.stands_for_job(comm))
+            requests = team.allgather_checked(request, "the start of a context")
+            planner = _assemble(team, requests, device, engines)
+            self._dispatcher = Dispatcher(planner, requests[team.rank].check_replicas, launcher.stands_for_job(comm))
         except BaseException as error:
             team.close(error)
             for engine in engines:
@@ -153,17 +153,17 @@ class Context:
         )
 
 
-def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: list[Engine]) -> Planner:
+def _assemble(team: Team, requests: list[_Requested], device: int | None, engines: list[Engine]) -> Planner:
     """The engine goes into `engines` as soon as it exists, so that the caller can close it after a failure."""
     for name in ("backend", "transport", "check_replicas"):
-        unanimous([getattr(each, name) for each in wishes], name)
-    mine, nodes = wishes[team.rank], [each.node for each in wishes]
+        unanimous([getattr(each, name) for each in requests], name)
+    mine, nodes = requests[team.rank], [each.node for each in requests]
     mpi = launcher.load_mpi()
     is_whole_job = not mpi or team.size == mpi.COMM_WORLD.size
     place, neighbours = launcher.place_on_node(nodes, team.rank, is_whole_job)
     gpu = selection.choose_gpu(team, mine.backend, device, nodes, place, is_whole_job)
     # Ranks outside the communicator are taken to be bound like those in it.
-    rivals = sum(each.node == mine.node and bool(each.cores & mine.cores) for each in wishes)
+    rivals = sum(each.node == mine.node and bool(each.cores & mine.cores) for each in requests)
     is_unbound = len(mine.cores) == os.cpu_count()
     threads = max(1, len(mine.cores) // (max(rivals, neighbours) if is_unbound else rivals))
 
@@ -171,9 +171,9 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
         engines.append(selection.make_engine(mine.backend, device, gpu, threads))
         return engines[0].name, engines[0].identity
 
-    names, identities = zip(*team.share(start_engine, "the start of a context"))
+    names, identities = zip(*team.allgather_checked(start_engine, "the start of a context"))
     unanimous(names, "the back end that 'auto' finds")
-    engine, machine = engines[0], wishes[0].machine or engines[0].machine
+    engine, machine = engines[0], requests[0].machine or engines[0].machine
     if machine.backend != engine.name:
         raise ArgumentError(f"the machine file is for the {machine.backend} back end, but this one is {engine.name}")
     memories = list(zip(nodes, identities))
@@ -181,9 +181,9 @@ def _assemble(team: Team, wishes: list[_Wishes], device: int | None, engines: li
     engine.watch = transport.watch
 
     sharers = memories.count(memories[team.rank]) if engine.name == "cuda" else neighbours
-    limits = [each.memory_limit for each in wishes if each.memory_limit is not None]
+    limits = [each.memory_limit for each in requests if each.memory_limit is not None]
     node_numbers = np.unique(nodes, return_inverse=True)[1].astype(np.int64)
-    if wishes[0].machine is None:
+    if requests[0].machine is None:
         machine = selection.with_transport(machine, transport.name)
     return Planner(team, engine, transport, machine, node_numbers, sharers, min(limits, default=None))
 

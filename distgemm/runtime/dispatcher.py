@@ -18,7 +18,7 @@ from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import APART, CachedCall
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.plan_cache import PlanCache
-from distgemm.runtime.planner import Compiled, Planner
+from distgemm.runtime.planner import Executable, Planner
 from distgemm.runtime.replicas import check_replicas
 
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
@@ -66,7 +66,7 @@ class Dispatcher:
         def share() -> list[_Value]:
             if self.team.size > 1:
                 self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
-            return self.team.share(work, "the start of a call")
+            return self.team.allgather_checked(work, "the start of a call")
 
         return self._collectively("a call", share)
 
@@ -163,7 +163,7 @@ class Dispatcher:
 
     def _find(
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
-    ) -> tuple[Arguments, CachedCall, list[int], Compiled]:
+    ) -> tuple[Arguments, CachedCall, list[int], Executable]:
         team, engine = self.team, self.engine
         is_planning = cache.keywords is not None and not cache.serial
         try:
@@ -180,13 +180,19 @@ class Dispatcher:
             raise
         slot = entry.slots
         if team.size > 1:
-            intent = Intent.PLANNING if is_planning else Intent.REDISTRIBUTE if keywords.is_relayout else cache.serial
+            intent = (
+                Intent.PLANNING if is_planning else Intent.REDISTRIBUTE if keywords.is_redistribution else cache.serial
+            )
             values = arguments.alpha, arguments.beta, arguments.gain, *arguments.scales
             flags = agreement.HAS_C * (arrays[_C] is not None) | agreement.SHARED_OUTPUT * (out_mapping is not None)
             slot = self._agree(intent, values, flags, slot, None)
             if self._agreed & agreement.SHARED_OUTPUT:
-                everyone = team.share(lambda: mappings.file_places(arguments, cached.specs), "the start of a call")
-                team.share(lambda: mappings.refuse_shared_writes(everyone, team.rank), "the start of a call")
+                everyone = team.allgather_checked(
+                    lambda: mappings.file_places(arguments, cached.specs), "the start of a call"
+                )
+                team.allgather_checked(
+                    lambda: mappings.refuse_shared_writes(everyone, team.rank), "the start of a call"
+                )
 
         if slot:
             compiled = cache.take(slot)
@@ -229,7 +235,7 @@ class Dispatcher:
     def _run(
         self,
         cache: PlanCache,
-        compiled: Compiled,
+        compiled: Executable,
         cached: CachedCall,
         arguments: Arguments,
         streams: list[int],
@@ -268,14 +274,14 @@ class Dispatcher:
             arguments.irregular_out[...] = owners[OUT]
         return out
 
-    def _provide(self, compiled: Compiled, owners: list[Any], stream: int) -> None:
+    def _provide(self, compiled: Executable, owners: list[Any], stream: int) -> None:
         """Allocates the result and the workspace."""
         executor = compiled.executor
         if compiled.new_array:
             owners[OUT], executor.frame.addresses["out"] = allocate(compiled.new_array, stream)
         owners.append(executor.place_buffers(self.engine.reserve(executor.workspace_bytes)))
 
-    def _check_replicas(self, compiled: Compiled, cached: CachedCall, is_planned: bool) -> None:
+    def _check_replicas(self, compiled: Executable, cached: CachedCall, is_planned: bool) -> None:
         mode = self.check_replicas
         is_due = mode == "first" and (not compiled.has_run or (cached.blocking and not is_planned))
         if mode == "always" or is_due:
@@ -283,7 +289,7 @@ class Dispatcher:
             check_replicas(compiled.replicas, compiled.executor.frame, self.engine, self.team, is_exact)
         compiled.has_run = True
 
-    def _guarded(self, compiled: Compiled, stream: int, owners: list[Any]) -> Compiled:
+    def _guarded(self, compiled: Executable, stream: int, owners: list[Any]) -> Executable:
         """The product that suits this call's data, ready to be launched."""
         guard, frame = compiled.guard, compiled.executor.frame
         assert guard and compiled.variant

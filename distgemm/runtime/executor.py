@@ -21,7 +21,7 @@ class Executor:
                 launches.append(transport.bind(operation, queue))
             elif operation is not None:
                 assert not isinstance(operation, ExactMultiply)
-                launches.append(kernels.bind(operation, queue, instruction.is_crowded))
+                launches.append(kernels.bind(operation, queue, instruction.overlaps_comm))
             if number in awaited:
                 launches.append(engine.signal(number, queue))
             return [launch for launch in launches if launch]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distgemm.errors import ArgumentError
 from distgemm.layout.overlap import share_memory
-from distgemm.problem.call import OUT, ROLES, ArrayForm
+from distgemm.problem.call import OUT, ROLES, ArraySpec
 from distgemm.problem.operands import name_ranks
 from distgemm.runtime.adapters import ADAPTERS
 from distgemm.runtime.arguments import Arguments
@@ -26,7 +26,7 @@ class FilePlace(NamedTuple):
     """Where an array's buffer starts in a file."""
 
     role: str
-    spec: ArrayForm
+    spec: ArraySpec
     file: tuple[str, bytes, bytes]
     offset: int
 
@@ -67,7 +67,7 @@ def addresses_beside(out: Mapping, arguments: Arguments) -> list[int]:
     return addresses
 
 
-def file_places(arguments: Arguments, specs: Sequence[ArrayForm | None]) -> list[FilePlace]:
+def file_places(arguments: Arguments, specs: Sequence[ArraySpec | None]) -> list[FilePlace]:
     """Of the inputs that lie in files, and of an output that writes to one."""
     places = []
     for place, spec in enumerate(specs):

@@ -13,7 +13,7 @@ from distgemm.problem.call import Call
 from distgemm.problem.result import PinnedResult
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import Aliasing, CachedCall, Specs, call_key, check_against_plan, keywords_key
-from distgemm.runtime.planner import Compiled
+from distgemm.runtime.planner import Executable
 
 SLOTS = 64
 _CALLS_KEPT = 256
@@ -35,11 +35,11 @@ class PlanCache:
         self.serial = 0  # a plan's number on its context, once all ranks have made it
         self.planned: Specs | None = None  # the arrays that a plan was made for
         self.pinned: PinnedResult | None = None
-        self.latest: Compiled | None = None
+        self.latest: Executable | None = None
         self.closed = False
         self._calls: dict[Hashable, CachedCall] = {}
         self._entries: dict[Call, Entry] = {}
-        self._executables: dict[int, tuple[Entry, Compiled]] = {}  # by the slot's bit, the least recently used first
+        self._executables: dict[int, tuple[Entry, Executable]] = {}  # by the slot's bit, the least recently used first
 
     def cached_call(
         self, keywords: Keywords, arguments: Arguments, engine: Engine, rank: int, ranks: int
@@ -69,11 +69,11 @@ class PlanCache:
             entry = cached.plans[aliasing] = self._entries.get(call) or Entry(call)
         return entry
 
-    def take(self, slot: int) -> Compiled:
+    def take(self, slot: int) -> Executable:
         held = self._executables[slot] = self._executables.pop(slot)
         return held[1]
 
-    def add(self, entry: Entry, executable: Compiled) -> None:
+    def add(self, entry: Entry, executable: Executable) -> None:
         slot = 1 << len(self._executables)
         if len(self._executables) == SLOTS:
             slot = next(iter(self._executables))

@@ -7,15 +7,15 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from distgemm.backends.protocols import Brief, Engine, Kernels, Transport
+from distgemm.backends.protocols import Engine, KernelConfig, Kernels, Transport
 from distgemm.backends.rules import Alignments
 from distgemm.cluster.machine import Machine
 from distgemm.comm.team import Team
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.explain import Stats, explain, local_products
-from distgemm.compiler.legalize.legalizer import legalise
+from distgemm.compiler.legalize.legalizer import legalize
 from distgemm.compiler.lower.product import lower
-from distgemm.compiler.lower.redistribution import choose_chunk, lower_relayout
+from distgemm.compiler.lower.redistribution import choose_chunk, lower_redistribution
 from distgemm.compiler.memory import kept_buffers
 from distgemm.compiler.schedule.search import Choice, choose, engine_reserve, kernel_allowance
 from distgemm.emulation.guard import Guard, Surveyed
@@ -24,12 +24,12 @@ from distgemm.emulation.moduli import Exactness
 from distgemm.errors import ArgumentError
 from distgemm.ir.program import Program
 from distgemm.layout.distribution import Counts, Holding
-from distgemm.problem.call import ArrayForm, Call
+from distgemm.problem.call import ArraySpec, Call
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
-from distgemm.problem.redistribution import Relayout, build_relayout
+from distgemm.problem.redistribution import Redistribution, build_redistribution
 from distgemm.problem.result import PinnedResult, Result
 from distgemm.runtime.adapters import allocate
 from distgemm.runtime.arguments import as_scalar
@@ -41,13 +41,13 @@ _GUARD_TEMPORARIES = 2 << 20
 
 
 @dataclass
-class Compiled:
+class Executable:
     """What one set of calls comes to. It holds no operand and no workspace."""
 
     executor: Executor
     kernels: Kernels  # own what the executor's launches point to
     result: Result
-    new_array: ArrayForm | None  # the result that this rank allocates
+    new_array: ArraySpec | None  # the result that this rank allocates
     anyone_allocates: bool
     replicas: list[Operand]
     stats: Stats
@@ -59,7 +59,7 @@ class Compiled:
     epoch: int = -1  # of the workspace, when it was last known to fit on every rank
     scalars: Scalars | None = None  # as last given
     guard: Guard | None = None  # of an emulated product, whose program then depends on the data:
-    variant: Callable[[Exactness | None], "Compiled"] | None = None  # collective, and keeps what it compiles
+    variant: Callable[[Exactness | None], "Executable"] | None = None  # collective, and keeps what it compiles
 
     def set_scalars(self, scalars: Scalars) -> None:
         if self.problem:
@@ -96,58 +96,64 @@ class Planner:
     sharers: int  # ranks that draw on this rank's memory
     memory_limit: int | None
 
-    def compile(self, call: Call, pinned: PinnedResult | None, runs_now: bool) -> Compiled:
+    def compile(self, call: Call, pinned: PinnedResult | None, runs_now: bool) -> Executable:
         team, engine = self.team, self.engine
 
         def introduce() -> tuple[Call, int]:
             return call, engine.free_bytes() // self.sharers + engine.workspace_bytes
 
-        calls, available = zip(*team.share(introduce))
+        calls, available = zip(*team.allgather_checked(introduce))
         has_device = self.machine.has_device
-        job = build_relayout(calls, has_device) if call.is_relayout else build_problem(calls, has_device, pinned)
-        sizes = [form.view.size * form.itemsize if form else 0 for form in job.result.new_arrays]
+        job = (
+            build_redistribution(calls, has_device)
+            if call.is_redistribution
+            else build_problem(calls, has_device, pinned)
+        )
+        sizes = [spec.view.size * spec.itemsize if spec else 0 for spec in job.result.new_arrays]
         if runs_now and max(sizes) > min(available):
             # Planning a product whose result cannot exist could take minutes.
             own = job.result.new_arrays[team.rank]
-            team.share(lambda: bool(own and allocate(own, 0)), "allocation")
-        site = Site(self.machine, self.nodes, self._limit(job.result, available))
-        if isinstance(job, Relayout):
-            return self._compile_relayout(job, site, call)
-        return (self._compile_emulated if job.precision.exactness else self._compile_product)(job, site, call)
+            team.allgather_checked(lambda: bool(own and allocate(own, 0)), "allocation")
+        target = Target(self.machine, self.nodes, self._limit(job.result, available))
+        if isinstance(job, Redistribution):
+            return self._compile_redistribution(job, target, call)
+        return (self._compile_emulated if job.precision.exactness else self._compile_product)(job, target, call)
 
     def _moving_kernels(self, call: Call, workspace: int = 0) -> Kernels:
-        return self.engine.kernels(Brief(None, call.settings.options, dict(call.alignments), workspace))
+        return self.engine.kernels(KernelConfig(None, call.settings.options, dict(call.alignments), workspace))
 
-    def _compile_relayout(self, relayout: Relayout, site: Site, call: Call) -> Compiled:
+    def _compile_redistribution(self, redistribution: Redistribution, target: Target, call: Call) -> Executable:
         team = self.team
-        chunk = team.share(lambda: choose_chunk(relayout, site) if team.rank == 0 else 0)[0]
-        return self._bind(relayout, lambda: (lower_relayout(relayout, chunk, team.rank), self._moving_kernels(call)))
+        chunk = team.allgather_checked(lambda: choose_chunk(redistribution, target) if team.rank == 0 else 0)[0]
+        return self._bind(
+            redistribution, lambda: (lower_redistribution(redistribution, chunk, team.rank), self._moving_kernels(call))
+        )
 
-    def _compile_emulated(self, given: Problem, site: Site, call: Call) -> Compiled:
+    def _compile_emulated(self, given: Problem, target: Target, call: Call) -> Executable:
         """The product for ordinary data, with the guard that may choose another."""
-        problem, relayouts = summed_first(given)
-        check_guard_fits(problem, site)
+        problem, redistributions = summed_first(given)
+        check_guard_fits(problem, target)
         kept = kept_buffers(problem)
-        site = replace(site, memory_limit=limit_beside(kept, site.memory_limit))
-        summations = [self._compile_relayout(each, site, call) for each in relayouts]
-        kernels = self._moving_kernels(call, kernel_allowance(problem, site.memory_limit, _GUARD_TEMPORARIES))
+        target = replace(target, memory_limit=limit_beside(kept, target.memory_limit))
+        summations = [self._compile_redistribution(each, target, call) for each in redistributions]
+        kernels = self._moving_kernels(call, kernel_allowance(problem, target.memory_limit, _GUARD_TEMPORARIES))
         guards: list[Guard] = []
 
         def make_guard() -> int:
             bind = partial(Executor, engine=self.engine, kernels=kernels, transport=self.transport)
             blocks = [
                 Surveyed(block, [*map(bind, block.rounds)], bind(block.judgement))
-                for block in survey(problem, self.team.rank, site.memory_limit)
+                for block in survey(problem, self.team.rank, target.memory_limit)
             ]
             guards.append(Guard(problem, self.team, self.engine, [each.executor for each in summations], blocks, kept))
             return guards[0].workspace_bytes + kernels.transient_bytes
 
-        guard_bytes = max(self.team.share(make_guard))
+        guard_bytes = max(self.team.allgather_checked(make_guard))
 
         @lru_cache(maxsize=_VARIANTS_KEPT)
-        def variant(exactness: Exactness | None) -> Compiled:
+        def variant(exactness: Exactness | None) -> Executable:
             precision = replace(problem.precision, exactness=exactness)
-            compiled = self._compile_product(replace(problem, precision=precision), site, call)
+            compiled = self._compile_product(replace(problem, precision=precision), target, call)
             parts = [each.stats for each in (*summations, compiled)]
             compiled.stats = replace(
                 compiled.stats,
@@ -163,28 +169,28 @@ class Planner:
         return replace(usual, guard=guards[0], variant=variant, has_host_operands=has_host_operands)
 
     def _limit(self, result: Result, available: tuple[int, ...]) -> int:
-        def taken(form: ArrayForm | None) -> int:
-            is_here = form is not None and (form.device is not None) == self.machine.has_device
-            return form.view.size * form.itemsize if form and is_here else 0
+        def taken(spec: ArraySpec | None) -> int:
+            is_here = spec is not None and (spec.device is not None) == self.machine.has_device
+            return spec.view.size * spec.itemsize if spec and is_here else 0
 
         # A result that does not fit is reported when it is allocated, in its own terms.
-        free = min(max(room - taken(form), room // 16) for room, form in zip(available, result.new_arrays))
+        free = min(max(room - taken(spec), room // 16) for room, spec in zip(available, result.new_arrays))
         return free if self.memory_limit is None else min(free, self.memory_limit)
 
-    def _compile_product(self, problem: Problem, site: Site, call: Call) -> Compiled:
+    def _compile_product(self, problem: Problem, target: Target, call: Call) -> Executable:
         team = self.team
         # One rank searches, so that rounding on unlike processors cannot split the vote.
-        choice = team.share(lambda: search(problem, site, self.engine) if team.rank == 0 else None)[0]
+        choice = team.allgather_checked(lambda: search(problem, target, self.engine) if team.rank == 0 else None)[0]
         assert choice is not None
         compiled = self._bind(
-            problem, lambda: rank_program(problem, choice, site, team.rank, self.engine, dict(call.alignments))
+            problem, lambda: rank_program(problem, choice, target, team.rank, self.engine, dict(call.alignments))
         )
         where = f"{self.engine.name} back end, {self.transport.name} transport"
-        describe = partial(explain, problem, *choice, site, where=where, notes=compiled.kernels.notes)
+        describe = partial(explain, problem, *choice, target, where=where, notes=compiled.kernels.notes)
         stats = replace(compiled.stats, split=choice.schedule.split)
         return replace(compiled, stats=stats, problem=problem, explain=describe)
 
-    def _bind(self, job: Problem | Relayout, make_program: Callable[[], tuple[Program, Kernels]]) -> Compiled:
+    def _bind(self, job: Problem | Redistribution, make_program: Callable[[], tuple[Program, Kernels]]) -> Executable:
         made: list[tuple[Program, Kernels, Executor]] = []
 
         def bind() -> Stats:
@@ -194,7 +200,7 @@ class Planner:
             peak = executor.workspace_bytes + kernels.transient_bytes
             return Stats({}, program.collectives, program.bytes_received, peak, next(iter(kernels.names), ""))
 
-        everyone = self.team.share(bind)
+        everyone = self.team.allgather_checked(bind)
         program, kernels, executor = made[0]
         self.transport.connect(program.transfers)
         stats = Stats(
@@ -209,20 +215,20 @@ class Planner:
         held = sum(ref.nbytes for ref in refs), any(ref.on_host for ref in refs)
         new_arrays = job.result.new_arrays
         allocates = any(new_arrays) or any(each.snapshots for each in job.inputs)
-        return Compiled(executor, kernels, job.result, new_arrays[self.team.rank], allocates, replicas, stats, *held)
+        return Executable(executor, kernels, job.result, new_arrays[self.team.rank], allocates, replicas, stats, *held)
 
 
-def search(problem: Problem, site: Site, engine: Engine) -> Choice:
-    workspace = kernel_allowance(problem, site.memory_limit, engine.default_kernel_workspace)
-    return choose(problem, site, engine_reserve(problem, site.memory_limit, workspace))
+def search(problem: Problem, target: Target, engine: Engine) -> Choice:
+    workspace = kernel_allowance(problem, target.memory_limit, engine.default_kernel_workspace)
+    return choose(problem, target, engine_reserve(problem, target.memory_limit, workspace))
 
 
 def rank_program(
-    problem: Problem, choice: Choice, site: Site, rank: int, engine: Engine, alignments: Alignments
+    problem: Problem, choice: Choice, target: Target, rank: int, engine: Engine, alignments: Alignments
 ) -> tuple[Program, Kernels]:
-    limit, program = site.memory_limit, lower(problem, choice.schedule, rank)
+    limit, program = target.memory_limit, lower(problem, choice.schedule, rank)
     workspace = kernel_allowance(problem, limit, engine.default_kernel_workspace)
-    kernels = engine.kernels(Brief(problem.precision, problem.options, alignments, workspace, limit))
-    legalise(program, kernels.rules, limit, workspace)
+    kernels = engine.kernels(KernelConfig(problem.precision, problem.options, alignments, workspace, limit))
+    legalize(program, kernels.rules, limit, workspace)
     kernels.notes += local_products(program)
     return program, kernels

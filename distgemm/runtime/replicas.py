@@ -76,10 +76,10 @@ def check_replicas(replicas: list[Operand], frame: Frame, engine: Engine, team: 
     samples = [sample_of(operand.refs[team.rank]) for operand in replicas]
     if team.all_equal([*map(_checksum, samples)], _PHASE):
         return
-    first_ranks = team.share(lambda: samples if team.rank == 0 else [], _PHASE)[0]
+    first_ranks = team.allgather_checked(lambda: samples if team.rank == 0 else [], _PHASE)[0]
     types = [operand.stored for operand in replicas]
     tolerances = [each.roundoff**0.75 if each in NARROWEST_FIRST and not is_exact else 0 for each in types]
-    verdicts = team.share(lambda: [*map(_is_close, samples, first_ranks, tolerances)], _PHASE)
+    verdicts = team.allgather_checked(lambda: [*map(_is_close, samples, first_ranks, tolerances)], _PHASE)
     for operand, are_close in zip(replicas, zip(*verdicts)):
         if odd := [rank for rank, is_close in enumerate(are_close) if not is_close]:
             name = operand.name

@@ -28,7 +28,7 @@ def choose_gpu(team: Team, backend: str, device: int | None, nodes: list[str], p
         uuids = () if backend == "cpu" else tuple(gpu.uuid for gpu in gpus.visible())
         return gpus.Claim(place, uuids if fixed is None else uuids[fixed : fixed + 1])
 
-    claims = team.share(claim, "the start of a context")
+    claims = team.allgather_checked(claim, "the start of a context")
     if fixed is not None:
         return fixed
     neighbours = [rank for rank, node in enumerate(nodes) if node == nodes[team.rank]]
@@ -94,7 +94,7 @@ def make_transport(transport: str, team: Team, engine: Engine, memories: list[tu
 
     if shares_gpu and len({node for node, _ in memories}) > 1:
         raise UnsupportedError("NCCL can share a GPU on one node only; use one rank a GPU, or transport='mpi'")
-    if not all(team.share(lambda: importlib.util.find_spec("nccl") is not None)):
+    if not all(team.allgather_checked(lambda: importlib.util.find_spec("nccl") is not None)):
         raise UnsupportedError("nccl4py is missing; install distgemm's cuda12 or cuda13 extra, or use transport='mpi'")
     from distgemm.comm.nccl import NcclTransport
 

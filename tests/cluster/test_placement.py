@@ -9,7 +9,7 @@ import pytest
 
 import distgemm as dg
 from distgemm.cluster import binding, gpus, launcher, topology
-from distgemm.cluster.launcher import Seat
+from distgemm.cluster.launcher import LocalRank
 from distgemm.runtime import selection
 
 LEFT, RIGHT = frozenset([*range(4), *range(8, 12)]), frozenset([*range(4, 8), *range(12, 16)])
@@ -93,7 +93,7 @@ def variables(text):
     ],
 )
 def test_what_launchers_say(text, right):
-    seat = launcher.seat(variables(text))
+    seat = launcher.local_rank(variables(text))
     assert (seat and seat[:2]) == right
 
 
@@ -158,7 +158,7 @@ def test_shares_are_whole_cores_of_the_job_and_never_overlap():
 
 
 def test_gpus_that_srun_dealt_out_are_left_as_they_are():
-    seat, everything = Seat(1, 4, "SLURM_LOCALID"), LEFT | RIGHT
+    seat, everything = LocalRank(1, 4, "SLURM_LOCALID"), LEFT | RIGHT
     assert binding.sees_part_of_the_gpus(seat, 2, {"SLURM_GPUS_ON_NODE": "4"})
     assert binding.sees_part_of_the_gpus(seat, 1, {"SLURM_TRES_BIND": "gres/gpu:per_task:1"})
     assert not binding.sees_part_of_the_gpus(seat, 4, {"SLURM_GPUS_ON_NODE": "4", "SLURMD_TRES_BIND": "gpu:none"})

@@ -25,6 +25,6 @@ with dg.Context() as context:
         "cpus": sorted(os.sched_getaffinity(0)),
         "memory": policies.read_text().split()[1].partition(":")[0] if policies.exists() else None,
     }
-    everyone = context._dispatcher.team.share(lambda: mine)
+    everyone = context._dispatcher.team.allgather_checked(lambda: mine)
     if context.rank == 0:
         print(json.dumps(everyone))

@@ -13,7 +13,7 @@ from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.emulation.moduli import Exactness
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
-from distgemm.ir.operations import Emulating, Epilogue, ExactMultiply, Judge, Multiply, Ref, Tally
+from distgemm.ir.operations import Emulating, EpilogTerms, ExactMultiply, Multiply, Ref, RowScales, RowStats
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions
@@ -47,7 +47,7 @@ def compiles(compiler):
 
 def batched(type_, m, n, k, epilogue=False):
     a, b, d = (Ref(name, type_, View.dense((999, *shape))) for name, shape in zip("abd", ((m, k), (k, n), (m, n))))
-    return Multiply(a._replace(conjugated=type_.is_complex), b, d, Epilogue(epilogue, c=d if epilogue else None))
+    return Multiply(a._replace(conjugated=type_.is_complex), b, d, EpilogTerms(epilogue, c=d if epilogue else None))
 
 
 @pytest.mark.parametrize("walk", Walk)
@@ -78,11 +78,11 @@ def test_a_long_k(compiles, type_):
 )
 def test_emulation(compiles, type_, exactness):
     precision, plain = resolve_precision(type_, type_, None, MatmulOptions(reproducible=True)), batched(type_, 5, 5, 5)
-    norms, table = plain.target._replace(type=el.FLOAT64), Ref("table", el.FLOAT64, View.dense((7, 999, 5)))
-    product = ExactMultiply(plain.a, plain.b, norms, norms, exactness, precision.sums, plain.target)
+    norms, table = plain.dest._replace(type=el.FLOAT64), Ref("table", el.FLOAT64, View.dense((7, 999, 5)))
+    product = ExactMultiply(plain.a, plain.b, norms, norms, exactness, precision.sums, plain.dest)
     operations = Tiling(product, CublasRules(precision, HOPPER, {}), 1 << 30).operations()
-    operations += Tally(plain.a, table, False), Tally(plain.a, table, True)
-    operations.append(Judge(table.seen_as(View.dense((7, 4995))), norms, norms, 5))
+    operations += RowStats(plain.a, table, False), RowStats(plain.a, table, True)
+    operations.append(RowScales(table.seen_as(View.dense((7, 4995))), norms, norms, 5))
     for source in {exact_design.design(each).source for each in operations if isinstance(each, Emulating)}:
         compiles(source, (90,) if type_.is_complex else (75,))
     types = type_, precision.sums, type_, *[None] * 4

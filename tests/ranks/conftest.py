@@ -32,7 +32,7 @@ class World:
 
     def gather(self, value):
         # A blocking MPI call would spin, and starve the ranks that share a core.
-        return self.context._dispatcher.team.share(lambda: value)
+        return self.context._dispatcher.team.allgather_checked(lambda: value)
 
     def equal(self, result, expected):
         result = to_host(result)
@@ -71,11 +71,11 @@ def force_steps(world, monkeypatch):
     from distgemm.compiler.schedule import search
 
     def force(steps, overlap):
-        def choose(problem, site, reserve):
-            schedule = search.choose(problem, site, reserve).schedule
+        def choose(problem, target, reserve):
+            schedule = search.choose(problem, target, reserve).schedule
             counts = (steps[0], *[1] * (len(schedule.steps) - 4), *steps[1:])
             schedule = replace(schedule, steps=counts, overlap=overlap)
-            return search.Choice(schedule, search.price(problem, schedule, site, exact=True))
+            return search.Choice(schedule, search.price(problem, schedule, target, exact=True))
 
         monkeypatch.setattr("distgemm.runtime.planner.choose", choose)
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
-from support.odd_values import ANYTHING, JSON_VALUES, NUMBERS, TEXTS, Tally, damaged_bytes, damaged_fields, pick
+from support.odd_values import ANYTHING, JSON_VALUES, NUMBERS, TEXTS, RowStats, damaged_bytes, damaged_fields, pick
 from support.pieces import piece, pieces, random_layouts
 
 import distgemm as dg
@@ -29,7 +29,7 @@ def randoms(world):
 
 @pytest.fixture
 def tally(world):
-    tally = Tally()
+    tally = RowStats()
     yield tally
     assert np.sum(world.gather((tally.results, tally.refusals)), axis=0).all()
 
@@ -164,7 +164,7 @@ def test_layouts_and_splits(world, tally):
         role, mine = pick(random, ("a", "out", "src", "dst")), pieces(A, sound)[world.rank]
         split = pick(random, ("auto", "auto", "auto", pick(random, ANYTHING), {"m": pick(random, ANYTHING)}))
         with tally.case(sound[world.rank], given, role, split):
-            layout = world.context._dispatcher.team.share(lambda: built(sound[world.rank], given))[world.rank]  # noqa: B023
+            layout = world.gather(built(sound[world.rank], given))[world.rank]
             if isinstance(layout, Exception):
                 pytest.fail(repr(layout))
             if role in ("a", "src"):

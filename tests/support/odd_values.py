@@ -45,7 +45,7 @@ def damaged_bytes(random, data, keeps_length=False):
     return bytes(data)
 
 
-class Tally:
+class RowStats:
     """Lets only DistGemmError pass, and counts, since a fuzzer whose cases all end one way tests little."""
 
     def __init__(self):

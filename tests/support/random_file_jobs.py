@@ -64,7 +64,7 @@ def one_job(seed):
     check_file._steps = lambda extents: tuple(map(min, extents, steps))
     parts.FileProduct._shares_cache = chance.random() < 0.5
     run._LOADED_BYTES = chance.choice([0, 1 << 20])
-    TEAM.share(lambda: None)
+    TEAM.allgather_checked(lambda: None)
     with contextlib.redirect_stdout(io.StringIO()) as out:
         status = main(["run", files[0], files[2], files[1], files[3], "-o", "d.npy", *flags])
     assert status == 0, (seed, files, flags)

@@ -13,11 +13,11 @@ import numpy as np
 import distgemm as dg
 from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import array_maker
-from distgemm.backends.protocols import Brief, Frame
+from distgemm.backends.protocols import Frame, KernelConfig
 from distgemm.backends.rules import CublasRules, NumpyRules
-from distgemm.compiler.legalize.legalizer import legalise
+from distgemm.compiler.legalize.legalizer import legalize
 from distgemm.compiler.lower.product import lower
-from distgemm.ir.operations import Collective, Copy, Exchange, Finish, Multiply, Queue, Ref, accesses
+from distgemm.ir.operations import ApplyEpilog, Collective, Copy, Exchange, Multiply, Queue, Ref, accesses
 from distgemm.layout.view import View
 from distgemm.problem.call import ROLES
 from distgemm.problem.product import build_problem
@@ -43,8 +43,8 @@ def read_calls(everyone, random=None):
         call = cached.call._replace(overlapping=overlapping, c_is_out=c_is_out)
         if random:
             places = {id(array): 0 if random.random() < 0.6 else None for array in arrays}
-            forms = [form and form._replace(device=places[id(array)]) for form, array in zip(call.forms, arrays)]
-            call = call._replace(forms=tuple(forms))
+            forms = [form and form._replace(device=places[id(array)]) for form, array in zip(call.specs, arrays)]
+            call = call._replace(specs=tuple(forms))
         found.append((call, arguments))
     return found
 
@@ -63,7 +63,7 @@ class Rank:
         self.rules = CublasRules(problem.precision, HOPPER, alignments) if has_device else NumpyRules(problem.precision)
         self.program = lower(problem, schedule, rank)
         self.moving_bytes = self.program.workspace_bytes
-        legalise(self.program, self.rules, limit or self.moving_bytes + (1 << 30))
+        legalize(self.program, self.rules, limit or self.moving_bytes + (1 << 30))
         self.sizes = self.program.buffers | self.program.host_buffers
         for name, size in self.sizes.items():
             self.memory.append(poisoned((size,), np.uint8))
@@ -72,7 +72,7 @@ class Rank:
             # Any bound will do for small integers, and unequal ones show a norm that is read for the wrong line.
             self.memory.append(np.random.default_rng(number).integers(20, 23, norms.distribution.shape).astype(float))
             addresses[norms.name], self.sizes[norms.name] = self.memory[-1].ctypes.data, self.memory[-1].nbytes
-        self.kernels = CpuKernels(Brief(problem.precision, problem.options, {}, 1 << 20), None)
+        self.kernels = CpuKernels(KernelConfig(problem.precision, problem.options, {}, 1 << 20), None)
         self.queues = defaultdict(deque)
         for number, instruction in enumerate(self.program.instructions):
             self.queues[instruction.queue].append((number, instruction))
@@ -95,9 +95,9 @@ class Rank:
                 assert may_be_on_host or not ref.on_host
 
     def run(self, operation):
-        if isinstance(operation, Copy) and operation.source.on_host != operation.target.on_host:
-            source, target = operation.source, operation.target
-            device, picks = (target, operation.target_picks) if source.on_host else (source, operation.source_picks)
+        if isinstance(operation, Copy) and operation.source.on_host != operation.dest.on_host:
+            source, target = operation.source, operation.dest
+            device, picks = (target, operation.dest_indices) if source.on_host else (source, operation.source_indices)
             assert source.type is target.type and picks is None and device.view.is_dense(device.view.order)
         if isinstance(operation, Multiply):
             assert self.rules.accepts(operation)
@@ -107,8 +107,8 @@ class Rank:
             sums = np.ascontiguousarray(np.einsum("...ik,...kj->...ij", a, b).astype(sums_type.dtype))
             self.frame.addresses["product"] = sums.ctypes.data
             ref = Ref("product", sums_type, View.dense(sums.shape))
-            operation = Finish(ref, operation.target, operation.epilogue, operation.accumulate)
-        elif isinstance(operation, Finish) and operation.parts > 1:
+            operation = ApplyEpilog(ref, operation.dest, operation.epilog, operation.accumulate)
+        elif isinstance(operation, ApplyEpilog) and operation.parts > 1:
             sums = operation.sums
             stack = View(
                 sums.view.offset, (operation.parts, *sums.view.shape), (operation.part_stride, *sums.view.strides)

@@ -13,7 +13,7 @@ from distgemm.compiler.cost.schedules import lower_bound_elements
 from distgemm.compiler.dry_run import dry_run, imagined_calls
 from distgemm.compiler.lower.product import lower
 from distgemm.layout.view import View
-from distgemm.problem.call import ArrayForm, Call, ScalarKinds, Settings, checked_settings
+from distgemm.problem.call import ArraySpec, Call, ScalarKinds, Settings, checked_settings
 from distgemm.problem.descriptor import describe
 from distgemm.problem.elements import BFLOAT16, COMPLEX128, FLOAT64
 
@@ -58,7 +58,7 @@ def test_a_three_dimensional_grid_meets_the_lower_bound():
             (i * side + p * side // 2, j * side),
         ]
         a, b, d = (dg.Box((N, N), start, (side // 2, side)) for start in starts)
-        form = ArrayForm("float64", 8, View.dense((side // 2, side)))
+        form = ArraySpec("float64", 8, View.dense((side // 2, side)))
         calls.append(Call(checked_settings(a, b, None, d, dg.MatmulOptions(), "auto"), (form, form, *[None] * 6)))
     run = dry_run(calls, CPU_CORES, None)
     assert run.stats.split == {"batch": 1, "m": 2, "n": 2, "k": 2}
@@ -138,7 +138,7 @@ def test_overlap_is_chosen_only_where_it_wins():
 
 
 def test_offsets_beyond_32_bits():
-    desc, flat = dg.GemmDesc(1, 1, 1, batch_count=3, a_stride=2**31), ArrayForm("float64", 8, View.dense((2**33,)))
+    desc, flat = dg.GemmDesc(1, 1, 1, batch_count=3, a_stride=2**31), ArraySpec("float64", 8, View.dense((2**33,)))
     settings = checked_settings(*[dg.Replicated()] * 4, dg.MatmulOptions(), "batch")
     calls = [Call(*describe(desc, settings, (flat, flat, None, flat, *[None] * 4), rank, 3)) for rank in range(3)]
     shares = [

@@ -22,7 +22,7 @@ from distgemm.emulation.kernels.cpu import bind_emulating
 from distgemm.emulation.kernels.cuda import design
 from distgemm.emulation.moduli import NONFINITE_MARK, Exactness
 from distgemm.emulation.tiling import Tiling
-from distgemm.ir.operations import ExactMultiply, Judge, Multiply, Rebuild, Ref, Rounding, Tally
+from distgemm.ir.operations import CrtReconstruct, ExactMultiply, Multiply, Ref, Rounding, RowScales, RowStats
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions
@@ -105,10 +105,10 @@ def test_the_guards_sums_and_their_judgement(on_host, dtype, order):
     def tables(launch):
         frame, table = Frame(), np.zeros((len(Field), 5, 3), np.int64)
         for is_second in (False, True):
-            launch(Tally(placed(frame, "a", values), placed(frame, "table", table), is_second), frame)
+            launch(RowStats(placed(frame, "a", values), placed(frame, "table", table), is_second), frame)
         norms, spread = poisoned((15,), float), np.zeros(5)
         arrays = {"table": table.reshape(-1, 15), "norms": norms, "spread": spread}
-        launch(Judge(*(placed(frame, *each) for each in arrays.items()), 4200), frame)
+        launch(RowScales(*(placed(frame, *each) for each in arrays.items()), 4200), frame)
         return table, norms, spread
 
     expected = tables(in_numpy)
@@ -147,12 +147,12 @@ def test_residues_and_rebuilding(on_host, type_a, type_b, kind, exactness, in_pl
         tiling = Tiling(product, CublasRules(precision, HOPPER, {}), 300_000)
         packed = poisoned((tiling.need,), np.int8)
         placed(frame, "packed", packed)
-        last = [Rebuild(exactness, planes, Rounding(target, *refs[2:]))] * in_planes
+        last = [CrtReconstruct(exactness, planes, Rounding(target, *refs[2:]))] * in_planes
         for operation in tiling.operations() + last:
             if isinstance(operation, Multiply):
                 x, y, z = (
                     array_maker(ref.view, ref.type)(packed.ctypes.data)
-                    for ref in (operation.a, operation.b, operation.target)
+                    for ref in (operation.a, operation.b, operation.dest)
                 )
                 z[...] = x.astype(float) @ y
             else:

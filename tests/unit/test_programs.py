@@ -9,7 +9,7 @@ from support.simulator import simulate
 
 import distgemm as dg
 from distgemm.cluster.machine import CPU_CORES, H100_NODES
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.cost.schedules import price
 from distgemm.compiler.schedule.search import choose, engine_reserve
 from distgemm.ir import program
@@ -23,10 +23,10 @@ def narrow_stripes(monkeypatch):
 def run_scenario(seed, ranks, has_device, limit=None, **shape):
     scenario, random = Scenario(seed, ranks, **shape), np.random.default_rng(seed)
     everyone, embedded = zip(*(scenario.arguments(rank) for rank in range(ranks)))
-    site = Site(H100_NODES if has_device else CPU_CORES, np.arange(ranks) // 4, limit or 1 << 40)
+    target = Target(H100_NODES if has_device else CPU_CORES, np.arange(ranks) // 4, limit or 1 << 40)
 
     def make_schedule(problem):
-        schedule = choose(problem, site, engine_reserve(problem, site.memory_limit, 0)).schedule
+        schedule = choose(problem, target, engine_reserve(problem, target.memory_limit, 0)).schedule
         if limit:
             return schedule
         steps = tuple(int(random.choice([1, 1, 1, 2, 3])) for _ in schedule.steps)
@@ -36,7 +36,7 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
     scenario.check([own["out"].values() if "out" in own else rank.result for own, rank in zip(embedded, finished)])
     assert all(map(scenario.kept_other_bytes, embedded)), scenario
 
-    cost = price(problem, schedule, site, exact=True)
+    cost = price(problem, schedule, target, exact=True)
     assert [rank.program.bytes_received for rank in finished] == cost.received.tolist(), scenario
     assert {name for rank in finished for name in rank.program.collectives} == set(cost.collectives), scenario
     assert all(rank.moving_bytes <= bound for rank, bound in zip(finished, cost.workspace)), scenario
@@ -72,8 +72,10 @@ def test_very_uneven_pieces_are_cut_anew():
     a, b = np.random.default_rng(0).integers(-99, 99, (2, 120, 120)).astype(float)
     layouts = {"b_layout": dg.Sharded("k"), "a_layout": dg.Sharded("m"), "out_layout": dg.Sharded("m"), "split": "m"}
     everyone = [{"a": x, "b": y, **layouts} for x, y in zip(np.split(a, 3), np.split(b, [100, 110]))]
-    site = Site(CPU_CORES, np.zeros(3, int), 1 << 30)
-    _, _, ranks = simulate(everyone, lambda problem: choose(problem, site, 0).schedule, np.random.default_rng(0), False)
+    target = Target(CPU_CORES, np.zeros(3, int), 1 << 30)
+    _, _, ranks = simulate(
+        everyone, lambda problem: choose(problem, target, 0).schedule, np.random.default_rng(0), False
+    )
     assert ranks[1].program.collectives == ["send_recv", "all_gather"]
     np.testing.assert_array_equal(np.concatenate([rank.result for rank in ranks]), a @ b)
 
@@ -85,18 +87,18 @@ def test_a_box_that_is_empty_along_a_broadcast_axis_adds_nothing():
         {"a": x, "b": b, "a_layout": dg.Box(a.shape, (0, 0, row, 0)), "out_layout": dg.Partial(), "split": "m"}
         for x, row in ((a[:, :, :200], 0), (a[:, :, 200:], 200), (a[:0, :, :200], 0))
     ]
-    site = Site(CPU_CORES, np.zeros(3, int), 1 << 30)
-    _, _, ranks = simulate(everyone, lambda problem: choose(problem, site, 0).schedule, random, False)
+    target = Target(CPU_CORES, np.zeros(3, int), 1 << 30)
+    _, _, ranks = simulate(everyone, lambda problem: choose(problem, target, 0).schedule, random, False)
     np.testing.assert_array_equal(sum(rank.result for rank in ranks), a @ b)
 
 
 def test_steps_do_not_follow_the_boxes_of_an_empty_factor():
-    c, site = np.arange(40.0).reshape(10, 4), Site(CPU_CORES, np.zeros(3, int), 1 << 30)
+    c, target = np.arange(40.0).reshape(10, 4), Target(CPU_CORES, np.zeros(3, int), 1 << 30)
     common = {"a": np.ones((3, 0)), "b": np.ones((0, 4)), "c": c, "split": {}}
     everyone = [{**common, "a_layout": dg.Box((10, 0), (row, 0))} for row in (0, 3, 6)]
 
     def stepped(problem):
-        return replace(choose(problem, site, 0).schedule, steps=(1, 2, 1, 1))
+        return replace(choose(problem, target, 0).schedule, steps=(1, 2, 1, 1))
 
     for rank in simulate(everyone, stepped, np.random.default_rng(0), False)[2]:
         np.testing.assert_array_equal(rank.result, c)

@@ -12,11 +12,12 @@ from threadpoolctl import ThreadpoolController
 
 from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import Array, gather_on_host
-from distgemm.backends.protocols import Brief, Frame, Kernels, Launch, Watch
+from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, WaitCheck
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import CPU_CORES
 from distgemm.errors import ArgumentError, MemoryLimitError
 from distgemm.ir.operations import BUFFER_ALIGNMENT, Queue, Ref
+from distgemm.quantities import round_up
 
 _TEMPORARIES = 2 << 20
 
@@ -34,11 +35,11 @@ class CpuEngine:
         self.description = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
         self.machine = CPU_CORES.scaled(f"{threads} CPU core(s) a rank (nominal)", threads)
         self.capabilities = TensorCoreCapabilities()
-        self.watch: Watch | None = None
+        self.watch: WaitCheck | None = None
         self.release()
 
-    def kernels(self, brief: Brief) -> Kernels:
-        return CpuKernels(brief, self._matmul)
+    def kernels(self, config: KernelConfig) -> Kernels:
+        return CpuKernels(config, self._matmul)
 
     def _matmul(self, a: Array, b: Array, out: Array) -> None:
         """Keeps to this rank's share of the cores, and leaves the caller's setting as it was."""
@@ -63,7 +64,7 @@ class CpuEngine:
                 raise MemoryLimitError(
                     f"the host has no {nbytes} bytes for workspace; set a lower memory_limit"
                 ) from None
-            self._address = -(-self._workspace.ctypes.data // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+            self._address = round_up(self._workspace.ctypes.data, BUFFER_ALIGNMENT)
             self.workspace_bytes = nbytes
         return self._address
 

@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 
 from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, components, copier, store
-from distgemm.backends.protocols import Brief, Frame, Launch
+from distgemm.backends.protocols import Frame, KernelConfig, Launch
 from distgemm.backends.rules import NumpyRules, Rules
 from distgemm.emulation.kernels.cpu import bind_emulating
-from distgemm.ir.operations import Copy, Finish, Local, Multiply, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Copy, Local, Multiply, Queue, Ref
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import merge_axes
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import ComputeType, GemmAlgo
-from distgemm.problem.precision import finish_arithmetic, is_strict, wraps_sums
+from distgemm.problem.precision import epilog_arithmetic, is_strict, wraps_sums
 
-_BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilogue has up to six temporaries alive
+_BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilog has up to six temporaries alive
 
 
 class CpuKernels:
-    def __init__(self, brief: Brief, blas: Callable[..., None]) -> None:
-        precision, options, workspace = brief.precision, brief.options, brief.workspace
+    def __init__(self, config: KernelConfig, blas: Callable[..., None]) -> None:
+        precision, options, workspace = config.precision, config.options, config.workspace
         self._precision, self._blas = precision, blas
         self._block = min(BLOCK_ELEMENTS, max(64, workspace // _BYTES_PER_BLOCK_ELEMENT)) if precision else 1024
         self._workspace = workspace
@@ -35,12 +35,12 @@ class CpuKernels:
         if options.algo is not GemmAlgo.DEFAULT or options.fast_accum or options.max_workspace_bytes is not None:
             self.notes.append("algo, fast_accum and max_workspace_bytes steer only the GPU's choice of kernel")
 
-    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch:
+    def bind(self, operation: Local, queue: Queue, overlaps_comm: bool = False) -> Launch:
         if isinstance(operation, Multiply):
             launch = self._multiply(operation)
         elif isinstance(operation, Copy):
             launch = self._copy(operation)
-        elif isinstance(operation, Finish):
+        elif isinstance(operation, ApplyEpilog):
             launch = self._finish(operation)
         else:
             launch, self.transient_bytes = bind_emulating(operation, self._workspace), self._workspace
@@ -52,42 +52,42 @@ class CpuKernels:
 
         return quietly
 
-    def _uses_temporaries(self, target: Ref) -> None:
+    def _uses_temporaries(self, dest: Ref) -> None:
         if self._precision:
-            used = min(self._block, target.view.size) * _BYTES_PER_BLOCK_ELEMENT
+            used = min(self._block, dest.view.size) * _BYTES_PER_BLOCK_ELEMENT
             self.transient_bytes = max(self.transient_bytes, min(used, self._workspace))
 
     def _multiply(self, product: Multiply) -> Launch:
         self.names = ["numpy"]
-        makers = [(array_maker(ref.view, ref.type), ref.buffer) for ref in (product.a, product.b, product.target)]
+        makers = [(array_maker(ref.view, ref.type), ref.buffer) for ref in (product.a, product.b, product.dest)]
         return lambda frame: self._blas(*(make(frame.addresses[buffer]) for make, buffer in makers))
 
     def _copy(self, copy: Copy) -> Launch:
-        source, target = copy.source, copy.target
-        if source.type is not target.type or copy.source_picks or copy.target_picks or copy.rounding:
-            self._uses_temporaries(target)
-        move = copier(source, copy.source_picks, target, copy.target_picks, self._block)
-        make_target = array_maker(merge_axes([target.view])[0], target.type)
+        source, dest = copy.source, copy.dest
+        if source.type is not dest.type or copy.source_indices or copy.dest_indices or copy.rounding:
+            self._uses_temporaries(dest)
+        move = copier(source, copy.source_indices, dest, copy.dest_indices, self._block)
+        make_dest = array_maker(merge_axes([dest.view])[0], dest.type)
 
         def launch(frame: Frame) -> None:
-            move(frame.addresses[source.buffer], frame.addresses[target.buffer])
+            move(frame.addresses[source.buffer], frame.addresses[dest.buffer])
             if copy.rounding:
-                values = make_target(frame.addresses[target.buffer])
+                values = make_dest(frame.addresses[dest.buffer])
                 for index in block_indices(values.shape, self._block):
                     for part in components(values[index]):
                         part[...] = _rounded(part, copy.rounding)
 
         return launch
 
-    def _finish(self, finish: Finish) -> Launch:
-        sums, target, epilogue = finish.sums, finish.target, finish.epilogue
-        wraps, arithmetic = wraps_sums(finish, self._precision), finish_arithmetic(finish, self._precision)
+    def _finish(self, finish: ApplyEpilog) -> Launch:
+        sums, dest, epilog = finish.sums, finish.dest, finish.epilog
+        wraps, arithmetic = wraps_sums(finish, self._precision), epilog_arithmetic(finish, self._precision)
         if arithmetic is None:
-            return self._copy(Copy(sums, target)) if sums else clearer(target)
+            return self._copy(Copy(sums, dest)) if sums else clearer(dest)
 
-        self._uses_temporaries(target)
+        self._uses_temporaries(dest)
         strict = is_strict(finish, self._precision)
-        refs = {"target": target, **({"sums": sums} if sums else {}), **epilogue.refs}
+        refs = {"dest": dest, **({"sums": sums} if sums else {}), **epilog.refs}
         views = merge_axes([ref.view for ref in refs.values()])
         makers = {name: array_maker(view, ref.type) for (name, ref), view in zip(refs.items(), views)}
 
@@ -103,8 +103,8 @@ class CpuKernels:
                     values = _converted(values, arithmetic.real if is_real_factor else arithmetic)
                     return values.conj() if refs[name].conjugated else values
 
-                values = _evaluate(finish, load, frame, arithmetic, arrays["target"][index].shape, strict)
-                store(arrays["target"][index], target.type, values.conj() if target.conjugated else values)
+                values = _evaluate(finish, load, frame, arithmetic, arrays["dest"][index].shape, strict)
+                store(arrays["dest"][index], dest.type, values.conj() if dest.conjugated else values)
 
         return launch
 
@@ -133,36 +133,36 @@ def _times(values: Array, factor: Any, strict: bool) -> Array:
 
 
 def _evaluate(
-    finish: Finish, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: Shape, strict: bool
+    finish: ApplyEpilog, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: Shape, strict: bool
 ) -> Array:
     """The operations and their order are those of elementwise.cu, on which reproducible results rely."""
-    epilogue = finish.epilogue
+    epilog = finish.epilog
 
     def times(values: Array, scalar: complex) -> Array:
         factor = arithmetic.dtype.type(scalar) if scalar.imag else arithmetic.real.dtype.type(scalar.real)
         return _times(values, factor, strict)
 
     if finish.accumulate:
-        total: Array = load("target") + load("sums")
+        total: Array = load("dest") + load("sums")
         return total
     values = load("sums") if finish.sums else np.zeros(shape, arithmetic.dtype)
     if finish.sums:
         for name in ("a_scale", "b_scale"):
-            values = _times(values, load(name), strict) if getattr(epilogue, name) else values
-        values = times(values, frame.alpha) if epilogue.scaled else values
-    if epilogue.c:
+            values = _times(values, load(name), strict) if getattr(epilog, name) else values
+        values = times(values, frame.alpha) if epilog.scaled else values
+    if epilog.c:
         values = values + times(load("c"), frame.beta)
-    if epilogue.bias:
+    if epilog.bias:
         values = values + load("bias")
-    if epilogue.activation == "relu":
+    if epilog.activation == "relu":
         values = np.where(values < 0, 0, values) if strict else np.maximum(values, 0)
-    elif epilogue.activation == "gelu":
+    elif epilog.activation == "gelu":
         values = np.maximum(values, -40)  # the same result, but not infinity over infinity
         # 0.5 x (1 + tanh u) is x / (1 + exp(-2u)), which does not cancel for negative x.
         values = values / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (values + 0.044715 * values * values * values)))
-    if epilogue.d_scale:
+    if epilog.d_scale:
         values = _times(values, load("d_scale"), strict)
-    values = times(values, frame.gain) if epilogue.gained else values
+    values = times(values, frame.gain) if epilog.gained else values
     if strict and not arithmetic.is_integer:
         values = values.copy()
         for part in components(values):

@@ -5,17 +5,18 @@ from typing import Protocol
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
 from distgemm.backends.cuda.cublaslt.kernel import LibraryKernel
-from distgemm.backends.cuda.kernels.elementwise import bind_copy, bind_finish
+from distgemm.backends.cuda.kernels.elementwise import bind_copy, bind_epilog
 from distgemm.backends.cuda.kernels.launchers import DeepKernel, SmallKernel, bind_emulating
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import clearer
-from distgemm.backends.protocols import Brief, Launch
+from distgemm.backends.protocols import KernelConfig, Launch
 from distgemm.backends.rules import CublasRules, Packing, Rules, batch_strides
 from distgemm.cluster.cublas_bugs import usable_capabilities
 from distgemm.ir.operations import Copy, Emulating, Local, Multiply, Queue
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import GemmAlgo
+from distgemm.quantities import round_up
 
 _TILE = 128
 
@@ -29,7 +30,7 @@ class ProductKernel(Protocol):
     def k_parts(self, product: Multiply) -> int | None:
         """Into how many parts it wants k split. None leaves that to the kernels after it."""
 
-    def bind(self, product: Multiply, is_crowded: bool) -> Launch: ...
+    def bind(self, product: Multiply, overlaps_comm: bool) -> Launch: ...
 
 
 class CudaKernels:
@@ -38,21 +39,21 @@ class CudaKernels:
     staging_cap = CublasRules.staging_cap
     transient_bytes = 0
 
-    def __init__(self, card: Card, handle: cublaslt.Handle, link: HostLink, brief: Brief) -> None:
-        self._card, self._link, self._brief = card, link, brief
+    def __init__(self, card: Card, handle: cublaslt.Handle, link: HostLink, config: KernelConfig) -> None:
+        self._card, self._link, self._config = card, link, config
         self.names: list[str] = []
         self.notes: list[str] = []
         self.buffer_bytes = 0
         self.rules: Rules = self
-        if brief.precision:
-            capabilities = usable_capabilities(card.capabilities, handle.bugs, bool(brief.precision.exactness))
-            self._cublas = CublasRules(brief.precision, capabilities, brief.alignments)
-            self._library = LibraryKernel(card, handle, self._cublas, brief, self.notes)
+        if config.precision:
+            capabilities = usable_capabilities(card.capabilities, handle.bugs, bool(config.precision.exactness))
+            self._cublas = CublasRules(config.precision, capabilities, config.alignments)
+            self._library = LibraryKernel(card, handle, self._cublas, config, self.notes)
             self._own: list[ProductKernel] = []
             # A numbered algorithm is one of cuBLASLt's.
-            is_free = brief.options.algo in (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)
-            if is_free and not brief.precision.exactness:
-                self._own = [SmallKernel(card, brief.precision, brief.alignments), DeepKernel(card, brief.precision)]
+            is_free = config.options.algo in (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)
+            if is_free and not config.precision.exactness:
+                self._own = [SmallKernel(card, config.precision, config.alignments), DeepKernel(card, config.precision)]
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         packing = self._cublas.packing(a, b)
@@ -74,7 +75,7 @@ class CudaKernels:
         # Folding gains by filling tiles, and matrices that fill theirs already can only lose by it.
         *batch, m, n, _ = product.extents
         sides = [side for side, shared in ((m, product.b), (n, product.a)) if 0 in batch_strides(shared)]
-        is_full = all(-(-side // _TILE) * _TILE <= 1.15 * side for side in sides)
+        is_full = all(round_up(side, _TILE) <= 1.15 * side for side in sides)
         return len(batch) == 1 and bool(sides) and is_full and self._library.applies(product)
 
     def k_parts(self, product: Multiply) -> int:
@@ -82,23 +83,23 @@ class CudaKernels:
             return 1
         wanted = next(filter(None, (kernel.k_parts(product) for kernel in (*self._own, self._library))), 1)
         # The parts stand in for a kernel's own workspace, so its cap holds for them.
-        part_bytes = product.target.view.size * self.packing(product.a.type, product.b.type).sums.size
-        return max(1, min(wanted, self._brief.workspace // part_bytes - 1))
+        part_bytes = product.dest.view.size * self.packing(product.a.type, product.b.type).sums.size
+        return max(1, min(wanted, self._config.workspace // part_bytes - 1))
 
-    def bind(self, operation: Local, queue: Queue, is_crowded: bool = False) -> Launch:
+    def bind(self, operation: Local, queue: Queue, overlaps_comm: bool = False) -> Launch:
         if isinstance(operation, Multiply):
             kernel = self._kernel_for(operation)
             assert kernel is not None
             self.names.append(kernel.name)
-            launch = kernel.bind(operation, is_crowded)
+            launch = kernel.bind(operation, overlaps_comm)
             self.buffer_bytes = self._library.workspace_bytes
             return launch
         if isinstance(operation, Emulating):
             return bind_emulating(operation, queue, self._card)
         if isinstance(operation, Copy):
-            if operation.source.on_host or operation.target.on_host:
+            if operation.source.on_host or operation.dest.on_host:
                 return self._link.bind(operation, queue)
             return bind_copy(operation, queue, self._card)
-        if operation.target.on_host:
-            return clearer(operation.target)
-        return bind_finish(operation, self._brief.precision, queue, self._card)
+        if operation.dest.on_host:
+            return clearer(operation.dest)
+        return bind_epilog(operation, self._config.precision, queue, self._card)

@@ -94,8 +94,8 @@ class PinnedMemory:
         return np.frombuffer(memory_at(self.address, self.nbytes), np.uint8)
 
 
-def copy_bytes(target: int, source: int, nbytes: int, stream: int) -> None:
-    runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream)
+def copy_bytes(dest: int, source: int, nbytes: int, stream: int) -> None:
+    runtime.memcpyAsync(dest, source, nbytes, runtime.memcpyDefault, stream)
 
 
 @lru_cache(maxsize=512)

@@ -19,7 +19,7 @@ from distgemm.backends.cuda.kernels.elementwise import Gather
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import Array, gather_on_host
-from distgemm.backends.protocols import Brief, Frame, Kernels, Launch, Watch
+from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, WaitCheck
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import Queue, Ref
 
@@ -35,7 +35,7 @@ class CudaEngine:
 
     def __init__(self, device: int, threads: int) -> None:
         self.device: int | None = device
-        self.watch: Watch | None = None
+        self.watch: WaitCheck | None = None
         previous = self.enter()
         try:
             card = self._card = current_card()
@@ -59,8 +59,8 @@ class CudaEngine:
         self._pending = PendingCalls()
         self._stand_in: Any = None  # for the per-thread stream
 
-    def kernels(self, brief: Brief) -> Kernels:
-        return CudaKernels(self._card, self._handle, self._link, brief)
+    def kernels(self, config: KernelConfig) -> Kernels:
+        return CudaKernels(self._card, self._handle, self._link, config)
 
     def free_bytes(self) -> int:
         free = int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

@@ -18,6 +18,7 @@ from distgemm.errors import DistGemmError
 from distgemm.ir.operations import Copy, Queue, Ref
 from distgemm.layout.indices import Region, Shape
 from distgemm.layout.view import View, blocks
+from distgemm.quantities import ceil_div
 
 # A chunk costs up to 160 us of waiting for the interpreter lock, so small ones cannot fill the link.
 CHUNK_BYTES = 8 << 20
@@ -34,13 +35,13 @@ class _Slot:
         self.bytes = self.memory.array()
         self.event = Event(runtime.eventDisableTiming | runtime.eventBlockingSync)
 
-    def transfer(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        status = libcuda().cuMemcpyAsync(target, source, nbytes, stream)
+    def transfer(self, dest: int, source: int, nbytes: int, stream: int) -> None:
+        status = libcuda().cuMemcpyAsync(dest, source, nbytes, stream)
         if status := status or libcuda().cuEventRecord(self.event.handle, stream):
             raise DistGemmError(f"a copy between host and GPU failed with CUDA error {status}")
 
 
-class _Crew:
+class _CopyThreads:
     """The threads for one direction. Each has slots of its own, and they share a list of chunks."""
 
     def __init__(self, device: int, threads: int, slots_each: int) -> None:
@@ -54,15 +55,15 @@ class _Crew:
             self.slots.append([_Slot() for _ in range(self._slots_each)])
 
 
-class _Passage:
+class _ChunkedCopy:
     """One copy, cut into chunks that are each a run on the device."""
 
-    def __init__(self, host: Ref, picks: Region | None, device: Ref, threads: int) -> None:
+    def __init__(self, host: Ref, gather_indices: Region | None, device: Ref, threads: int) -> None:
         order = device.view.order
         self.host, self.device = host.seen_as(host.view.permute(order)), device.seen_as(device.view.permute(order))
-        self.picks = picks and tuple(picks[axis] for axis in order)
+        self.gather_indices = gather_indices and tuple(gather_indices[axis] for axis in order)
         self.chunk_bytes = min(CHUNK_BYTES, max(_SMALLEST_CHUNK_BYTES, device.nbytes // 8))
-        self.workers = min(threads, -(-device.nbytes // self.chunk_bytes))
+        self.workers = min(threads, ceil_div(device.nbytes, self.chunk_bytes))
         self.make_array = array_maker(self.host.view, host.type)
 
     def chunks(self) -> Iterator[Chunk]:
@@ -82,14 +83,14 @@ class _Passage:
             np.copyto(*((part, staged) if to_host else (staged, part)))
 
         def picked(chunk: Chunk, slot: _Slot) -> None:
-            picks = tuple(indices.take(i, i + n) for indices, i, n in zip(self.picks or (), *chunk))
+            gather_indices = tuple(indices.take(i, i + n) for indices, i, n in zip(self.gather_indices or (), *chunk))
             staged = self.device.seen_as(View.dense(chunk[1]))
             if to_host:
-                copier(staged, None, self.host, picks)(slot.memory.address, address)
+                copier(staged, None, self.host, gather_indices)(slot.memory.address, address)
             else:
-                copier(self.host, picks, staged, None)(address, slot.memory.address)
+                copier(self.host, gather_indices, staged, None)(address, slot.memory.address)
 
-        return picked if self.picks else strided
+        return picked if self.gather_indices else strided
 
 
 class HostLink:
@@ -98,23 +99,23 @@ class HostLink:
     def __init__(self, device: int, threads: int, finish: Callable[[Event | Future[Any]], None]) -> None:
         threads = min(threads, MOST_THREADS)
         self._finish = finish
-        self._uploaders, self._downloaders = _Crew(device, threads, 2), _Crew(device, threads, 1)
+        self._uploaders, self._downloaders = _CopyThreads(device, threads, 2), _CopyThreads(device, threads, 1)
         self.download_queue = ThreadPoolExecutor(1, "distgemm-download", runtime.setDevice, (device,))
         self._downloads: list[Future[Any]] = []
         self._stopping = threading.Event()
 
     def bind(self, copy: Copy, queue: Queue) -> Launch:
-        source, target = copy.source, copy.target
-        if source.on_host and target.on_host:
-            move = copier(source, copy.source_picks, target, copy.target_picks)
-            return lambda frame: move(frame.addresses[source.buffer], frame.addresses[target.buffer])
+        source, dest = copy.source, copy.dest
+        if source.on_host and dest.on_host:
+            move = copier(source, copy.source_indices, dest, copy.dest_indices)
+            return lambda frame: move(frame.addresses[source.buffer], frame.addresses[dest.buffer])
         if source.on_host:
             crew, work = self._uploaders, self._upload
-            passage = _Passage(source, copy.source_picks, target, crew.threads)
+            chunked = _ChunkedCopy(source, copy.source_indices, dest, crew.threads)
         else:
             crew, work = self._downloaders, self._download
-            passage = _Passage(target, copy.target_picks, source, crew.threads)
-        crew.equip(passage.workers)
+            chunked = _ChunkedCopy(dest, copy.dest_indices, source, crew.threads)
+        crew.equip(chunked.workers)
 
         def finish(work: Event | Future[Any]) -> None:
             # Only the caller's thread may watch the transport, since that calls MPI and NCCL.
@@ -126,20 +127,20 @@ class HostLink:
                 work.result()
 
         def run(host: int, device: int, stream: int) -> None:
-            chunks = takewhile(lambda _: not self._stopping.is_set(), passage.chunks())
-            job = passage, chunks, passage.host_copier(host, target.on_host), device, stream
-            if passage.workers == 1:
+            chunks = takewhile(lambda _: not self._stopping.is_set(), chunked.chunks())
+            job = chunked, chunks, chunked.host_copier(host, dest.on_host), device, stream
+            if chunked.workers == 1:
                 return work(*job, crew.slots[0], finish)
             crew.working = []
-            for slots in crew.slots[: passage.workers]:
+            for slots in crew.slots[: chunked.workers]:
                 crew.working.append(crew.pool.submit(work, *job, slots, Event.synchronize))
             for future in crew.working:
                 finish(future)
 
         def launch(frame: Frame) -> None:
             places = (
-                frame.addresses[passage.host.buffer],
-                frame.addresses[passage.device.buffer],
+                frame.addresses[chunked.host.buffer],
+                frame.addresses[chunked.device.buffer],
                 frame.streams[queue],
             )
             if queue is Queue.DOWNLOAD:
@@ -156,7 +157,7 @@ class HostLink:
 
     @staticmethod
     def _upload(
-        passage: _Passage,
+        chunked: _ChunkedCopy,
         chunks: Iterator[Chunk],
         on_host: Callable[[Chunk, _Slot], None],
         device: int,
@@ -170,12 +171,12 @@ class HostLink:
             if not slot.event.is_done():
                 wait(slot.event)
             on_host(chunk, slot)
-            address, nbytes = passage.run_on_device(device, chunk)
+            address, nbytes = chunked.run_on_device(device, chunk)
             slot.transfer(address, slot.memory.address, nbytes, stream)
 
     @staticmethod
     def _download(
-        passage: _Passage,
+        chunked: _ChunkedCopy,
         chunks: Iterator[Chunk],
         on_host: Callable[[Chunk, _Slot], None],
         device: int,
@@ -184,7 +185,7 @@ class HostLink:
         wait: Callable[[Event], None],
     ) -> None:
         for chunk in chunks:
-            slots[0].transfer(slots[0].memory.address, *passage.run_on_device(device, chunk), stream)
+            slots[0].transfer(slots[0].memory.address, *chunked.run_on_device(device, chunk), stream)
             wait(slots[0].event)
             on_host(chunk, slots[0])
 

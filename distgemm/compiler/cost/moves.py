@@ -8,18 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from distgemm.cluster.machine import Machine
-from distgemm.compiler.schedule.moves import Delivery, Fold, Move, Sharing
+from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, Sharing
 from distgemm.ir.operations import BUFFER_ALIGNMENT
 from distgemm.layout.distribution import Counts, Distribution, Mask
 from distgemm.problem.operands import Operand
 from distgemm.problem.precision import addend_type
+from distgemm.quantities import round_up
 
 # Copy threads and their first chunks take this long to get going.
 _HOST_COPY_LATENCY = 150e-6
 
 
 @dataclass(frozen=True)
-class Site:
+class Target:
     """Where a plan will run."""
 
     machine: Machine
@@ -27,16 +28,16 @@ class Site:
     memory_limit: int
 
 
-class Bill:
+class MoveCost:
     """Seconds are those of the slowest rank in each phase."""
 
-    def __init__(self, site: Site) -> None:
-        self.site, self.machine = site, site.machine
+    def __init__(self, target: Target) -> None:
+        self.target, self.machine = target, target.machine
         # By kind of work: seconds that do not depend on the volume, and seconds that do.
         self.latency = dict.fromkeys(("transfer", "upload", "download"), 0.0)
         self.flow = dict(self.latency)
         self.operations = 0
-        self.received: Counts = np.zeros(len(site.nodes), np.int64)
+        self.received: Counts = np.zeros(len(target.nodes), np.int64)
         self.collectives: dict[str, None] = {}
         self.buffers: dict[str, Counts] = {}
 
@@ -44,7 +45,7 @@ class Bill:
     def workspace(self) -> Counts:
         return sum(self.buffers.values(), np.zeros_like(self.received))
 
-    def include(self, other: "Bill", times: int = 1) -> None:
+    def include(self, other: "MoveCost", times: int = 1) -> None:
         for kind in self.latency:
             self.latency[kind] += times * other.latency[kind]
             self.flow[kind] += times * other.flow[kind]
@@ -55,7 +56,7 @@ class Bill:
             self.hold(name, nbytes)
 
     def hold(self, name: str, nbytes: Counts, slots: int = 1) -> None:
-        nbytes = -(-nbytes // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT * slots
+        nbytes = round_up(nbytes, BUFFER_ALIGNMENT) * slots
         self.buffers[name] = np.maximum(self.buffers[name], nbytes) if name in self.buffers else nbytes
 
     def copy(self, nbytes: Counts, count: int = 1) -> None:
@@ -74,7 +75,7 @@ class Bill:
             self.operations += 1
 
     def _collective(self, kind: str, sharing: Sharing, takers: Mask, load: Counts, received: Counts) -> None:
-        groups, nodes = sharing.whole.groups, self.site.nodes
+        groups, nodes = sharing.whole.groups, self.target.nodes
         far = np.bincount(groups, nodes != nodes[groups])[groups] > 0
         hops = np.ceil(np.log2(sharing.members)).astype(np.int64) * (2 if kind == "all_reduce" else 1)
         self._transfer(kind, takers, load, hops, far)
@@ -95,7 +96,7 @@ class Bill:
         if scattered.any():
             self.copy(sharing.whole.sizes * itemsize, int(sharing.members.max()))
 
-    def fold(self, fold: Fold, operand: Operand, itemsize: int, name: str, slots: int = 1) -> None:
+    def fold(self, fold: Reduction, operand: Operand, itemsize: int, name: str, slots: int = 1) -> None:
         sharing = fold.sharing
         self.hold(name, sharing.padded * itemsize, slots)
         if fold.everywhere:
@@ -111,7 +112,7 @@ class Bill:
             received = (delivery.end.sizes - delivery.kept) * itemsize
             senders = delivery.start.touching(delivery.end.region(int(received.argmax())))
             receivers = delivery.end.touching(delivery.start.region(int(sent.argmax())))
-            nodes = self.site.nodes
+            nodes = self.target.nodes
             far = bool((nodes[senders] != nodes[received.argmax()]).any()) or bool(
                 (nodes[receivers] != nodes[sent.argmax()]).any()
             )
@@ -132,7 +133,7 @@ class Bill:
             self.latency[kind] += _HOST_COPY_LATENCY
             self.flow[kind] += most / self.machine.host_bandwidth
 
-    def fetch(self, operand: Operand, move: Move, slots: int, has_target: bool = False) -> None:
+    def fetch(self, operand: Operand, move: Move, slots: int, has_dest: bool = False) -> None:
         delivery, source, itemsize = move.delivery, operand.distribution, operand.type.size
         offers = source.offers_view(delivery.wanted)
         if operand.on_host.any():
@@ -148,7 +149,7 @@ class Bill:
         self.deliver(delivery, operand, itemsize)
         copies = ~offers | (operand.type is not operand.stored or move.fold is not None)
         self.copy(delivery.kept * itemsize * copies)
-        if not has_target:
+        if not has_dest:
             self.hold(f"{operand.name}.work", landing(delivery.wanted, delivery.spread) * itemsize * copies, slots)
 
     def download(self, result: Operand, wanted: Distribution, slots: int, spread: Sharing | None = None) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm.cluster.machine import Machine
-from distgemm.compiler.cost.moves import Bill, Site, landing
-from distgemm.compiler.schedule.schedule import Conclusion, Schedule, Step, Stepper
+from distgemm.compiler.cost.moves import MoveCost, Target, landing
+from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, Stepper
 from distgemm.layout.distribution import Counts, Distribution
 from distgemm.layout.indices import Shape
 from distgemm.problem.operands import Operand
@@ -36,7 +36,7 @@ class Cost:
     collectives: tuple[str, ...]
 
 
-class Effort(NamedTuple):
+class StageCost(NamedTuple):
     """What one move of one chunk takes, and how often it is made. Fields are numbers, or arrays of candidates."""
 
     times: Any
@@ -50,10 +50,10 @@ class Effort(NamedTuple):
         return self.transfer_seconds + self.upload_seconds + self.download_seconds
 
 
-def effort_of(bill: Bill, times: Any, fraction: Any = 1) -> Effort:
-    """`fraction` scales the bill's volumes, but not its latencies."""
-    seconds = (bill.latency[kind] + fraction * bill.flow[kind] for kind in ("transfer", "upload", "download"))
-    return Effort(times, *seconds, bill.operations)  # type: ignore[call-arg]
+def stage_cost(cost: MoveCost, times: Any, fraction: Any = 1) -> StageCost:
+    """`fraction` scales the cost's volumes, but not its latencies."""
+    seconds = (cost.latency[kind] + fraction * cost.flow[kind] for kind in ("transfer", "upload", "download"))
+    return StageCost(times, *seconds, cost.operations)  # type: ignore[call-arg]
 
 
 def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
@@ -83,27 +83,25 @@ def pipeline_seconds(
     steps: Any,
     one_product: Any,
     tile_elements: Any,
-    efforts: list[Effort],
+    stages: list[StageCost],
     schedule: Schedule,
 ) -> tuple[Any, Any, Any]:
     """The time of all steps, of their products alone, and of their moves alone. The last effort is D's."""
     # Every later k step reads and writes the sums once more. A GPU hides most of that behind its arithmetic.
-    passes = (steps - efforts[-1].times) * (0.3 if machine.has_device else 3)
+    passes = (steps - stages[-1].times) * (0.3 if machine.has_device else 3)
     multiplying = steps * (one_product + machine.operation_latency)
     multiplying = multiplying + passes * tile_elements * problem.precision.sums.size / machine.memory_bandwidth
     transfers, uploads, downloads, operations = (
-        sum(each.times * each[field] for each in efforts) for field in range(1, 5)
+        sum(each.times * each[field] for each in stages) for field in range(1, 5)
     )
     moving, launching = transfers + uploads + downloads, operations * machine.operation_latency
     if not schedule.overlap:
         return multiplying + moving + launching, multiplying, moving
 
     # A chunk of an input can hide behind one product, and a chunk of D behind those of the next chunk.
-    covers = [multiplying / steps] * (len(efforts) - 1) + [
-        0 if schedule.lone_output else multiplying / efforts[-1].times
-    ]
+    covers = [multiplying / steps] * (len(stages) - 1) + [0 if schedule.lone_output else multiplying / stages[-1].times]
     exposed = sum(
-        each.seconds + (each.times - 1) * np.maximum(each.seconds - cover, 0) for each, cover in zip(efforts, covers)
+        each.seconds + (each.times - 1) * np.maximum(each.seconds - cover, 0) for each, cover in zip(stages, covers)
     )
     beside = multiplying + _OVERLAP_SLOWDOWN * np.minimum(multiplying * (1 - 1 / steps), transfers) + exposed
     # Uploads and downloads use the two directions of the link, but the same cores and memory.
@@ -113,29 +111,29 @@ def pipeline_seconds(
     return np.maximum(beside, busiest) + launching / steps, multiplying, moving
 
 
-def price(problem: Problem, schedule: Schedule, site: Site, exact: bool = False) -> Cost:
+def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = False) -> Cost:
     """The first step stands for all of them, unless `exact`."""
-    stepper, efforts = Stepper(problem, schedule), []
-    total = fixed_bill(stepper, site)
+    stepper, stages = Stepper(problem, schedule), []
+    total = snapshot_cost(stepper, target)
     if not prod(problem.extents[:-1]):
         return Cost(0.0, 0.0, 0.0, total.received, total.workspace, ())
     for operand in moved_operands(problem):
         uses = prod(schedule.steps[:-1]) if operand is problem.d else schedule.fetches(operand)
         counts = (count if exact and axis in operand.axes else 1 for axis, count in enumerate(schedule.steps))
-        chunks, bill = list(product(*map(range, counts))), Bill(site)
+        chunks, cost = list(product(*map(range, counts))), MoveCost(target)
         for step in chunks:
-            bill.include(chunk_bill(stepper, operand, step, site, schedule.slots(uses, operand is problem.d)))
-        total.include(bill, uses // len(chunks))
-        efforts.append(Effort(uses, *(value / len(chunks) for value in effort_of(bill, 1)[1:])))
+            cost.include(chunk_cost(stepper, operand, step, target, schedule.slots(uses, operand is problem.d)))
+        total.include(cost, uses // len(chunks))
+        stages.append(StageCost(uses, *(value / len(chunks) for value in stage_cost(cost, 1)[1:])))
 
     lengths = stepper.tiles((0,) * len(schedule.steps)).lengths
     one_product, tile_elements = (
-        product_seconds(problem, site.machine, lengths).max(),
+        product_seconds(problem, target.machine, lengths).max(),
         lengths[:-1].prod(axis=0).max(),
     )
     seconds, multiplying, moving = map(
         float,
-        pipeline_seconds(problem, site.machine, schedule.step_count, one_product, tile_elements, efforts, schedule),
+        pipeline_seconds(problem, target.machine, schedule.step_count, one_product, tile_elements, stages, schedule),
     )
     return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
 
@@ -144,22 +142,22 @@ def moved_operands(problem: Problem) -> list[Operand]:
     return [problem.a, problem.b, *problem.norms, problem.d] if problem.extents[-1] else [problem.d]
 
 
-def chunk_bill(stepper: Stepper, operand: Operand, step: Step, site: Site, slots: int) -> Bill:
+def chunk_cost(stepper: Stepper, operand: Operand, step: Step, target: Target, slots: int) -> MoveCost:
     if operand is stepper.problem.d:
-        return _conclusion_bill(stepper, stepper.conclusion(step), site, slots)
-    bill = Bill(site)
-    bill.fetch(operand, stepper.move(operand, step), slots)
-    return bill
+        return _output_cost(stepper, stepper.output_plan(step), target, slots)
+    cost = MoveCost(target)
+    cost.fetch(operand, stepper.move(operand, step), slots)
+    return cost
 
 
-def fixed_bill(stepper: Stepper, site: Site) -> Bill:
+def snapshot_cost(stepper: Stepper, target: Target) -> MoveCost:
     """The copies of inputs that the output would overwrite. No number of steps makes them smaller."""
-    bill = Bill(site)
+    cost = MoveCost(target)
     for operand in stepper.problem.inputs:
         if ranks := stepper.snapshots(operand):
             copies = np.isin(np.arange(operand.distribution.ranks), list(ranks)) & ~operand.on_host
-            bill.hold(f"{operand.name}.snapshot", operand.distribution.sizes * operand.stored.size * copies)
-    return bill
+            cost.hold(f"{operand.name}.snapshot", operand.distribution.sizes * operand.stored.size * copies)
+    return cost
 
 
 def needs_sums_buffer(problem: Problem) -> bool:
@@ -167,25 +165,25 @@ def needs_sums_buffer(problem: Problem) -> bool:
     return problem.precision.sums is not problem.d.type or bool(problem.c_is_out or problem.precision.exactness)
 
 
-def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int) -> Bill:
-    problem, bill = stepper.problem, Bill(site)
+def _output_cost(stepper: Stepper, plan: OutputPlan, target: Target, slots: int) -> MoveCost:
+    problem, cost = stepper.problem, MoveCost(target)
     d, precision, wanted = problem.d, problem.precision, plan.delivery.wanted
     travels = bool(problem.extents[-1] and (plan.fold or plan.carry))
     if travels or (stepper.schedule.steps[-1] > 1 and needs_sums_buffer(problem)):
         elements = landing(plan.sums, plan.fold.sharing if plan.fold else None)
-        bill.hold("out.sums", elements * precision.accumulator.size, slots * precision.planes)
+        cost.hold("out.sums", elements * precision.accumulator.size, slots * precision.planes)
         if precision.exactness:
-            bill.hold("out.rounded", plan.finished.sizes * precision.sums.size, slots)
-        if precision.sums is not d.type or problem.extras or problem.epilogue.scaled:
-            bill.copy(plan.finished.sizes * (precision.sums.size + d.type.size) // 2)
+            cost.hold("out.rounded", plan.finished.sizes * precision.sums.size, slots)
+        if precision.sums is not d.type or problem.extras or problem.epilog.scaled:
+            cost.copy(plan.finished.sizes * (precision.sums.size + d.type.size) // 2)
     if travels and plan.fold:
         for plane in range(precision.planes):
-            bill.fold(plan.fold, d, precision.carrier.size, f"out.fold{plane}")
+            cost.fold(plan.fold, d, precision.carrier.size, f"out.fold{plane}")
     if travels and plan.carry:
-        bill.deliver(plan.carry, d, precision.sums.size)
-        bill.hold("out.carried", plan.finished.sizes * precision.sums.size)
+        cost.deliver(plan.carry, d, precision.sums.size)
+        cost.hold("out.carried", plan.finished.sizes * precision.sums.size)
     for name, move in plan.extras.items():
-        bill.fetch(
+        cost.fetch(
             problem.finishers[name],
             move,
             stepper.schedule.slots(prod(stepper.schedule.steps[:-1])) if stepper.schedule.lone_output else slots,
@@ -193,15 +191,15 @@ def _conclusion_bill(stepper: Stepper, plan: Conclusion, site: Site, slots: int)
 
     store: Distribution = wanted.where(d.on_host, d.distribution)
     apart = ~store.offers_view(plan.finished)
-    bill.hold("out.finished", plan.finished.sizes * d.type.size * apart, slots)
+    cost.hold("out.finished", plan.finished.sizes * d.type.size * apart, slots)
     # A chunk woven from the slices of an input's owners is multiplied straight into D's stripes.
     is_striped = (
         not travels and stepper.schedule.steps[-1] == 1 < stepper.schedule.step_count and not plan.delivery.routes
     )
-    bill.copy(plan.delivery.kept * d.type.size * (apart & (not is_striped)))
-    bill.deliver(plan.delivery, d, d.type.size)
-    bill.download(d, wanted, slots, plan.delivery.spread)
-    return bill
+    cost.copy(plan.delivery.kept * d.type.size * (apart & (not is_striped)))
+    cost.deliver(plan.delivery, d, d.type.size)
+    cost.download(d, wanted, slots, plan.delivery.spread)
+    return cost
 
 
 def lower_bound_elements(extents: Shape, ranks: int) -> float:

@@ -17,27 +17,28 @@ from distgemm.compiler.legalize.packing import (
 from distgemm.compiler.memory import MOST_STEPS
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import MemoryLimitError, UnsupportedError
-from distgemm.ir.operations import PLAIN, ExactMultiply, Finish, Multiply, Operation, Ref
+from distgemm.ir.operations import PLAIN, ApplyEpilog, ExactMultiply, Multiply, Operation, Ref
 from distgemm.ir.program import Program, add_waits
 from distgemm.layout.view import View
 from distgemm.problem.elements import INT8
+from distgemm.quantities import ceil_div
 
 _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
 _PART_GRANULE = 128
 
 
-def legalise(program: Program, rules: Rules, limit: int, set_aside: int = 0) -> None:
+def legalize(program: Program, rules: Rules, limit: int, set_aside: int = 0) -> None:
     """Rewrites the program so that `rules` accept each product, and its buffers leave `set_aside` of `limit`."""
-    legaliser = _Legaliser(program, rules, limit, set_aside)
+    legalizer = _Legalizer(program, rules, limit, set_aside)
     program.instructions = [
         instruction._replace(operation=operation)
         for instruction in program.instructions
-        for operation in legaliser.fitted(instruction.operation)
+        for operation in legalizer.fitted(instruction.operation)
     ]
     add_waits(program)
 
 
-class _Legaliser:
+class _Legalizer:
     """All packed tiles lie in one buffer, which only the compute queue uses."""
 
     def __init__(self, program: Program, rules: Rules, limit: int, set_aside: int) -> None:
@@ -99,11 +100,11 @@ class _Legaliser:
     def _in_parts(self, product: Multiply, packing: Packing, start: int) -> list[Operation]:
         """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
         *batch, m, n, k = product.extents
-        length = -(-k // (self.rules.k_parts(product) * _PART_GRANULE)) * _PART_GRANULE
+        length = ceil_div(k, self.rules.k_parts(product) * _PART_GRANULE) * _PART_GRANULE
         count, rest = divmod(k, length)
         if count + bool(rest) < 2 or packing.sums.size < 4:
             return []
-        order = tuple(axis + 1 for axis in matrix_order(product.target.view))
+        order = tuple(axis + 1 for axis in matrix_order(product.dest.view))
         parts, end = packed_array(packing.sums, (count + bool(rest), *batch, m, n), (0, *order), start, packing.line)
         stride, one = parts.view.strides[0], parts.view.permute(range(1, len(batch) + 3))
 
@@ -118,8 +119,8 @@ class _Legaliser:
         if end > self.room or not all(map(self.rules.accepts, products)):
             return []
         self.program.reserve(parts)
-        total = Finish(
-            parts.seen_as(one), product.target, product.epilogue, product.accumulate, parts.view.shape[0], stride
+        total = ApplyEpilog(
+            parts.seen_as(one), product.dest, product.epilog, product.accumulate, parts.view.shape[0], stride
         )
         return [*products, total]
 
@@ -131,7 +132,7 @@ class _Legaliser:
             for is_packed, ref, axes in (
                 (recipe.packs_a, product.a, (ndim - 3, ndim - 1)),
                 (recipe.packs_b, product.b, (ndim - 1, ndim - 2)),
-                (recipe.landing.name.startswith("SCRATCH"), product.target, (ndim - 3, ndim - 2)),
+                (recipe.landing.name.startswith("SCRATCH"), product.dest, (ndim - 3, ndim - 2)),
             )
             if is_packed
         ]
@@ -145,20 +146,16 @@ class _Legaliser:
         raise self._refusal()
 
     def _halves(self, product: Multiply, axis: int, packing: Packing, start: int) -> list[Operation]:
-        ndim, target = len(product.extents), product.target
-        if (
-            axis == ndim - 1
-            and not product.accumulate
-            and (product.epilogue != PLAIN or target.type is not packing.sums)
-        ):
-            # The halves of k must add up unrounded, and the epilogue follows once.
-            sums, end = packed_array(packing.sums, target.view.shape, target.view.order, start)
-            if 3 * (end - start) > self.room - start and target.view.size > 1:
+        ndim, dest = len(product.extents), product.dest
+        if axis == ndim - 1 and not product.accumulate and (product.epilog != PLAIN or dest.type is not packing.sums):
+            # The halves of k must add up unrounded, and the epilog follows once.
+            sums, end = packed_array(packing.sums, dest.view.shape, dest.view.order, start)
+            if 3 * (end - start) > self.room - start and dest.view.size > 1:
                 return self._halves(product, max(range(ndim - 1), key=product.extents.__getitem__), packing, start)
             if end > self.room:
                 raise self._refusal()
             whole_sums = Multiply(product.a, product.b, self.program.reserve(sums))
-            return [*self.rewrite(whole_sums, end), Finish(sums, target, product.epilogue)]
+            return [*self.rewrite(whole_sums, end), ApplyEpilog(sums, dest, product.epilog)]
 
         extent = product.extents[axis]
         granule = next(size for size in (256, 16, 1) if extent >= 2 * size or size == 1)

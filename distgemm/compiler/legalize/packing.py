@@ -1,4 +1,4 @@
-"""The ways to pass a product through packed arrays, of which the legaliser takes the cheapest that works."""
+"""The ways to pass a product through packed arrays, of which the legalizer takes the cheapest that works."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from distgemm.backends.rules import Packing
 from distgemm.compiler.legalize.folding import simplify
-from distgemm.ir.operations import PLAIN, Copy, Finish, Multiply, Operation, Ref, aligned
+from distgemm.ir.operations import PLAIN, ApplyEpilog, Copy, Multiply, Operation, Ref, aligned
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import Order, View
 from distgemm.problem.elements import ElementType
+from distgemm.quantities import round_up
 
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
 
@@ -30,7 +31,7 @@ class Recipe(NamedTuple):
     packs_a: bool
     packs_b: bool
     landing: Landing
-    order: Order | None = None  # of the scratch that the device writes, if not the target's
+    order: Order | None = None  # of the scratch that the device writes, if not the destination's
     flips: bool = False  # conj(conj(A) · conj(B)) moves a conjugation to where it is cheaper
 
 
@@ -42,7 +43,7 @@ class Rewrite(NamedTuple):
 
 
 def folding_order(product: Multiply) -> Order | None:
-    """An order for the target in which thin products with a shared operand would fold into one."""
+    """An order for the destination in which thin products with a shared operand would fold into one."""
     if len(product.extents) != 4:
         return None
     batch, m, n, k = product.extents
@@ -67,7 +68,7 @@ def recipes_for(product: Multiply) -> Iterator[Recipe]:
 def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, line: int = 1) -> tuple[Ref, int]:
     """A packed array whose rows begin at multiples of `line`, and the first free byte after it."""
     stored = list(shape)
-    stored[order[-1]] = -(-stored[order[-1]] // line) * line
+    stored[order[-1]] = round_up(stored[order[-1]], line)
     view = View.dense(tuple(stored), order, start // type_.size)._replace(shape=shape)
     return Ref("packed", type_, view), aligned(start + prod(stored) * type_.size)
 
@@ -80,20 +81,20 @@ def matrix_order(view: View, fastest: int | None = None) -> Order:
 
 
 def apply_recipe(recipe: Recipe, product: Multiply, packing: Packing, start: int) -> Rewrite | None:
-    target, epilogue, landing = product.target, product.epilogue, recipe.landing
+    dest, epilog, landing = product.dest, product.epilog, recipe.landing
     uses_scratch = landing in (Landing.SCRATCH_THEN_COPY, Landing.SCRATCH_THEN_FINISH)
-    if landing is Landing.SCRATCH_THEN_COPY and (product.accumulate or epilogue.refs):
+    if landing is Landing.SCRATCH_THEN_COPY and (product.accumulate or epilog.refs):
         return None
     if landing is Landing.TARGET_THEN_FINISH:
-        is_c = epilogue.c is not None and epilogue.c.buffer == target.buffer
-        if product.accumulate or epilogue == PLAIN or is_c or target.type is not packing.sums:
+        is_c = epilog.c is not None and epilog.c.buffer == dest.buffer
+        if product.accumulate or epilog == PLAIN or is_c or dest.type is not packing.sums:
             return None
 
     # An axis can be padded if every array that has it is packed.
     *batch, m, n, k = product.extents
     line = packing.line if packing.pads_extents else 1
     free = (recipe.packs_a and uses_scratch, recipe.packs_b and uses_scratch, recipe.packs_a and recipe.packs_b)
-    m, n, k = (-(-extent // line) * line if is_free else extent for extent, is_free in zip((m, n, k), free))
+    m, n, k = (round_up(extent, line) if is_free else extent for extent, is_free in zip((m, n, k), free))
 
     operations: list[Operation] = []
     scratch: list[Ref] = []
@@ -115,15 +116,15 @@ def apply_recipe(recipe: Recipe, product: Multiply, packing: Packing, start: int
 
     core, after = replace(product, a=factors[0], b=factors[1]), list[Operation]()
     if landing is Landing.TARGET_THEN_FINISH:
-        core, after = replace(core, epilogue=PLAIN), [Finish(target, target, epilogue)]
+        core, after = replace(core, epilog=PLAIN), [ApplyEpilog(dest, dest, epilog)]
     elif uses_scratch:
         copies = landing is Landing.SCRATCH_THEN_COPY
-        order, line = (recipe.order, 1) if recipe.order else (matrix_order(target.view), packing.line)
-        written, start = packed_array(target.type if copies else packing.sums, (*batch, m, n), order, start, line)
+        order, line = (recipe.order, 1) if recipe.order else (matrix_order(dest.view), packing.line)
+        written, start = packed_array(dest.type if copies else packing.sums, (*batch, m, n), order, start, line)
         scratch.append(written)
-        core = Multiply(core.a, core.b, written, epilogue if copies else PLAIN)
-        useful = written._replace(view=written.view._replace(shape=target.view.shape), conjugated=recipe.flips)
-        after = [Finish(useful, target, PLAIN if copies else epilogue, product.accumulate)]
+        core = Multiply(core.a, core.b, written, epilog if copies else PLAIN)
+        useful = written._replace(view=written.view._replace(shape=dest.view.shape), conjugated=recipe.flips)
+        after = [ApplyEpilog(useful, dest, PLAIN if copies else epilog, product.accumulate)]
     core = simplify(core)
     return Rewrite([*operations, core, *after], core, scratch, start)
 
@@ -137,5 +138,5 @@ def _fill(source: Ref, packed: Ref, packing: Packing) -> list[Operation]:
         if full[axis] > shape[axis]:
             starts = [shape[axis] if each == axis else 0 for each in range(len(shape))]
             strip = packed.view.window(starts, tuple(n - skipped for n, skipped in zip(full, starts)))
-            operations.append(Finish(None, packed.seen_as(strip)))
+            operations.append(ApplyEpilog(None, packed.seen_as(strip)))
     return operations

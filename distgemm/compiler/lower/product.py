@@ -7,22 +7,22 @@ from distgemm.compiler.lower.stripes import into_stripes, stripes
 from distgemm.compiler.lower.transfers import Mover, fetch, own_piece, result_store, write_back
 from distgemm.compiler.memory import need_of
 from distgemm.compiler.schedule.moves import Move
-from distgemm.compiler.schedule.schedule import Conclusion, Schedule, Step, Stepper
+from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, Stepper
 from distgemm.emulation.moduli import MOST_ADDENDS
 from distgemm.errors import UnsupportedError
 from distgemm.ir.operations import (
     PLAIN,
-    Epilogue,
+    ApplyEpilog,
+    CrtReconstruct,
+    EpilogTerms,
     ExactMultiply,
-    Finish,
     Multiply,
     Queue,
-    Rebuild,
     Ref,
     Rounding,
     Transfer,
 )
-from distgemm.ir.program import Builder, Held, Program
+from distgemm.ir.program import Builder, LocalTile, Program
 from distgemm.layout.indices import Region, Shape, lengths, volume
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
@@ -32,15 +32,15 @@ from distgemm.problem.problem import Problem
 class _Output:
     """One chunk of D on its way."""
 
-    plan: Conclusion
+    plan: OutputPlan
     zone: int
     slot: int
-    store: Held | None  # holds the part of the chunk that this rank ends up with
-    finished: Held | None  # holds the part that this rank applies the epilogue to
-    sums: Held | None = None
+    store: LocalTile | None  # holds the part of the chunk that this rank ends up with
+    finished: LocalTile | None  # holds the part that this rank applies the epilog to
+    sums: LocalTile | None = None
     has_sums: bool = False
     is_finished: bool = False
-    epilogue: Epilogue = PLAIN
+    epilog: EpilogTerms = PLAIN
     norms: list[Ref] = field(default_factory=list)  # of the finished part, in an emulated product
 
 
@@ -60,21 +60,21 @@ def lower(problem: Problem, schedule: Schedule, rank: int) -> Program:
     return program
 
 
-def _mark_crowded(program: Program) -> None:
+def _mark_overlapped(program: Program) -> None:
     """An input's transfer runs beside the product before it, and a result's beside the product after it."""
     instructions, latest, follows_result = program.instructions, None, False
     for number, instruction in enumerate(instructions):
         if isinstance(instruction.operation, Multiply | ExactMultiply):
-            instructions[number] = instruction._replace(is_crowded=follows_result)
+            instructions[number] = instruction._replace(overlaps_comm=follows_result)
             latest, follows_result = number, False
         elif isinstance(instruction.operation, Transfer):
             if instruction.phase in ("sum", "move result"):
                 follows_result = True
             elif latest is not None:
-                instructions[latest] = instructions[latest]._replace(is_crowded=True)
+                instructions[latest] = instructions[latest]._replace(overlaps_comm=True)
 
 
-def _strided(held: Held | None, region: Region) -> Ref:
+def _strided(held: LocalTile | None, region: Region) -> Ref:
     ref = held.view(region) if held else None
     assert ref is not None
     return ref
@@ -89,7 +89,7 @@ class _Lowering:
         self.problem, self.schedule, self.rank = problem, schedule, rank
         self.stepper = Stepper(problem, schedule)
         self.builder = Builder(rank, schedule.overlap)
-        self.own: dict[str, Held | None] = {}
+        self.own: dict[str, LocalTile | None] = {}
         self.fetched: dict[str, int] = {}
         self.resident: dict[str, tuple[Step, Ref | None]] = {}
         self.outputs = 0
@@ -104,7 +104,7 @@ class _Lowering:
         for name, operand in read.items():
             self.own[name] = own_piece(builder, operand, self.rank in self.stepper.snapshots(operand))
         if clears and (whole := problem.d.refs[self.rank]):
-            builder.emit(Finish(None, whole), Queue.COMPUTE)
+            builder.emit(ApplyEpilog(None, whole), Queue.COMPUTE)
         builder.fork()
 
         # An upload keeps the host busy, so with host inputs the finished chunk is sent off first.
@@ -114,15 +114,15 @@ class _Lowering:
         for step in steps:
             self._multiply(work)
             if not looks_ahead:
-                self._conclude(work)
+                self._write_output(work)
             following = self._gather(step, work.output)
             if looks_ahead:
-                self._conclude(work)
+                self._write_output(work)
             work = following
         self._multiply(work)
-        self._conclude(work)
+        self._write_output(work)
         if self.schedule.overlap:
-            _mark_crowded(builder.program)
+            _mark_overlapped(builder.program)
         return builder.program
 
     def _is_last_of_k(self, step: Step) -> bool:
@@ -153,11 +153,11 @@ class _Lowering:
             refs = {name: self._fetch(problem.finishers[name], move) for name, move in output.plan.extras.items()}
             present = {name: _broadcast(ref, shape) for name, ref in refs.items() if ref}
             output.norms = [present.pop(name) for name in list(present) if name not in problem.extras]
-            output.epilogue = problem.epilogue.with_refs(present)
+            output.epilog = problem.epilog.with_refs(present)
         return _Work(step, a, b, norms, output)
 
     def _open_output(self, step: Step) -> _Output:
-        plan, d = self.stepper.conclusion(step), self.problem.d
+        plan, d = self.stepper.output_plan(step), self.problem.d
         self.outputs += 1
         zone, slot = self.outputs, (self.outputs - 1) % self.schedule.slots(2, is_output=True)
         store = result_store(self.builder, d, plan.delivery.wanted.region(self.rank), zone, slot)
@@ -168,11 +168,11 @@ class _Lowering:
             finished = store if in_store else self.builder.scratch(f"out.finished{slot}", d.type, here, d.order)
         return _Output(plan, zone, slot, store, finished)
 
-    def _is_direct(self, plan: Conclusion) -> bool:
+    def _is_direct(self, plan: OutputPlan) -> bool:
         """Whether one product gives a chunk its whole sums, on the rank that finishes them."""
         return self.schedule.steps[-1] == 1 and bool(self.problem.extents[-1]) and not (plan.fold or plan.carry)
 
-    def _sums(self, output: _Output) -> Held:
+    def _sums(self, output: _Output) -> LocalTile:
         if output.sums is None:
             finished, type_ = output.finished, self.problem.precision.sums
             stays = not (output.plan.fold or output.plan.carry) and self.rank not in self.problem.c_is_out
@@ -199,11 +199,11 @@ class _Lowering:
         if not self._is_direct(output.plan):
             return Multiply(a, b, _strided(self._sums(output), region), accumulate=output.has_sums)
         assert output.finished is not None
-        if target := output.finished.view(region):
-            return Multiply(a, b, target, output.epilogue)
-        return into_stripes(a, b, output.finished, region, output.epilogue)
+        if dest := output.finished.view(region):
+            return Multiply(a, b, dest, output.epilog)
+        return into_stripes(a, b, output.finished, region, output.epilog)
 
-    def _conclude(self, work: _Work) -> None:
+    def _write_output(self, work: _Work) -> None:
         if not self._is_last_of_k(work.step):
             return
         output, plan, builder, d = work.output, work.output.plan, self.builder, self.problem.d
@@ -211,14 +211,14 @@ class _Lowering:
         if output.finished and not output.is_finished:
             builder.phase = "finish"
             here = plan.finished.region(self.rank)
-            if sums != output.finished or output.epilogue != PLAIN:
-                finish = Finish(sums and _strided(sums, here), _strided(output.finished, here), output.epilogue)
+            if sums != output.finished or output.epilog != PLAIN:
+                finish = ApplyEpilog(sums and _strided(sums, here), _strided(output.finished, here), output.epilog)
                 builder.emit(finish, Queue.TRANSFER if plan.fold or plan.carry else Queue.COMPUTE)
         builder.phase = "move result"
         Mover(builder, d.type, d.order).deliver(plan.delivery, output.finished, output.store)
         write_back(builder, d, output.store, output.zone)
 
-    def _whole_sums(self, output: _Output) -> Held | None:
+    def _whole_sums(self, output: _Output) -> LocalTile | None:
         """Brings the sums over all of k to the ranks that finish them."""
         plan, builder, problem = output.plan, self.builder, self.problem
         precision, order = problem.precision, problem.d.order
@@ -229,7 +229,7 @@ class _Lowering:
         if volume(region):
             sums = self._sums(output)
             if not output.has_sums:
-                builder.emit(Finish(None, sums.ref), Queue.COMPUTE)
+                builder.emit(ApplyEpilog(None, sums.ref), Queue.COMPUTE)
         if plan.fold:
             into = None if plan.carry or self.rank in problem.c_is_out else output.finished
             sums = Mover(builder, precision.wire, order).fold(plan.fold, sums, "out.fold", into)
@@ -244,7 +244,7 @@ class _Lowering:
 class _ExactLowering(_Lowering):
     """Unfinished sums are planes of limbs, which add up exactly in any order, and are rounded when they are whole."""
 
-    def _planes(self, output: _Output) -> list[Held]:
+    def _planes(self, output: _Output) -> list[LocalTile]:
         precision, region, order = self.problem.precision, output.plan.sums.region(self.rank), self.problem.d.order
         names = (f"out.sums{output.slot}.{plane}" for plane in range(precision.planes))
         return [self.builder.scratch(name, precision.accumulator, region, order) for name in names]
@@ -255,19 +255,19 @@ class _ExactLowering(_Lowering):
         a_norms, b_norms = (_broadcast(ref, lengths(region)) for ref in work.norms if ref)
         common = a, b, a_norms, b_norms, precision.exactness, precision.sums
         if self._is_direct(output.plan):
-            return ExactMultiply(*common, _strided(output.finished, region), output.epilogue)
+            return ExactMultiply(*common, _strided(output.finished, region), output.epilog)
         planes = tuple(_strided(plane, region) for plane in self._planes(output))
         return ExactMultiply(*common, planes=planes, accumulate=output.has_sums)
 
-    def _whole_sums(self, output: _Output) -> Held | None:
+    def _whole_sums(self, output: _Output) -> LocalTile | None:
         plan, builder, precision, order = output.plan, self.builder, self.problem.precision, self.problem.d.order
         assert precision.exactness
         if not (volume(plan.sums.region(self.rank)) and (output.has_sums or plan.fold)):
             return None
         builder.phase, planes = "sum", self._planes(output)
         for plane in [] if output.has_sums else planes:
-            builder.emit(Finish(None, plane.ref), Queue.COMPUTE)
-        totals: list[Held | None] = [*planes]
+            builder.emit(ApplyEpilog(None, plane.ref), Queue.COMPUTE)
+        totals: list[LocalTile | None] = [*planes]
         if plan.fold:
             if plan.fold.sharing.members.max() > MOST_ADDENDS:
                 raise UnsupportedError(f"exact sums can be split over at most {MOST_ADDENDS} ranks; split k less")
@@ -276,9 +276,9 @@ class _ExactLowering(_Lowering):
         here, rounded = plan.finished.region(self.rank), output.finished
         if rounded is None:
             return None
-        if output.epilogue != PLAIN or rounded.ref.type is not precision.sums or rounded.ref.conjugated:
+        if output.epilog != PLAIN or rounded.ref.type is not precision.sums or rounded.ref.conjugated:
             rounded = builder.scratch(f"out.rounded{output.slot}", precision.sums, here, order)
         addends = tuple(_strided(total, here) for total in totals)
-        rebuild = Rebuild(precision.exactness, addends, Rounding(_strided(rounded, here), *output.norms))
+        rebuild = CrtReconstruct(precision.exactness, addends, Rounding(_strided(rounded, here), *output.norms))
         builder.emit(rebuild, Queue.TRANSFER if plan.fold else Queue.COMPUTE)
         return rounded

@@ -2,8 +2,8 @@
 
 from math import prod
 
-from distgemm.ir.operations import Epilogue, Multiply, Ref
-from distgemm.ir.program import Held
+from distgemm.ir.operations import EpilogTerms, Multiply, Ref
+from distgemm.ir.program import LocalTile
 from distgemm.layout.indices import Region, intersect, lengths
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.layout.view import View
@@ -11,15 +11,15 @@ from distgemm.layout.view import View
 NARROWEST_STRIPE = 64
 
 
-def stripes(store: Held, part: Region) -> View | None:
+def stripes(store: LocalTile, part: Region) -> View | None:
     """`part` of the store as evenly spaced stripes of rows and of columns, if it is that and they are wide.
 
     The view has two axes for each of the store's: the stripe, and the place in it.
     """
     if intersect(store.region, part) != part:
         return None
-    ref, picks = store.select(part)
-    pieces = strided_pieces(ref.view, picks, View.dense(lengths(part)), None) or []
+    ref, gather_indices = store.select(part)
+    pieces = strided_pieces(ref.view, gather_indices, View.dense(lengths(part)), None) or []
     if len(pieces) != 1:
         return None
     counts, widths = pieces[0][0].shape[::2], pieces[0][0].shape[1::2]
@@ -27,7 +27,7 @@ def stripes(store: Held, part: Region) -> View | None:
     return pieces[0][0] if is_wide and prod(counts[:-2]) == 1 and 1 in counts[-2:] else None
 
 
-def into_stripes(a: Ref, b: Ref, store: Held, part: Region, epilogue: Epilogue) -> Multiply:
+def into_stripes(a: Ref, b: Ref, store: LocalTile, part: Region, epilog: EpilogTerms) -> Multiply:
     """Stripes become batch axes, so that a chunk woven from every owner's slice is written where it belongs."""
     striped = stripes(store, part)
     assert striped is not None
@@ -41,6 +41,6 @@ def into_stripes(a: Ref, b: Ref, store: Held, part: Region, epilogue: Epilogue) 
         return ref.seen_as(View(ref.view.offset, shape, strides))
 
     end = len(striped.shape)
-    target = store.ref.seen_as(striped.permute([*range(1, end - 4, 2), end - 4, end - 2, end - 3, end - 1]))
-    refs = {name: cut(ref, True, True) for name, ref in epilogue.refs.items()}
-    return Multiply(cut(a, True, False), cut(b, False, True), target, epilogue.with_refs(refs))
+    dest = store.ref.seen_as(striped.permute([*range(1, end - 4, 2), end - 4, end - 2, end - 3, end - 1]))
+    refs = {name: cut(ref, True, True) for name, ref in epilog.refs.items()}
+    return Multiply(cut(a, True, False), cut(b, False, True), dest, epilog.with_refs(refs))

@@ -12,6 +12,7 @@ from distgemm.layout.distribution import Axis, Distribution, Holding
 from distgemm.layout.indices import EMPTY, IndexSet, Shape
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
+from distgemm.quantities import ceil_div
 
 
 @cache
@@ -32,7 +33,7 @@ def spread_batch(grid: Sequence[int], extents: Shape) -> Shape:
     batch = extents[:-3]
 
     def largest_tile(counts: Shape) -> tuple[int, Shape]:
-        return prod(-(-extent // count) for extent, count in zip(batch, counts)), counts[::-1]
+        return prod(ceil_div(extent, count) for extent, count in zip(batch, counts)), counts[::-1]
 
     return (*min(factorisations(grid[0], len(batch)), key=largest_tile), *grid[1:])
 

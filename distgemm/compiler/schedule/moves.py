@@ -13,6 +13,7 @@ import numpy as np
 from distgemm.layout.distribution import Axis, Counts, Distribution, Holding, Mask
 from distgemm.layout.indices import IndexSet
 from distgemm.layout.view import Order
+from distgemm.quantities import ceil_div, round_up
 
 # A collective pads its pieces to the largest. Beyond both of these it is cheaper to cut anew and route.
 PADDING_RATIO = 1.25
@@ -44,7 +45,7 @@ class Sharing:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Reduction:
     sharing: Sharing
     everywhere: bool  # an all-reduce
 
@@ -74,7 +75,7 @@ class Delivery:
 @dataclass(frozen=True)
 class Move:
     read: Distribution  # what each rank reads of its own piece
-    fold: Fold | None
+    fold: Reduction | None
     delivery: Delivery
 
 
@@ -112,13 +113,13 @@ def _even_shares(whole: Distribution, members: Counts, order: Order) -> Distribu
     place[by_group] = np.arange(len(by_group)) - np.searchsorted(whole.groups[by_group], whole.groups[by_group])
 
     lengths = np.maximum(whole.lengths[list(order)], 1)
-    waste = -(-lengths // members) * members / lengths
+    waste = round_up(lengths, members) / lengths
     cut_axis = np.array(order)[np.maximum(waste, 1.07).argmin(axis=0)]
 
     def cut(axis: Axis, is_cut: Mask) -> Axis:
         def piece(key: tuple[int, int, int]) -> IndexSet:
             indices, index, count = axis.parts[key[0]], key[1], key[2]
-            length = -(-indices.size // count)
+            length = ceil_div(indices.size, count)
             return indices.take(index * length, (index + 1) * length)
 
         keys = zip(axis.choice.tolist(), (place * is_cut).tolist(), np.where(is_cut, members, 1).tolist())
@@ -127,15 +128,15 @@ def _even_shares(whole: Distribution, members: Counts, order: Order) -> Distribu
     return Distribution(whole.shape, [cut(axis, cut_axis == number) for number, axis in enumerate(whole.axes)])
 
 
-def plan_fold(
+def plan_reduction(
     addends: Distribution, wanted: Distribution, order: Order, itemsize: int, may_all_reduce: bool
-) -> Fold | None:
+) -> Reduction | None:
     """The sum over each group of ranks with one region of `addends`, left near the ranks that want it."""
     is_wanted_once = bool((wanted.groups == np.arange(wanted.ranks)).all())
     sharing = share(addends, wanted if is_wanted_once else None, order, itemsize)
     if sharing is None:
         return None
-    return Fold(sharing, may_all_reduce and not addends.groups.any() and not wanted.groups.any())
+    return Reduction(sharing, may_all_reduce and not addends.groups.any() and not wanted.groups.any())
 
 
 def plan_delivery(source: Distribution, wanted: Distribution, order: Order, itemsize: int) -> Delivery:
@@ -153,5 +154,5 @@ def plan_move(source: Distribution, wanted: Distribution, order: Order, itemsize
     read = source.within(wanted.hull)
     fold = None
     if source.holding is Holding.ADDENDS:
-        fold = plan_fold(read, wanted, order, sum_size, may_all_reduce=sum_size <= itemsize)
+        fold = plan_reduction(read, wanted, order, sum_size, may_all_reduce=sum_size <= itemsize)
     return Move(read, fold, plan_delivery(fold.result if fold else read, wanted, order, itemsize))

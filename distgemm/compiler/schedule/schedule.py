@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from distgemm.compiler.schedule.moves import Delivery, Fold, Move, plan_delivery, plan_fold, plan_move
+from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, plan_delivery, plan_move, plan_reduction
 from distgemm.layout.distribution import Axis, Distribution, Holding, Mask
 from distgemm.layout.indices import IndexSet, Shape
 from distgemm.layout.layouts import AXIS_NAMES
@@ -60,13 +60,13 @@ def by_axis_name(counts: Shape) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class OutputPlan:
     """What becomes of one chunk of D's sums after its last k step."""
 
     sums: Distribution
-    fold: Fold | None
+    fold: Reduction | None
     carry: Delivery | None  # takes whole sums to the ranks that hold C and D, to finish them there
-    finished: Distribution  # where the epilogue is applied
+    finished: Distribution  # where the epilog is applied
     extras: dict[str, Move]
     delivery: Delivery
 
@@ -146,22 +146,22 @@ class Stepper:
             self._moves[key] = move_operand(operand, operand.distribution, wanted)
         return self._moves[key]
 
-    def conclusion(self, step: Step) -> Conclusion:
+    def output_plan(self, step: Step) -> OutputPlan:
         d, precision = self.problem.d, self.problem.precision
         sums = self.tiles(step[:-1])
         if self.is_partial:
             in_place = Delivery(sums, sums, None, sums)
-            return Conclusion(sums, None, None, sums, self._extras(sums), in_place)
+            return OutputPlan(sums, None, None, sums, self._extras(sums), in_place)
 
         wanted = d.distribution.within(sums.hull)
         wire_size = precision.carrier.size
-        fold = plan_fold(sums, wanted, d.order, wire_size, precision.planes * wire_size <= d.type.size)
+        fold = plan_reduction(sums, wanted, d.order, wire_size, precision.planes * wire_size <= d.type.size)
         finished, carry = fold.result if fold else sums, None
         delivery = plan_delivery(finished, wanted, d.order, d.type.size)
         if delivery.routes and self._c_lies_with_d(wanted):
             carry, finished = delivery, wanted
             delivery = Delivery(wanted, wanted, None, wanted)
-        return Conclusion(sums, fold, carry, finished, self._extras(finished), delivery)
+        return OutputPlan(sums, fold, carry, finished, self._extras(finished), delivery)
 
     def _c_lies_with_d(self, wanted: Distribution) -> bool:
         """Whether moving the sums alone costs less than moving C to them and the result back."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price, product_seconds
 from distgemm.compiler.memory import MOST_STEPS, need_of
 from distgemm.compiler.schedule import grids
@@ -16,6 +16,7 @@ from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.problem.problem import Problem
+from distgemm.quantities import ceil_div
 
 _GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
 _TENSOR_TILE = 256
@@ -46,41 +47,41 @@ def kernel_allowance(problem: Problem, limit: int, default: int) -> int:
     return min(default if asked is None else asked, limit // 8)
 
 
-def choose(problem: Problem, site: Site, reserve: int) -> Choice:
+def choose(problem: Problem, target: Target, reserve: int) -> Choice:
     """The best schedule whose buffers leave `reserve` bytes of the limit free, priced exactly."""
-    search = _Search(problem, site, site.memory_limit - reserve)
+    search = _Search(problem, target, target.memory_limit - reserve)
     starts = search.starts()
     while True:
         schedule, cost = best = search.best(starts)
-        if best.memory > site.memory_limit - reserve:
-            raise _refusal(problem, best, site)
-        exact = Choice(schedule, price(problem, schedule, site, exact=True) if schedule.step_count > 1 else cost)
-        if exact.memory <= site.memory_limit - reserve:
+        if best.memory > target.memory_limit - reserve:
+            raise _refusal(problem, best, target)
+        exact = Choice(schedule, price(problem, schedule, target, exact=True) if schedule.step_count > 1 else cost)
+        if exact.memory <= target.memory_limit - reserve:
             return exact
         if best.memory > search.budget:
-            raise _refusal(problem, exact, site)
+            raise _refusal(problem, exact, target)
         # A later step is larger than the first, by which the search went.
-        search.budget = best.memory * (site.memory_limit - reserve) // exact.memory
+        search.budget = best.memory * (target.memory_limit - reserve) // exact.memory
 
 
-def refusal(problem: Problem, site: Site) -> MemoryLimitError:
+def refusal(problem: Problem, target: Target) -> MemoryLimitError:
     """The error for a limit that is known to be too low."""
-    search = _Search(problem, site, 0)
-    return _refusal(problem, search.best(search.starts()), site)
+    search = _Search(problem, target, 0)
+    return _refusal(problem, search.best(search.starts()), target)
 
 
-def _refusal(problem: Problem, leanest: Choice, site: Site) -> MemoryLimitError:
-    return need_of(problem, leanest.schedule.largest_tile).refusal(leanest.memory, site.memory_limit)
+def _refusal(problem: Problem, leanest: Choice, target: Target) -> MemoryLimitError:
+    return need_of(problem, leanest.schedule.largest_tile).refusal(leanest.memory, target.memory_limit)
 
 
 class _Search:
-    def __init__(self, problem: Problem, site: Site, budget: int) -> None:
-        self.problem, self.site, self.budget = problem, site, budget
-        self.granule = _TENSOR_TILE if site.machine.has_device else 1
+    def __init__(self, problem: Problem, target: Target, budget: int) -> None:
+        self.problem, self.target, self.budget = problem, target, budget
+        self.granule = _TENSOR_TILE if target.machine.has_device else 1
         self.is_large = problem.ranks > 64
 
     def _priced(self, schedule: Schedule) -> Choice:
-        return Choice(schedule, price(self.problem, schedule, self.site))
+        return Choice(schedule, price(self.problem, schedule, self.target))
 
     def starts(self) -> list[Choice]:
         """One-step schedules, the most promising first."""
@@ -120,22 +121,22 @@ class _Search:
 
     def _rough_seconds(self, grid: Shape) -> float:
         """The time on a grid if no operand happens to lie well, from one tile's extents alone."""
-        problem, machine = self.problem, self.site.machine
-        tile = [-(-extent // count) for extent, count in zip(problem.extents, grid)]
+        problem, machine = self.problem, self.target.machine
+        tile = [ceil_div(extent, count) for extent, count in zip(problem.extents, grid)]
         precision = problem.precision
         nbytes = prod(tile[:-1]) * (precision.d.size + (grid[-1] > 1) * precision.carrier.size * precision.planes)
         for operand in (problem.a, problem.b):
             if operand.distribution.holding is not Holding.REPLICAS:
                 nbytes += prod(tile[axis] for axis in operand.axes if axis is not None) * operand.type.size
-        is_far = self.site.nodes[0] != self.site.nodes[-1]
+        is_far = self.target.nodes[0] != self.target.nodes[-1]
         moving = nbytes / (machine.network_bandwidth if is_far else machine.link_bandwidth)
         latency = machine.link_latency * sum(count > 1 for count in grid)
         return float(product_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
 
     def _score(self, choice: Choice) -> float:
         """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
-        tiles, cost, machine = choice.schedule.tiles, choice.cost, self.site.machine
-        bandwidth = machine.network_bandwidth if self.site.nodes.any() else machine.link_bandwidth
+        tiles, cost, machine = choice.schedule.tiles, choice.cost, self.target.machine
+        bandwidth = machine.network_bandwidth if self.target.nodes.any() else machine.link_bandwidth
         score = (
             cost.seconds
             + MOVING_CHARGE * cost.transfer_seconds
@@ -158,7 +159,7 @@ class _Search:
             if fitting and number >= (2 if self.is_large else 5):
                 break
             # Overlap can at best hide the shorter of the products and the transfers.
-            hidden = min(start.cost.product_seconds, start.cost.transfer_seconds) * self.site.machine.has_device
+            hidden = min(start.cost.product_seconds, start.cost.transfer_seconds) * self.target.machine.has_device
             if fitting and self._score(start) - hidden > _WORTHWHILE * self._score(fitting):
                 continue
             for choice in self._refinements(start):
@@ -173,14 +174,14 @@ class _Search:
     def _refinements(self, start: Choice) -> Iterator[Choice]:
         """The one-step schedule, and priced guesses at those with more steps that fit or overlap."""
         yield start
-        machine, cost = self.site.machine, start.cost
+        machine, cost = self.target.machine, start.cost
         may_overlap = (
             machine.has_device and min(cost.product_seconds, cost.transfer_seconds) > 8 * machine.operation_latency
         )
         if start.memory <= self.budget and not may_overlap:
             return
         shortage = max(1.0, start.memory / max(self.budget, 1))
-        estimates = StepEstimates(self.problem, start.schedule, self.site, min(MOST_STEPS, int(256 * shortage**2)))
+        estimates = StepEstimates(self.problem, start.schedule, self.target, min(MOST_STEPS, int(256 * shortage**2)))
         budget, priced = float(self.budget), dict[int, Choice]()
         for _ in range(_GUESSES):
             guesses = estimates.fastest(budget, 1 if self.is_large else 3)

@@ -1,6 +1,6 @@
 """How many steps to take along each axis.
 
-Pricing a schedule is too slow to try every combination. So the bills of the one-step schedule are scaled to
+Pricing a schedule is too slow to try every combination. So the costs of the one-step schedule are scaled to
 all combinations at once, and only the most promising are priced.
 """
 
@@ -9,20 +9,21 @@ from math import prod
 
 import numpy as np
 
-from distgemm.compiler.cost.moves import Site
+from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.cost.schedules import (
     MOVING_CHARGE,
-    chunk_bill,
-    effort_of,
-    fixed_bill,
+    chunk_cost,
     moved_operands,
     needs_sums_buffer,
     pipeline_seconds,
     product_seconds,
+    snapshot_cost,
+    stage_cost,
 )
 from distgemm.compiler.schedule.schedule import Schedule, Stepper
 from distgemm.layout.distribution import Counts
 from distgemm.problem.problem import Problem
+from distgemm.quantities import ceil_div
 
 _LADDER = sorted({*range(1, 7), *(base << shift for shift in range(14) for base in (4, 6)), 10, 20, 40, 80})
 
@@ -49,20 +50,20 @@ def _combinations(lengths: list[int], most: int) -> Counts:
 class StepEstimates:
     """Estimated time and memory of one grid under every combination of step counts, with and without overlap."""
 
-    def __init__(self, problem: Problem, start: Schedule, site: Site, most: int) -> None:
-        machine, stepper = site.machine, Stepper(problem, start)
+    def __init__(self, problem: Problem, start: Schedule, target: Target, most: int) -> None:
+        machine, stepper = target.machine, Stepper(problem, start)
         tile = start.tiles.lengths.max(axis=1)
         steps = _combinations(tile.tolist(), most)
-        lengths = -(-tile[:, None] // steps)
-        fractions, efforts = lengths / np.maximum(tile, 1)[:, None], []
+        lengths = ceil_div(tile[:, None], steps)
+        fractions, stages = lengths / np.maximum(tile, 1)[:, None], []
         shortens_runs = np.zeros(steps.shape[1])
-        single = double = float(fixed_bill(stepper, site).workspace.max())
+        single = double = float(snapshot_cost(stepper, target).workspace.max())
         for operand in moved_operands(problem):
             axes = [axis for axis in operand.axes if axis is not None]
             fraction, uses = fractions[axes].prod(axis=0), np.ones(steps.shape[1], np.int64)
             for axis in sorted(axes):
                 uses = np.where(steps[axis] > 1, steps[: axis + 1].prod(axis=0), uses)
-            one, two = (chunk_bill(stepper, operand, (0,) * len(tile), site, slots) for slots in (1, 2))
+            one, two = (chunk_cost(stepper, operand, (0,) * len(tile), target, slots) for slots in (1, 2))
             held, spare = one.workspace.max(), two.workspace.max() - one.workspace.max()
             if operand is problem.d and "out.sums" not in one.buffers and needs_sums_buffer(problem):
                 precision = problem.precision
@@ -70,11 +71,11 @@ class StepEstimates:
                 held, spare = held + sums, spare + sums
             single, lone = single + held * fraction, double + held * fraction
             double = lone + spare * (uses > 1) * fraction
-            efforts.append(effort_of(one, uses, fraction))
+            stages.append(stage_cost(one, uses, fraction))
             if (fastest := operand.axes[operand.order[-1]]) is not None:
                 shortens_runs = shortens_runs + (steps[fastest] > 1)
 
-        figures = (steps.prod(axis=0), product_seconds(problem, machine, lengths), lengths[:-1].prod(axis=0), efforts)
+        figures = (steps.prod(axis=0), product_seconds(problem, machine, lengths), lengths[:-1].prod(axis=0), stages)
         modes = [start, replace(start, overlap=True), replace(start, overlap=True, lone_output=True)]
         self._modes = modes = modes if machine.has_device else modes[:1]
         self._steps = np.tile(steps, len(modes))

@@ -16,8 +16,8 @@ from distgemm.emulation.error_bound import (
     guides_for,
     judge,
 )
-from distgemm.emulation.moduli import HALF_BITS, LIMB_BITS, NONFINITE_MARK, Code, Exactness, Part, Pass
-from distgemm.ir.operations import Emulating, Encode, Judge, Rebuild, Ref, Rounding, Tally
+from distgemm.emulation.moduli import HALF_BITS, LIMB_BITS, NONFINITE_MARK, CrtBasis, Exactness, Part, Pass
+from distgemm.ir.operations import CrtReconstruct, Emulating, Encode, Ref, Rounding, RowScales, RowStats
 
 _LIMB_MASK = (1 << LIMB_BITS) - 1
 _WINDOW_BITS = 62  # enough beyond a float64's 53 to round once
@@ -25,9 +25,9 @@ _WINDOW_BITS = 62  # enough beyond a float64's 53 to round once
 
 def bind_emulating(operation: Emulating, workspace: int) -> Launch:
     """Temporaries stay within `workspace` bytes."""
-    if isinstance(operation, Tally):
+    if isinstance(operation, RowStats):
         return _tally(operation, workspace // 128)
-    if isinstance(operation, Judge):
+    if isinstance(operation, RowScales):
         return _judge(operation, max(1, workspace // 128))
     if isinstance(operation, Encode):
         return _encode(operation, workspace // (96 + 24 * operation.code.channels))
@@ -46,7 +46,7 @@ def _widened(values: Array) -> list[Array]:
     return [part.astype(np.float64, order="C") for part in components(values)]
 
 
-def _tally(tally: Tally, block: int) -> Launch:
+def _tally(tally: RowStats, block: int) -> Launch:
     arrays, order = _arrays(tally.source, tally.table), tally.source.view.order
 
     def launch(frame: Frame) -> None:
@@ -87,7 +87,7 @@ def _second_round(parts: list[Array], guides: Guides) -> Array:
     return np.array([squares, np.ldexp(clipped, typical_shift).astype(np.int64).sum(axis=-1)])
 
 
-def _judge(operation: Judge, block: int) -> Launch:
+def _judge(operation: RowScales, block: int) -> Launch:
     arrays = _arrays(operation.table, operation.norms, operation.spread)
 
     def launch(frame: Frame) -> None:
@@ -112,7 +112,7 @@ def _part_of(values: Array, norms: Array, width: int, part: int) -> Array:
     return digit
 
 
-def _reduced(values: Array, code: Code) -> Array:
+def _reduced(values: Array, code: CrtBasis) -> Array:
     """Each channel modulo its modulus, nearest to 0. The values are whole, and below 2⁴⁹."""
     moduli = np.array(code.channel_moduli, np.float64)[:, None]
     multiples = values * (1 / moduli)
@@ -123,19 +123,19 @@ def _reduced(values: Array, code: Code) -> Array:
 
 
 def _encode(encode: Encode, block: int) -> Launch:
-    arrays, code, k = _arrays(encode.source, encode.norms, encode.target), encode.code, encode.source.view.shape[-1]
+    arrays, code, k = _arrays(encode.source, encode.norms, encode.dest), encode.code, encode.source.view.shape[-1]
     factors: Array = np.array(code.factors[encode.source.conjugated], np.float64)
 
     def launch(frame: Frame) -> None:
-        source, norms, target = arrays(frame)
-        target[..., k:] = 0
+        source, norms, dest = arrays(frame)
+        dest[..., k:] = 0
         for index in block_indices(source.shape, block):
             halves: list[Array] = []
             for values in _widened(source[index]):
                 integers = _part_of(values, norms[index][..., :1], encode.width, encode.part).ravel()
                 high = np.rint(integers * 2.0**-HALF_BITS)
                 halves += integers - high * 2.0**HALF_BITS, high
-            into = target[(slice(None), *index)]
+            into = dest[(slice(None), *index)]
             residues = _reduced(np.einsum("ij,jk->ik", factors[:, : len(halves)], np.array(halves)), code)
             # 128 is a residue of 256, and has to wrap on its way to int8.
             into[...] = (residues if into.dtype.kind == "f" else residues.astype(np.int32)).reshape(into.shape)
@@ -143,7 +143,7 @@ def _encode(encode: Encode, block: int) -> Launch:
     return launch
 
 
-def _rebuild(rebuild: Rebuild, block: int) -> Launch:
+def _rebuild(rebuild: CrtReconstruct, block: int) -> Launch:
     exactness, pass_, result = rebuild.exactness, rebuild.pass_, rebuild.result
     arrays = [_arrays(*refs) for refs in (rebuild.addends, result, filter(None, [rebuild.channels]))]
     count = 1 + rebuild.written[0].type.is_complex
@@ -175,7 +175,7 @@ def _rebuild(rebuild: Rebuild, block: int) -> Launch:
     return launch
 
 
-def _remainder(residues: Array, weights: Array, code: Code) -> Array:
+def _remainder(residues: Array, weights: Array, code: CrtBasis) -> Array:
     """The limbs of the integer nearest to 0 that has these residues. Every step but the estimate is exact."""
     limbs = np.einsum("jl,jk->lk", weights, residues)
     multiples = np.rint(np.einsum("l,lk->k", code.shares, limbs))

@@ -12,10 +12,11 @@ from distgemm.backends.cuda.jit.sources import Source, specialised
 from distgemm.backends.rules import VECTOR_BYTES
 from distgemm.emulation import error_bound as guard
 from distgemm.emulation import moduli as exact
-from distgemm.emulation.moduli import HALF_BITS, Code, Part
-from distgemm.ir.operations import Emulating, Encode, Judge, Rebuild, Ref, Rounding, Tally
+from distgemm.emulation.moduli import HALF_BITS, CrtBasis, Part
+from distgemm.ir.operations import CrtReconstruct, Emulating, Encode, Ref, Rounding, RowScales, RowStats
 from distgemm.layout.view import View, merge_axes
 from distgemm.problem.elements import COMPLEX64, FLOAT64, ElementType, narrowest_holding
+from distgemm.quantities import ceil_div
 
 _THREADS, _WARP = 256, 32
 _TALLIED_RUN = 128  # values for each thread's atomic sums
@@ -45,13 +46,13 @@ class _Array(NamedTuple):
 
 def design(operation: Emulating) -> Design:
     match operation:
-        case Tally():
+        case RowStats():
             return _tally(operation)
-        case Judge():
+        case RowScales():
             return _judge(operation)
         case Encode():
             return _encode(operation)
-        case Rebuild():
+        case CrtReconstruct():
             return _rebuild(operation)
 
 
@@ -66,15 +67,15 @@ def _runs_along_k(source: Ref) -> bool:
     return source.view.shape[lines] == 1 or source.view.order.index(k) > source.view.order.index(lines)
 
 
-def _tally(tally: Tally) -> Design:
+def _tally(tally: RowStats) -> Design:
     source, k = tally.source, tally.source.view.shape[-1]
     arrays = [_Array(source), _stacked(tally.table, adds_axis=True)]
     lanes = min(_WARP, k) if _runs_along_k(source) else 1
     constants = {"KERNEL": tally.is_second, "RUN": _TALLIED_RUN, "IS_NARROW": COMPLEX64.holds(source.type)}
-    return _design("guard", arrays, source.type, constants, {}, lanes, -(-k // (lanes * _TALLIED_RUN)))
+    return _design("guard", arrays, source.type, constants, {}, lanes, ceil_div(k, lanes * _TALLIED_RUN))
 
 
-def _judge(judge: Judge) -> Design:
+def _judge(judge: RowScales) -> Design:
     shape = judge.norms.view.size, judge.k
     norms, spread = (
         _Array(ref.seen_as(View(ref.view.offset, shape, (step, 0))))
@@ -82,11 +83,11 @@ def _judge(judge: Judge) -> Design:
     )
     arrays = norms, _stacked(judge.table, adds_axis=True), spread
     found = _design("guard", arrays, FLOAT64, {"KERNEL": 2, "IS_NARROW": False}, {}, 1, 1)
-    return found._replace(blocks=-(-found.blocks // _JUDGED_RUN))
+    return found._replace(blocks=ceil_div(found.blocks, _JUDGED_RUN))
 
 
 def _encode(encode: Encode) -> Design:
-    source, code, words = encode.source, encode.code, encode.target.view.shape[-1] // _ENCODED_RUN
+    source, code, words = encode.source, encode.code, encode.dest.view.shape[-1] // _ENCODED_RUN
     constants = {
         "KERNEL": 0,
         "RUN": _ENCODED_RUN,
@@ -97,13 +98,13 @@ def _encode(encode: Encode) -> Design:
     }
     tables = {"MODULI": code.channel_moduli, "FACTORS": code.factors[source.conjugated]}
     lanes = words if _runs_along_k(source) else min(words, _ENCODING_LANES)
-    arrays = [_Array(source), _Array(encode.norms), _stacked(encode.target)]
+    arrays = [_Array(source), _Array(encode.norms), _stacked(encode.dest)]
     return _design(
-        "residues", arrays, source.type, constants, tables, lanes, -(-words // lanes), encode.width, encode.part
+        "residues", arrays, source.type, constants, tables, lanes, ceil_div(words, lanes), encode.width, encode.part
     )
 
 
-def _rebuild(rebuild: Rebuild) -> Design:
+def _rebuild(rebuild: CrtReconstruct) -> Design:
     exactness, pass_ = rebuild.exactness, rebuild.pass_
     arrays = [*map(_stacked, filter(None, [rebuild.channels])), *map(_Array, (*rebuild.addends, *rebuild.result))]
     if not _runs_along_k(arrays[0].ref):
@@ -125,14 +126,14 @@ def _rebuild(rebuild: Rebuild) -> Design:
     }
     tables, shift = (_rebuilding_tables(pass_.code), pass_.plane) if pass_ else ({}, 0)
     inner = arrays[0].ref.view.shape[-1]
-    lanes = min(inner, _THREADS, -(-inner // (_WARP * _REBUILT_RUN)) * _WARP)
-    rounds = -(-inner // (lanes * _REBUILT_RUN))
+    lanes = min(inner, _THREADS, ceil_div(inner, _WARP * _REBUILT_RUN) * _WARP)
+    rounds = ceil_div(inner, lanes * _REBUILT_RUN)
     return _design(
         "residues", arrays, rebuild.written[0].type, constants, tables, lanes, rounds, exactness.width, shift
     )
 
 
-def _rebuilding_tables(code: Code) -> dict[str, Any]:
+def _rebuilding_tables(code: CrtBasis) -> dict[str, Any]:
     return {
         "MODULI": code.channel_moduli,
         "WEIGHTS": code.weights,
@@ -173,4 +174,4 @@ def _design(
     files = ["emulation/kernels/lines.cuh", f"emulation/kernels/{name}.cu"]
     text = specialised(files, types, {**_CONSTANTS, **constants, "ARRAYS": len(arrays)}, tables)
     source = Source(text, name, _THREADS, is_strict=True)
-    return Design(source, np.array(words, np.int64), min(-(-items // _THREADS), 2**30), launches)
+    return Design(source, np.array(words, np.int64), min(ceil_div(items, _THREADS), 2**30), launches)

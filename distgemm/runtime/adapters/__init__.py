@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import ArgumentError, MemoryLimitError
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, respecified
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
@@ -60,7 +60,7 @@ class _ByClass(dict[type, Adapter]):
 ADAPTERS = _ByClass()  # looking up a class whose meaning would be lost raises UnsupportedError
 
 
-def adapter_for(spec: ArrayForm) -> Adapter:
+def adapter_for(spec: ArraySpec) -> Adapter:
     return _BY_LIBRARY[spec.library.partition(":")[0]]
 
 
@@ -69,7 +69,7 @@ def current_streams() -> list[int]:
     return list({stream for adapter in _ALL if (stream := adapter.current_stream()) is not None})
 
 
-def spec_of_array(array: Any) -> ArrayForm:
+def spec_of_array(array: Any) -> ArraySpec:
     try:
         return ADAPTERS[type(array)].read(array)[0]
     except NeedsCopy as irregular:
@@ -84,7 +84,7 @@ def device_of(array: Any) -> int | None:
         return None
 
 
-def allocate(spec: ArrayForm, stream: int) -> tuple[Any, int]:
+def allocate(spec: ArraySpec, stream: int) -> tuple[Any, int]:
     """A new array and its address."""
     try:
         return adapter_for(spec).allocate(spec, stream)

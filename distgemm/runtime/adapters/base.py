@@ -6,9 +6,9 @@ from typing import Any
 from distgemm.errors import UnsupportedError
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 
-Reading = tuple[ArrayForm, int, Any]  # the spec, the first element's address, and what keeps that valid
+Reading = tuple[ArraySpec, int, Any]  # the spec, the first element's address, and what keeps that valid
 
 
 class Adapter:
@@ -34,11 +34,11 @@ class Adapter:
         """A copy that `read` takes, of an array that it does not. None stands for the library's current stream."""
         raise TypeError(array)
 
-    def allocate(self, spec: ArrayForm, stream: int) -> tuple[Any, int]:
+    def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         """A new dense array and its address. Device memory pools are ordered by stream. Raises MemoryError."""
         raise TypeError(spec)
 
-    def export(self, array: Any, spec: ArrayForm) -> Any:
+    def export(self, array: Any, spec: ArraySpec) -> Any:
         """What the caller gets for a finished array from `allocate`."""
         return array
 
@@ -71,7 +71,7 @@ def spec_of(
     device: int | None,
     conjugated: bool,
     writable: bool,
-) -> ArrayForm | None:
+) -> ArraySpec | None:
     """None unless the elements are native, and the strides whole elements. `unit` is one element's stride."""
     steps = [stride if extent > 1 else 0 for extent, stride in zip(shape, strides)]
     if unit > 1:
@@ -79,7 +79,7 @@ def spec_of(
             return None
         steps = [step // unit for step in steps]
     view = View(0, tuple(shape) or (1,), tuple(steps) or (0,))
-    return ArrayForm(_name_of(dtype), dtype.itemsize, view, library, device, conjugated, writable)
+    return ArraySpec(_name_of(dtype), dtype.itemsize, view, library, device, conjugated, writable)
 
 
 @lru_cache(maxsize=64)
@@ -88,7 +88,7 @@ def _name_of(dtype: Any) -> str:
 
 
 @lru_cache(maxsize=1024)
-def respecified(spec: ArrayForm, library: str, writable: bool) -> ArrayForm:
+def respecified(spec: ArraySpec, library: str, writable: bool) -> ArraySpec:
     return spec._replace(library=library, writable=writable)
 
 

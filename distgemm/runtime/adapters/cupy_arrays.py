@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import UnsupportedError
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import FP8, INT4, numpy_dtype
 from distgemm.runtime.adapters.base import Adapter, Reading, refuse_own_arithmetic, spec_of
 
@@ -31,7 +31,7 @@ class CupyAdapter(Adapter):
             raise UnsupportedError("its elements are not aligned to their size on the GPU; pass a copy")
         return spec, address, array
 
-    def allocate(self, spec: ArrayForm, stream: int) -> tuple[Any, int]:
+    def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]
         if cupy.cuda.get_current_stream().ptr == stream:
             array = cupy.empty(spec.view.shape, _dtype(spec.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.runtime.adapters.base import Adapter, Reading, respecified
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.numpy_arrays import NUMPY
@@ -43,10 +43,10 @@ class DlpackAdapter(Adapter):
             spec = respecified(spec, "dlpack:", spec.writable)
         return spec, address, owner
 
-    def allocate(self, spec: ArrayForm, stream: int) -> tuple[Any, int]:
+    def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         return (NUMPY if spec.device is None else CUPY).allocate(spec, stream)
 
-    def export(self, array: Any, spec: ArrayForm) -> Any:
+    def export(self, array: Any, spec: ArraySpec) -> Any:
         if not (module := spec.library.removeprefix("dlpack:")):
             return array
         namespace = importlib.import_module(module)

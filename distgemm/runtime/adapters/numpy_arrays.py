@@ -7,7 +7,7 @@ import numpy as np
 from distgemm.errors import UnsupportedError
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import View
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import numpy_dtype
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, refuse_own_arithmetic, spec_of
 
@@ -38,7 +38,7 @@ class NumpyAdapter(Adapter):
         regular.flags.writeable = array.flags.writeable and not overlaps_itself(in_bytes)
         return self.read(regular)
 
-    def allocate(self, spec: ArrayForm, stream: int) -> tuple[Any, int]:
+    def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         array = np.empty(spec.view.shape, numpy_dtype(spec.dtype))
         return array, array.ctypes.data
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from distgemm.errors import ArgumentError
 from distgemm.layout.view import View
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.problem.descriptor import C_LIBRARY
 from distgemm.problem.elements import element_type
 from distgemm.runtime.adapters.base import Adapter, Reading
@@ -19,15 +19,15 @@ class Pointer:
 
     __slots__ = ("__weakref__", "address", "spec")
 
-    def __init__(self, address: int, spec: ArrayForm) -> None:
+    def __init__(self, address: int, spec: ArraySpec) -> None:
         self.address, self.spec = address, spec
 
 
 @lru_cache(maxsize=1024)
-def _buffer_spec(device: int, dtype: str, length: int | None) -> ArrayForm:
+def _buffer_spec(device: int, dtype: str, length: int | None) -> ArraySpec:
     size = element_type(dtype).size
     view = View(0, (_ADDRESS_SPACE // size if length is None else length,), (int(length not in (0, 1)),))
-    return ArrayForm(dtype, size, view, C_LIBRARY, None if device < 0 else device)
+    return ArraySpec(dtype, size, view, C_LIBRARY, None if device < 0 else device)
 
 
 @lru_cache(maxsize=1024)

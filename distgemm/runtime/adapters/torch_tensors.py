@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from distgemm.errors import UnsupportedError
-from distgemm.problem.call import ArrayForm
+from distgemm.problem.call import ArraySpec
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, refuse_own_arithmetic, respecified, spec_of
 
 _Arguments = ParamSpec("_Arguments")
@@ -51,7 +51,7 @@ class TorchAdapter(Adapter):
             spec, address, copy = self.read(tensor.resolve_neg())
         return respecified(spec, self.library, False), address, copy
 
-    def allocate(self, spec: ArrayForm, stream: int) -> tuple[Any, int]:
+    def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         import torch  # a rank that passed no array gets one of another rank's kind
 
         dtype = getattr(torch, spec.dtype)

@@ -11,7 +11,7 @@ from nvmath.bindings import cublasLt as lt
 
 from distgemm.backends.blas import BlasCall, as_matrix
 from distgemm.backends.cuda.driver import owned
-from distgemm.backends.protocols import Brief
+from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import CublasRules, alignment, batch_strides
 from distgemm.cluster.cublas_bugs import Choice, bugs_of, is_trusted
 from distgemm.ir.operations import Multiply, Ref
@@ -100,13 +100,13 @@ class Handle:
 
 
 def operand_refs(product: Multiply, call: BlasCall) -> list[Ref | None]:
-    epilogue = product.epilogue
-    scales = [epilogue.b_scale, epilogue.a_scale] if call.swapped else [epilogue.a_scale, epilogue.b_scale]
-    return [call.left.ref, call.right.ref, epilogue.c, product.target, epilogue.bias, *scales]
+    epilog = product.epilog
+    scales = [epilog.b_scale, epilog.a_scale] if call.swapped else [epilog.a_scale, epilog.b_scale]
+    return [call.left.ref, call.right.ref, epilog.c, product.dest, epilog.bias, *scales]
 
 
 def signature(
-    product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, brief: Brief, sm_target: int
+    product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, config: KernelConfig, sm_target: int
 ) -> Signature:
     """`axis` is the batch axis that cuBLASLt walks, `batch` matrices at a time."""
     refs = operand_refs(product, call)
@@ -124,16 +124,16 @@ def signature(
     compute = _COMPUTE_TYPES[sums.real]
     if product.a.type.real is el.FLOAT32:
         compute = _FAST_COMPUTE_TYPES.get(rules.precision.compute, compute)
-    fast_accum = brief.options.fast_accum and product.a.type in el.FP8
+    fast_accum = config.options.fast_accum and product.a.type in el.FP8
     ops = call.left.op + call.right.op
     return Signature(
-        tuple(operands), ops, batch, sums, compute, product.epilogue.activation, fast_accum, brief.workspace, sm_target
+        tuple(operands), ops, batch, sums, compute, product.epilog.activation, fast_accum, config.workspace, sm_target
     )
 
 
-def _set(setter: Any, target: int, attribute: int, value: int, dtype: Any) -> None:
+def _set(setter: Any, dest: int, attribute: int, value: int, dtype: Any) -> None:
     word = np.array([value], dtype)
-    setter(target, attribute, word.ctypes.data, word.nbytes)
+    setter(dest, attribute, word.ctypes.data, word.nbytes)
 
 
 def _get(getter: Any, algo: Any, attribute: int, dtype: Any) -> int:
@@ -157,8 +157,8 @@ class Descriptors:
         for attribute, op in zip((Desc.TRANSA, Desc.TRANSB), signature.ops):
             self._set(attribute, "NTC".index(op), np.int32)
         if bias or signature.activation:
-            epilogue = "_".join(filter(None, (signature.activation, bias and "bias")))
-            self._set(Desc.EPILOGUE, lt.Epilogue[epilogue.upper()], np.uint32)
+            epilog = "_".join(filter(None, (signature.activation, bias and "bias")))
+            self._set(Desc.EPILOGUE, lt.EpilogTerms[epilog.upper()], np.uint32)
         if bias and left.type in el.FP8:
             self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type], np.int32)
         if signature.sm_target:

@@ -10,10 +10,11 @@ from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
 from distgemm.backends.cuda.cublaslt import tuning
 from distgemm.backends.cuda.cublaslt.descriptors import Candidate, Descriptors, Signature
 from distgemm.backends.cuda.kernels.elementwise import in_turn
-from distgemm.backends.protocols import KERNEL_BUFFER, Brief, Frame, Launch
+from distgemm.backends.protocols import KERNEL_BUFFER, Frame, KernelConfig, Launch
 from distgemm.backends.rules import CublasRules
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem.options import GemmAlgo
+from distgemm.quantities import ceil_div
 
 # Some of cuBLAS's kernels map the batch to a grid dimension of 16 bits.
 _LARGEST_BATCH = 65280
@@ -26,8 +27,10 @@ Calls = list[list[tuple[str, int]]]  # for each call, the operands' buffers and 
 class LibraryKernel:
     name = "cublaslt"
 
-    def __init__(self, card: Card, handle: cublaslt.Handle, rules: CublasRules, brief: Brief, notes: list[str]) -> None:
-        self._card, self._handle, self._rules, self._brief, self._notes = card, handle, rules, brief, notes
+    def __init__(
+        self, card: Card, handle: cublaslt.Handle, rules: CublasRules, config: KernelConfig, notes: list[str]
+    ) -> None:
+        self._card, self._handle, self._rules, self._config, self._notes = card, handle, rules, config, notes
         self._descriptors: dict[Signature, Descriptors | None] = {}
         self._chosen: dict[Signature, Candidate] = {}
         self.workspace_bytes = 0
@@ -38,15 +41,15 @@ class LibraryKernel:
     def k_parts(self, product: Multiply) -> int | None:
         """Where cuBLASLt would split k with an algorithm that is not trusted, distgemm splits it instead."""
         *batch, m, n, _ = product.extents
-        is_starved = 2 * -(-m // _TILE) * -(-n // _TILE) <= self._card.sm_count
+        is_starved = 2 * ceil_div(m, _TILE) * ceil_div(n, _TILE) <= self._card.sm_count
         if prod(batch) > 1 or not is_starved or not self._rules.accepts(product):
             return None
         descriptors, _ = next(self._batches(product))
         return descriptors.avoided_split if descriptors else None
 
-    def bind(self, product: Multiply, is_crowded: bool) -> Launch:
+    def bind(self, product: Multiply, overlaps_comm: bool) -> Launch:
         sms = self._card.sm_count
-        batches = list(self._batches(product, max(sms - SMS_FOR_TRANSFERS, sms // 2) * is_crowded))
+        batches = list(self._batches(product, max(sms - SMS_FOR_TRANSFERS, sms // 2) * overlaps_comm))
         if not all(each and each.candidates for each, _ in batches):
             batches = list(self._batches(product))
         return in_turn([self._bind_calls(product, *each) for each in batches])
@@ -59,7 +62,7 @@ class LibraryKernel:
         axis = batch.index(max(batch))
         others = [other for other in range(len(batch)) if other != axis]
         refs = cublaslt.operand_refs(product, call)
-        present = [ref or product.target for ref in refs][: None if any(refs[4:]) else 4]
+        present = [ref or product.dest for ref in refs][: None if any(refs[4:]) else 4]
         calls: dict[int, Calls] = {}
         for offsets in zip(*(ref.view.permute(others).offsets() for ref in present)):
             for first in range(0, batch[axis], _LARGEST_BATCH):
@@ -67,7 +70,7 @@ class LibraryKernel:
                 places = [(ref.buffer, start * ref.type.size) for ref, start in zip(present, starts)]
                 calls.setdefault(min(_LARGEST_BATCH, batch[axis] - first), []).append(places)
         for count, each in calls.items():
-            key = cublaslt.signature(product, call, self._rules, axis, count, self._brief, sm_target)
+            key = cublaslt.signature(product, call, self._rules, axis, count, self._config, sm_target)
             if key not in self._descriptors:
                 try:
                     self._descriptors[key] = Descriptors(self._handle, key)
@@ -76,12 +79,12 @@ class LibraryKernel:
             yield self._descriptors[key], each
 
     def _choose(self, descriptors: Descriptors) -> Candidate:
-        algo, key = GemmAlgo(self._brief.options.algo), descriptors.signature
+        algo, key = GemmAlgo(self._config.options.algo), descriptors.signature
         if key not in self._chosen:
             chosen = tuning.untimed_candidate(descriptors, algo, self._card.sm_count)
             if algo is GemmAlgo.AUTOTUNE:
                 scope = f"{self._card.name}, {self._card.sm_count} SMs, cuBLASLt {self._handle.version}:"
-                chosen = tuning.tuned_candidate(descriptors, chosen, scope, self._brief.limit, self._notes)
+                chosen = tuning.tuned_candidate(descriptors, chosen, scope, self._config.limit, self._notes)
             self._chosen[key] = chosen
         return self._chosen[key]
 
@@ -89,7 +92,7 @@ class LibraryKernel:
         assert descriptors is not None
         candidate = self._choose(descriptors)
         run, scalars, queue = descriptors.runner(candidate), descriptors.scalars, Queue.COMPUTE
-        is_scaled, has_c, accumulates = product.epilogue.scaled, product.epilogue.c is not None, int(product.accumulate)
+        is_scaled, has_c, accumulates = product.epilog.scaled, product.epilog.c is not None, int(product.accumulate)
         self.workspace_bytes = max(self.workspace_bytes, candidate.workspace)
         needs_workspace = candidate.workspace > 0
 

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. An entry is a seal, which is the SHA-256 of its key and its binary, and then the binary."""
+"""Compiled kernels on disk. An entry is the SHA-256 of its key and its binary, and then the binary."""
 
 import hashlib
 from contextlib import suppress

@@ -7,6 +7,7 @@ from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
 from distgemm.ir.operations import PLAIN, Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.precision import FAST_MODES, Precision
+from distgemm.quantities import ceil_div, round_up
 
 SHORTEST_K = 512
 LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
@@ -28,15 +29,15 @@ def suits(product: Multiply, precision: Precision, version: tuple[int, int]) -> 
 
 
 def can_run(product: Multiply, precision: Precision, version: tuple[int, int]) -> bool:
-    target = product.target
-    is_plain = product.epilogue == PLAIN and not product.accumulate and not target.conjugated
-    return is_plain and target.type is product.a.type and suits(product, precision, version)
+    dest = product.dest
+    is_plain = product.epilog == PLAIN and not product.accumulate and not dest.conjugated
+    return is_plain and dest.type is product.a.type and suits(product, precision, version)
 
 
 def is_fastest(product: Multiply) -> bool:
     """Where cuBLAS's tiles would be more than half empty."""
     m, n, k = product.extents[-3:]
-    covered = prod(-(-extent // tile) * tile for extent in (m, n) if (tile := _CUBLAS_TILE // (1 + (extent <= 32))))
+    covered = prod(round_up(extent, tile) for extent in (m, n) if (tile := _CUBLAS_TILE // (1 + (extent <= 32))))
     return min(m, n) >= 24 and 2 * m * n < covered and k >= SHORTEST_K and prod(product.extents) >= LEAST_WORK
 
 
@@ -47,9 +48,9 @@ def blocks_per_sm(threads: int) -> int:
 
 def _warp_grid(m: int, n: int) -> dict[str, int]:
     """Four warps across, one for each of an SM's tensor cores, with up to 3 x 3 tiles each."""
-    rows, columns = -(-m // 8), -(-n // 8)
-    down = -(-rows // 3)
-    grid = {"TM": -(-rows // down), "TN": -(-columns // 4), "DOWN": down, "ACROSS": 4, "THREADS": 128 * down}
+    rows, columns = ceil_div(m, 8), ceil_div(n, 8)
+    down = ceil_div(rows, 3)
+    grid = {"TM": ceil_div(rows, down), "TN": ceil_div(columns, 4), "DOWN": down, "ACROSS": 4, "THREADS": 128 * down}
     slab = 32 // blocks_per_sm(grid["THREADS"])  # the longest that fits, since each costs a barrier
     grid |= {"STAGES": 2, "FETCH_TURNS": slab * 3 // 16}
     # The pitch keeps the rows that a warp reads at once in different banks.
@@ -58,8 +59,8 @@ def _warp_grid(m: int, n: int) -> dict[str, int]:
 
 def _thread_grid(m: int, n: int) -> dict[str, int]:
     def grid(rows: int, columns: int) -> dict[str, int]:
-        down, across = -(-m // rows), -(-n // columns)
-        threads = max(128, -(-down * across // 32) * 32)
+        down, across = ceil_div(m, rows), ceil_div(n, columns)
+        threads = max(128, round_up(down * across, 32))
         tiles = {"TM": rows, "TN": columns, "DOWN": down, "ACROSS": across, "THREADS": threads}
         return tiles | {
             "A_ROWS": down * rows,
@@ -87,7 +88,7 @@ def design(product: Multiply) -> Source:
         "BLOCKS_PER_SM": blocks_per_sm(constants["THREADS"]),
     }
     constants |= {"CONJUGATES_A": product.a.conjugated, "CONJUGATES_B": product.b.conjugated}
-    for names, ref in (("A_ROW A_STEP", product.a), ("B_STEP B_ROW", product.b), ("D_ROW D_COLUMN", product.target)):
+    for names, ref in (("A_ROW A_STEP", product.a), ("B_STEP B_ROW", product.b), ("D_ROW D_COLUMN", product.dest)):
         constants |= dict(zip(names.split(), ref.view.strides[-2:]))
     shared_bytes = constants["STAGES"] * (constants["A_ROWS"] + constants["B_ROWS"]) * constants["PITCH"] * type_.size
     return Source(

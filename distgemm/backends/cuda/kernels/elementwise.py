@@ -1,4 +1,4 @@
-"""Copies and epilogues on the device, as launches of elementwise.cu."""
+"""Copies and epilogs on the device, as launches of elementwise.cu."""
 
 from collections.abc import Sequence
 from math import prod
@@ -11,12 +11,13 @@ from distgemm.backends.cuda.driver import KernelCall, PinnedMemory, compiled
 from distgemm.backends.cuda.jit.sources import ELEMENTWISE_THREADS, OPERAND_TYPES, Elementwise, Walk, elementwise_source
 from distgemm.backends.host import Array
 from distgemm.backends.protocols import Frame, Launch
-from distgemm.ir.operations import EPILOGUE_OPERANDS, Copy, Finish, Queue, Ref
+from distgemm.ir.operations import EPILOG_OPERANDS, ApplyEpilog, Copy, Queue, Ref
 from distgemm.layout.indices import Region, lengths, whole
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.layout.view import View, merge_axes
 from distgemm.problem.elements import ElementType, opaque_type
-from distgemm.problem.precision import Precision, finish_arithmetic, is_strict, wraps_sums
+from distgemm.problem.precision import Precision, epilog_arithmetic, is_strict, wraps_sums
+from distgemm.quantities import ceil_div
 
 _AXES, _THREADS, _OPERANDS = 6, ELEMENTWISE_THREADS, len(OPERAND_TYPES)
 _SMALLEST_TILED_EXTENT = 16
@@ -52,7 +53,9 @@ class Gather:
     def __init__(self, card: Card) -> None:
         most = self._MOST_ELEMENTS
         self._device, self._memory = card.device, PinnedMemory((8 + 8 + 16) * most)
-        self._tables = self._memory.array()[: 16 * most].view(np.int64).reshape(2, most)  # of the target and source
+        self._tables = (
+            self._memory.array()[: 16 * most].view(np.int64).reshape(2, most)
+        )  # of the destination and source
         self._tables[0] = np.arange(most)
         self._values = self._memory.array()[16 * most :]
         self._arguments: Any = np.zeros((), _ARGUMENTS)
@@ -73,25 +76,25 @@ class Gather:
 
 
 def bind_copy(copy: Copy, queue: Queue, card: Card) -> Launch:
-    source, target = copy.source, copy.target
-    if source.type is target.type and (source.conjugated == target.conjugated or not source.type.is_complex):
+    source, dest = copy.source, copy.dest
+    if source.type is dest.type and (source.conjugated == dest.conjugated or not source.type.is_complex):
         # One kernel serves all types of a size.
         bits = _bits(source.type.size)
-        source, target = source._replace(type=bits), target._replace(type=bits)
-    kernel = Elementwise(Walk.ROWS, (target.type, source.type, *[None] * (_OPERANDS - 2)))
-    pieces = strided_pieces(source.view, copy.source_picks, target.view, copy.target_picks)
+        source, dest = source._replace(type=bits), dest._replace(type=bits)
+    kernel = Elementwise(Walk.ROWS, (dest.type, source.type, *[None] * (_OPERANDS - 2)))
+    pieces = strided_pieces(source.view, copy.source_indices, dest.view, copy.dest_indices)
     if pieces is None:
-        picks = copy.target_picks or whole(target.view.shape), copy.source_picks or whole(source.view.shape)
-        return _bind_tables(kernel._replace(walk=Walk.TABLES), (target, source), picks, queue, card)
-    return in_turn([_bind(kernel, (target.seen_as(t), source.seen_as(s)), queue, card) for s, t in pieces])
+        gather_indices = copy.dest_indices or whole(dest.view.shape), copy.source_indices or whole(source.view.shape)
+        return _bind_tables(kernel._replace(walk=Walk.TABLES), (dest, source), gather_indices, queue, card)
+    return in_turn([_bind(kernel, (dest.seen_as(t), source.seen_as(s)), queue, card) for s, t in pieces])
 
 
-def bind_finish(finish: Finish, precision: Precision | None, queue: Queue, card: Card) -> Launch:
-    sums, epilogue, math = finish.sums, finish.epilogue, finish_arithmetic(finish, precision)
+def bind_epilog(finish: ApplyEpilog, precision: Precision | None, queue: Queue, card: Card) -> Launch:
+    sums, epilog, math = finish.sums, finish.epilog, epilog_arithmetic(finish, precision)
     if math is None and sums:
-        return bind_copy(Copy(sums, finish.target), queue, card)
-    refs = [finish.target, sums, *(getattr(epilogue, name) for name in EPILOGUE_OPERANDS)]
-    flags = wraps_sums(finish, precision), finish.accumulate, epilogue.scaled, epilogue.gained, epilogue.activation
+        return bind_copy(Copy(sums, finish.dest), queue, card)
+    refs = [finish.dest, sums, *(getattr(epilog, name) for name in EPILOG_OPERANDS)]
+    flags = wraps_sums(finish, precision), finish.accumulate, epilog.scaled, epilog.gained, epilog.activation
     kernel = Elementwise(Walk.ROWS, tuple(ref and ref.type for ref in refs), math, *flags, finish.parts > 1)
     kernel = kernel._replace(is_strict=is_strict(finish, precision))
     return _bind(kernel, refs, queue, card, (finish.parts, finish.part_stride))
@@ -116,29 +119,29 @@ def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card, parts: tupl
         arguments["stride"][slot, : len(shape)] = view.permute(axes[:_AXES]).strides
     if kernel.walk is Walk.TILES:
         tile = 32 if used[0].type.size > 4 else 64
-        per_row = -(-shape[0] // tile)
-        blocks = items = per_row * -(-shape[1] // tile) * prod(shape[2:])
+        per_row = ceil_div(shape[0], tile)
+        blocks = items = per_row * ceil_div(shape[1], tile) * prod(shape[2:])
     else:
         lanes = 16 // max(type_.size for type_ in kernel.types[:2] if type_)
         per_row = (shape[0] + 2 * lanes - 2) // lanes  # a misaligned row starts with a partial vector
         items = per_row * prod(shape[1:])
-        blocks = -(-items // _THREADS)
+        blocks = ceil_div(items, _THREADS)
     arguments["per_row"], (arguments["parts"], arguments["part_stride"]) = per_row, parts
     starts = list(zip(*(view.permute(axes[_AXES:]).offsets() for view in views)))
     return _launcher(kernel, arguments, shape, items, blocks, used, starts, queue, card)
 
 
 def _bind_tables(
-    kernel: Elementwise, refs: tuple[Ref, Ref], picks: tuple[Region, Region], queue: Queue, card: Card
+    kernel: Elementwise, refs: tuple[Ref, Ref], gather_indices: tuple[Region, Region], queue: Queue, card: Card
 ) -> Launch:
     """The tables lie in pinned host memory, so that they take nothing from the device's memory limit."""
-    extents = lengths(picks[0])
+    extents = lengths(gather_indices[0])
     fastest_first = refs[0].view.order[::-1]
     axes = sorted(fastest_first, key=lambda axis: extents[axis] == 1)
     tables = PinnedMemory(2 * 8 * sum(extents))
     words, arguments, filled = tables.array().view(np.int64), np.zeros((), _ARGUMENTS), 0
     starts = []
-    for slot, (ref, region) in enumerate(zip(refs, picks)):
+    for slot, (ref, region) in enumerate(zip(refs, gather_indices)):
         offsets = [region[axis].members() * ref.view.strides[axis] for axis in axes]
         for number, table in enumerate(offsets[:_AXES]):
             arguments["stride"][slot, number] = tables.address + 8 * filled
@@ -148,7 +151,15 @@ def _bind_tables(
     shape = View(0, extents, extents).permute(axes[:_AXES]).shape
     items = prod(shape)
     run = _launcher(
-        kernel, arguments, shape, items, -(-items // _THREADS), dict(enumerate(refs)), list(zip(*starts)), queue, card
+        kernel,
+        arguments,
+        shape,
+        items,
+        ceil_div(items, _THREADS),
+        dict(enumerate(refs)),
+        list(zip(*starts)),
+        queue,
+        card,
     )
     return lambda frame, keep=tables: run(frame)  # type: ignore[misc]
 

@@ -13,6 +13,7 @@ from distgemm.backends.rules import Alignments
 from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.ir.operations import Emulating, Multiply, Queue, Ref
 from distgemm.problem.precision import Precision
+from distgemm.quantities import ceil_div
 
 
 def _launcher(call: KernelCall, refs: list[Ref]) -> Launch:
@@ -38,12 +39,12 @@ class SmallKernel:
     def k_parts(self, product: Multiply) -> int | None:
         return 1 if self.applies(product) else None
 
-    def bind(self, product: Multiply, is_crowded: bool) -> Launch:
+    def bind(self, product: Multiply, overlaps_comm: bool) -> Launch:
         source, group = small_design.design(small_design.shape_of(product, self._alignments))
         batch, words = product.extents[0], np.zeros(9, np.int64)
         words[4], scalars = batch, words[5:].view(np.complex128)
-        call = KernelCall(compiled(source, self._card.device), words, -(-batch // group), source)
-        run = _launcher(call, [product.a, product.b, product.epilogue.c or product.target, product.target])
+        call = KernelCall(compiled(source, self._card.device), words, ceil_div(batch, group), source)
+        run = _launcher(call, [product.a, product.b, product.epilog.c or product.dest, product.dest])
 
         def launch(frame: Frame) -> None:
             scalars[:] = frame.alpha, 1 if product.accumulate else frame.beta
@@ -71,10 +72,10 @@ class DeepKernel:
             self._card.sm_count * deep_design.blocks_per_sm(deep_design.design(product).threads),
         )
         most = max(1, min(k // deep_design.SHORTEST_K, 4 * wave // batch)) if len(product.extents) == 4 else 1
-        return min(range(1, most + 1), key=lambda parts: -(-batch * parts // wave) * (k / parts + 128))
+        return min(range(1, most + 1), key=lambda parts: ceil_div(batch * parts, wave) * (k / parts + 128))
 
-    def bind(self, product: Multiply, is_crowded: bool) -> Launch:
-        source, refs = deep_design.design(product), [product.a, product.b, product.target]
+    def bind(self, product: Multiply, overlaps_comm: bool) -> Launch:
+        source, refs = deep_design.design(product), [product.a, product.b, product.dest]
         batch = (*product.extents[:-3], 1)[:2]
         strides = [stride for ref in refs for stride in (*ref.view.strides[:-2], 0)[:2]]
         words = np.array([0, 0, 0, product.extents[-1], batch[1], *strides], np.int64)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
 from distgemm.backends.rules import VECTOR_BYTES, Alignments, alignment
-from distgemm.ir.operations import Epilogue, Multiply
+from distgemm.ir.operations import EpilogTerms, Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import Precision, addend_type
+from distgemm.quantities import ceil_div, round_up
 
 THREADS = 128
 FEWEST_MATRICES = 256  # below this cuBLAS takes little more than a launch, and compiling would not pay
@@ -37,7 +38,7 @@ class Shape(NamedTuple):
     """Everything that the kernel is compiled for."""
 
     input: ElementType
-    target: ElementType
+    dest: ElementType
     a: Operand
     b: Operand
     d: Operand
@@ -52,16 +53,16 @@ class Design(NamedTuple):
 
 
 def can_run(product: Multiply, precision: Precision) -> bool:
-    type_, epilogue, (m, n, k) = product.a.type, product.epilogue, product.extents[-3:]
+    type_, epilog, (m, n, k) = product.a.type, product.epilog, product.extents[-3:]
     if type_ not in (*el.BLAS_TYPES, *_HALVES) or product.b.type is not type_ or len(product.extents) != 4:
         return False
     math = addend_type(type_)
     return (
         math is precision.sums
-        and product.target.type in (type_, math)
-        and epilogue == Epilogue(epilogue.scaled, c=epilogue.c)
-        and (math.holds(precision.scale) or not (epilogue.scaled or epilogue.c))
-        and all(ref.type is product.target.type and not ref.conjugated for ref in product.results)
+        and product.dest.type in (type_, math)
+        and epilog == EpilogTerms(epilog.scaled, c=epilog.c)
+        and (math.holds(precision.scale) or not (epilog.scaled or epilog.c))
+        and all(ref.type is product.dest.type and not ref.conjugated for ref in product.results)
         and ((m + 4) * (k + 4) + (k + 4) * (n + 4)) * type_.size + (m + 4) * (n + 4) * math.size
         <= _MOST_SHARED_BYTES + 4096
     )
@@ -91,10 +92,10 @@ def shape_of(product: Multiply, alignments: Alignments) -> Shape:
         aligned = min(alignment(ref, alignments), VECTOR_BYTES) // ref.type.size
         return Operand((ref.view.shape[1], ref.view.shape[2]), ref.view.strides, aligned)
 
-    refs = product.a, product.b, product.target, product.target if product.accumulate else product.epilogue.c
+    refs = product.a, product.b, product.dest, product.dest if product.accumulate else product.epilog.c
     conjugates = product.a.conjugated, product.b.conjugated
     operands = operand(0), operand(1), operand(2), operand(3) if refs[3] else None
-    return Shape(product.a.type, product.target.type, *operands, conjugates, product.epilogue.scaled)
+    return Shape(product.a.type, product.dest.type, *operands, conjugates, product.epilog.scaled)
 
 
 class _Layout(NamedTuple):
@@ -157,14 +158,14 @@ def _tile(m: int, n: int, k: int, math: ElementType, itemsize: int) -> tuple[int
 
     def cost(choice: tuple[int, ...]) -> float:
         rows, columns, group = choice
-        tasks = group * -(-m // rows) * -(-n // columns)
+        tasks = group * ceil_div(m, rows) * ceil_div(n, columns)
         arithmetic = rows * columns * (4 if math.is_complex else 1) * (2 if math.real is el.FLOAT64 else 1)
         loads = (rows + columns) * max(2, itemsize)
-        warps = -(-tasks // 32)
+        warps = ceil_div(tasks, 32)
         # Idle warps cost no issue slots, but the block holds its memory for longer.
-        return (k * (arithmetic + loads) + 30) * (warps + -(-warps * 32 // THREADS) * THREADS / 32) / group
+        return (k * (arithmetic + loads) + 30) * (warps + round_up(warps * 32, THREADS) / 32) / group
 
-    sides = [sorted({-(-extent // parts) for parts in range(1, extent + 1)} & set(range(9))) for extent in (m, n)]
+    sides = [sorted({ceil_div(extent, parts) for parts in range(1, extent + 1)} & set(range(9))) for extent in (m, n)]
     # A multiple of 8 matrices of any size is a whole number of vectors.
     groups = (
         {most // 8 * 8, most // 8 * 8 + 8}
@@ -182,7 +183,7 @@ def _tile(m: int, n: int, k: int, math: ElementType, itemsize: int) -> tuple[int
 def design(shape: Shape) -> Design:
     math, (m, k), n = addend_type(shape.input), shape.a.shape, shape.b.shape[1]
     tile_rows, tile_columns, group = _tile(m, n, k, math, shape.input.size)
-    down, across = -(-m // tile_rows), -(-n // tile_columns)
+    down, across = ceil_div(m, tile_rows), ceil_div(n, tile_columns)
     warp = [
         (task // (down * across), task // across % down, task % across)
         for task in range(min(32, group * down * across))
@@ -211,8 +212,8 @@ def design(shape: Shape) -> Design:
         layout = min(_layouts(operands, group, letters != "DC"), key=cost)
         for letter, operand in zip(letters, operands):
             constants |= {f"{letter}_{name}": value for name, value in _geometry(layout, operand, start).items()}
-        start += -(-layout.elements * itemsize // VECTOR_BYTES) * VECTOR_BYTES
-    types = {"Input": shape.input, "Math": math, "Target": shape.target}
+        start += round_up(layout.elements * itemsize, VECTOR_BYTES)
+    types = {"Input": shape.input, "Math": math, "Target": shape.dest}
     return Design(
         Source(
             specialised([KERNELS + "products.cuh", KERNELS + "small.cu"], types, constants), "small", THREADS, start
