@@ -41,6 +41,12 @@ class KernelConfig(NamedTuple):
     alignments: Alignments
     workspace: int = 0  # the most that kernels may use for themselves
     limit: int = 0  # the most that planning may allocate
+    residues: Precision | None = None  # of the int8 products that stand in for the problem's, if any do
+
+    @property
+    def multiplied(self) -> Precision | None:
+        """The precision of the products that reach the kernels. `precision` is that of the epilog."""
+        return self.residues or self.precision
 
 
 class Kernels(Protocol):

@@ -39,6 +39,9 @@ class Rules(Protocol):
 
     def accepts(self, product: Multiply) -> bool: ...
 
+    def kernel_name(self, product: Multiply) -> str:
+        """Of the kernel that takes an accepted product."""
+
     def keeps_batch(self, product: Multiply) -> bool:
         """Whether the product is faster as many small matrices than with its batch folded into m or n."""
         return False
@@ -63,25 +66,23 @@ def _widest_needed(precision: Precision, a: ElementType, b: ElementType) -> Elem
     return el.FLOAT64 if precision.sums.is_integer else narrowest_holding(a, b, precision.sums, el.FLOAT32)
 
 
-def _as_multiplied(precision: Precision, compute: ComputeType, sums: ElementType) -> Precision:
-    """An emulated product leaves the device only plain products of residues."""
-    return Precision(el.INT8, el.INT8, sums, compute, sums, sums, sums, sums) if precision.exactness else precision
-
-
 class NumpyRules(Rules):
     staging_cap = 192 << 20
 
     def __init__(self, precision: Precision) -> None:
-        self._precision = _as_multiplied(precision, ComputeType.COMPUTE_32F, el.FLOAT32)
+        self._precision = precision
         self._rounding = precision.compute if precision.compute in FAST_MODES else None
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         type_ = _widest_needed(self._precision, a, b)
         return Packing(type_, type_, type_, rounding=self._rounding)
 
+    def kernel_name(self, product: Multiply) -> str:
+        return "numpy"
+
     def accepts(self, product: Multiply) -> bool:
         a, b, dest = product.a, product.b, product.dest
-        if self._rounding and not all(ref.buffer.startswith("packed") for ref in (a, b)):
+        if self._rounding and not (a.is_packed and b.is_packed):
             return False
         return (
             product.epilog == PLAIN
@@ -97,9 +98,7 @@ class CublasRules(Rules):
     def __init__(self, precision: Precision, card: TensorCoreCapabilities, alignments: Alignments) -> None:
         if precision.compute is ComputeType.COMPUTE_32F_FAST_TF32 and not card.tf32_supported:
             raise UnsupportedError("TF32 needs compute capability 8.0 or higher; use compute_type '32f'")
-        if precision.exactness and not card.int8_supported:
-            raise UnsupportedError("emulated and reproducible products need compute capability 7.2 or higher")
-        self.precision = _as_multiplied(precision, ComputeType.COMPUTE_32I, el.INT32)
+        self.precision = precision
         self.card, self.alignments = card, alignments
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
@@ -120,6 +119,9 @@ class CublasRules(Rules):
 
     def accepts(self, product: Multiply) -> bool:
         return self.call(product) is not None
+
+    def kernel_name(self, product: Multiply) -> str:
+        return "cublaslt"
 
     def call(self, product: Multiply) -> BlasCall | None:
         packing = self.packing(product.a.type, product.b.type)

@@ -90,14 +90,16 @@ def bugs_of(compute_capability: tuple[int, int], version: int) -> tuple[Bug, ...
     return tuple(bug for bug in BUGS if bug.affects(compute_capability[0], parts))
 
 
-def usable_capabilities(card: TensorCoreCapabilities, bugs: Sequence[Bug], is_emulated: bool) -> TensorCoreCapabilities:
+def usable_capabilities(card: TensorCoreCapabilities, bugs: Sequence[Bug], needs_int8: bool) -> TensorCoreCapabilities:
     """The card without the types that cuBLASLt gets wrong, which the legalizer then widens."""
     bug = next((bug for bug in bugs if bug.rules_out_int8), None)
-    if bug and is_emulated:
+    if bug and needs_int8:
         raise UnsupportedError(
             f"emulated and reproducible products multiply int8, and in this version of cuBLAS {bug.problem} "
             f"(NVIDIA's {bug.id}); {bug.remedy}"
         )
+    if needs_int8 and not card.int8_supported:
+        raise UnsupportedError("emulated and reproducible products need compute capability 7.2 or higher")
     has_fp8 = card.fp8_supported and not any(each.rules_out_fp8 for each in bugs)
     return replace(card, int8_supported=card.int8_supported and not bug, fp8_supported=has_fp8)
 

@@ -11,7 +11,8 @@ from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.memory import MOST_STEPS, RANGES, SUMMED, Need, guard_bytes, kept_buffers
 from distgemm.compiler.schedule.search import refusal
 from distgemm.emulation.error_bound import Field, RangeStats
-from distgemm.ir.operations import ApplyEpilog, Queue, Ref, RowScales, RowStats
+from distgemm.emulation.operations import RowScales, RowStats
+from distgemm.ir.operations import ApplyEpilog, Queue, Ref
 from distgemm.ir.program import Builder, LocalTile, Program
 from distgemm.layout.distribution import Axis, Distribution, Holding
 from distgemm.layout.indices import IndexSet, Region, Shape, intersect, lengths, volume, whole

@@ -10,18 +10,9 @@ from distgemm.backends.rules import Rules
 from distgemm.compiler.legalize.folding import merge_batch
 from distgemm.compiler.legalize.packing import matrix_order, packed_array
 from distgemm.emulation.moduli import Pass, passes
+from distgemm.emulation.operations import CrtReconstruct, Encode, ExactMultiply, Rounding
 from distgemm.errors import UnsupportedError
-from distgemm.ir.operations import (
-    PLAIN,
-    ApplyEpilog,
-    CrtReconstruct,
-    Encode,
-    ExactMultiply,
-    Multiply,
-    Operation,
-    Ref,
-    Rounding,
-)
+from distgemm.ir.operations import PLAIN, ApplyEpilog, Multiply, Operation, Ref
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View, boxes
 from distgemm.problem.elements import FLOAT64, INT8, ElementType, narrowest_holding

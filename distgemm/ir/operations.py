@@ -1,11 +1,11 @@
 """The plain operations of a rank's program. Engines and transports run them and decide nothing else."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from distgemm.emulation.moduli import CrtBasis, Exactness, Pass
 from distgemm.layout.indices import Region
 from distgemm.layout.view import View
 from distgemm.problem.elements import ElementType
@@ -36,9 +36,10 @@ class Ref(NamedTuple):
     conjugated: bool = False  # the values are the conjugates of what is stored
     on_host: bool = False  # in host memory while the engine computes elsewhere
     zone: int = 0  # refs into different zones of a buffer never share an element
+    is_packed: bool = False  # a copy that the legalizer made in the form that the kernels asked for
 
     def seen_as(self, view: View) -> "Ref":
-        return Ref(self.buffer, self.type, view, self.conjugated, self.on_host, self.zone)
+        return Ref(self.buffer, self.type, view, self.conjugated, self.on_host, self.zone, self.is_packed)
 
     @property
     def byte_offset(self) -> int:
@@ -131,83 +132,14 @@ class Multiply:
         return Multiply(self.a.seen_as(a), self.b.seen_as(b), dest, epilog, self.accumulate)
 
 
-@dataclass(frozen=True)
-class RowStats:
-    """Adds the source's lines, which run along its last axis, to a round of the guard's sums.
-
-    `table` has a field on its first axis, and then the source's axes but the last.
-    """
-
-    source: Ref
-    table: Ref
-    is_second: bool  # that round reads the first one's sums over whole lines
+Accesses = tuple[list[Ref], list[Ref]]  # the refs that an operation reads, and those that it writes
 
 
-@dataclass(frozen=True)
-class RowScales:
-    """Writes the norm of each line of `k` values, and raises the five figures of a `Spread` to the lines' own."""
+class CustomOperation(ABC):
+    """A local operation that a problem's method adds, and binds to kernels of its own."""
 
-    table: Ref  # both rounds' sums, by field and line
-    norms: Ref  # dense
-    spread: Ref  # dense
-    k: int
-
-
-class Rounding(NamedTuple):
-    """Where exact sums go once they are whole. The norms have the destination's shape."""
-
-    dest: Ref
-    a_norms: Ref
-    b_norms: Ref
-
-
-@dataclass(frozen=True)
-class ExactMultiply:
-    """An emulated `Multiply`, until the legalizer makes it encodings, plain products and rebuildings.
-
-    The norms have the shape of the result. With `planes` the sums stay exact, and there is no destination.
-    """
-
-    a: Ref
-    b: Ref
-    a_norms: Ref
-    b_norms: Ref
-    exactness: Exactness
-    sums: ElementType
-    dest: Ref | None = None
-    epilog: EpilogTerms = PLAIN
-    planes: tuple[Ref, ...] = ()
-    accumulate: bool = False
-
-
-@dataclass(frozen=True)
-class Encode:
-    """The residues of one part of the source's lines. The norms have the source's shape.
-
-    The destination has a channel on its first axis. Its last may be longer than the source's, and is filled with zeros.
-    """
-
-    source: Ref
-    norms: Ref
-    dest: Ref
-    width: int
-    part: int
-    code: CrtBasis
-
-
-@dataclass(frozen=True)
-class CrtReconstruct:
-    """The planes `addends`, plus the integers whose residues a pass has left in `channels`, as planes or rounded."""
-
-    exactness: Exactness
-    addends: tuple[Ref, ...]
-    result: tuple[Ref, ...] | Rounding
-    channels: Ref | None = None
-    pass_: Pass | None = None
-
-    @property
-    def written(self) -> tuple[Ref, ...]:
-        return self.result[:1] if isinstance(self.result, Rounding) else self.result
+    @abstractmethod
+    def accesses(self) -> Accesses: ...
 
 
 @dataclass(frozen=True)
@@ -230,13 +162,11 @@ class Exchange:
 
 
 Transfer = Collective | Exchange
-Emulating = RowStats | RowScales | Encode | CrtReconstruct
-Local = Copy | ApplyEpilog | Multiply | Emulating
-Operation = Local | ExactMultiply | Transfer
+Local = Copy | ApplyEpilog | Multiply
+Operation = Local | CustomOperation | Transfer
 
 
-def accesses(operation: Operation) -> tuple[list[Ref], list[Ref]]:
-    """The refs that an operation reads, and those that it writes."""
+def accesses(operation: Operation) -> Accesses:
     match operation:
         case Copy():
             return [operation.source], [operation.dest]
@@ -245,18 +175,8 @@ def accesses(operation: Operation) -> tuple[list[Ref], list[Ref]]:
             return [*sums, *operation.epilog.refs.values()], [operation.dest]
         case Multiply():
             return [operation.a, operation.b, *operation.epilog.refs.values()], [operation.dest]
-        case RowStats():
-            return [operation.source, operation.table], [operation.table]
-        case RowScales():
-            return [operation.table, operation.spread], [operation.norms, operation.spread]
-        case ExactMultiply():
-            factors = operation.a, operation.b, operation.a_norms, operation.b_norms
-            return [*factors, *operation.epilog.refs.values()], [*filter(None, [operation.dest]), *operation.planes]
-        case Encode():
-            return [operation.source, operation.norms], [operation.dest]
-        case CrtReconstruct():
-            norms = operation.result[1:] if isinstance(operation.result, Rounding) else ()
-            return [*operation.addends, *filter(None, [operation.channels]), *norms], [*operation.written]
+        case CustomOperation():
+            return operation.accesses()
         case Collective():
             return [operation.send] if operation.send else [], [operation.receive] if operation.receive else []
         case Exchange():

@@ -5,7 +5,8 @@ from itertools import accumulate, groupby
 import numpy as np
 
 from distgemm.backends.protocols import KERNEL_BUFFER, Engine, Frame, Kernels, Launch, Transport
-from distgemm.ir.operations import ExactMultiply, Transfer, aligned
+from distgemm.emulation.operations import ExactMultiply
+from distgemm.ir.operations import Transfer, aligned
 from distgemm.ir.program import Instruction, Program
 
 

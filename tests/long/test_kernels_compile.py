@@ -11,9 +11,10 @@ from distgemm.backends.cuda.kernels import small as small_design
 from distgemm.backends.rules import CublasRules
 from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.emulation.moduli import Exactness
+from distgemm.emulation.operations import Emulating, ExactMultiply, RowScales, RowStats
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
-from distgemm.ir.operations import Emulating, EpilogTerms, ExactMultiply, Multiply, Ref, RowScales, RowStats
+from distgemm.ir.operations import EpilogTerms, Multiply, Ref
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions

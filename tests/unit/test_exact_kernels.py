@@ -21,8 +21,9 @@ from distgemm.emulation.error_bound import Field
 from distgemm.emulation.kernels.cpu import bind_emulating
 from distgemm.emulation.kernels.cuda import design
 from distgemm.emulation.moduli import NONFINITE_MARK, Exactness
+from distgemm.emulation.operations import CrtReconstruct, ExactMultiply, Rounding, RowScales, RowStats
 from distgemm.emulation.tiling import Tiling
-from distgemm.ir.operations import CrtReconstruct, ExactMultiply, Multiply, Ref, Rounding, RowScales, RowStats
+from distgemm.ir.operations import Multiply, Ref
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions

@@ -9,7 +9,6 @@ import numpy as np
 from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, components, copier, store
 from distgemm.backends.protocols import Frame, KernelConfig, Launch
 from distgemm.backends.rules import NumpyRules, Rules
-from distgemm.emulation.kernels.cpu import bind_emulating
 from distgemm.ir.operations import ApplyEpilog, Copy, Local, Multiply, Queue, Ref
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import merge_axes
@@ -30,8 +29,8 @@ class CpuKernels:
         self.names: list[str] = []
         self.notes: list[str] = []
         self.buffer_bytes = self.transient_bytes = 0
-        if precision:
-            self.rules: Rules = NumpyRules(precision)
+        if config.multiplied:
+            self.rules: Rules = NumpyRules(config.multiplied)
         if options.algo is not GemmAlgo.DEFAULT or options.fast_accum or options.max_workspace_bytes is not None:
             self.notes.append("algo, fast_accum and max_workspace_bytes steer only the GPU's choice of kernel")
 
@@ -40,10 +39,8 @@ class CpuKernels:
             launch = self._multiply(operation)
         elif isinstance(operation, Copy):
             launch = self._copy(operation)
-        elif isinstance(operation, ApplyEpilog):
-            launch = self._finish(operation)
         else:
-            launch, self.transient_bytes = bind_emulating(operation, self._workspace), self._workspace
+            launch = self._finish(operation)
 
         def quietly(frame: Frame) -> None:
             # Overflow and NaN are results, as on the GPU. A warning made an error would strand the other ranks.

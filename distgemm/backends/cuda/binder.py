@@ -6,13 +6,13 @@ from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
 from distgemm.backends.cuda.cublaslt.kernel import LibraryKernel
 from distgemm.backends.cuda.kernels.elementwise import bind_copy, bind_epilog
-from distgemm.backends.cuda.kernels.launchers import DeepKernel, SmallKernel, bind_emulating
+from distgemm.backends.cuda.kernels.launchers import DeepKernel, SmallKernel
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import clearer
 from distgemm.backends.protocols import KernelConfig, Launch
 from distgemm.backends.rules import CublasRules, Packing, Rules, batch_strides
 from distgemm.cluster.cublas_bugs import usable_capabilities
-from distgemm.ir.operations import Copy, Emulating, Local, Multiply, Queue
+from distgemm.ir.operations import Copy, Local, Multiply, Queue
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import GemmAlgo
@@ -45,15 +45,18 @@ class CudaKernels:
         self.notes: list[str] = []
         self.buffer_bytes = 0
         self.rules: Rules = self
-        if config.precision:
-            capabilities = usable_capabilities(card.capabilities, handle.bugs, bool(config.precision.exactness))
-            self._cublas = CublasRules(config.precision, capabilities, config.alignments)
+        if config.multiplied:
+            capabilities = usable_capabilities(card.capabilities, handle.bugs, bool(config.residues))
+            self._cublas = CublasRules(config.multiplied, capabilities, config.alignments)
             self._library = LibraryKernel(card, handle, self._cublas, config, self.notes)
             self._own: list[ProductKernel] = []
             # A numbered algorithm is one of cuBLASLt's.
             is_free = config.options.algo in (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)
-            if is_free and not config.precision.exactness:
-                self._own = [SmallKernel(card, config.precision, config.alignments), DeepKernel(card, config.precision)]
+            if is_free and not config.residues:
+                self._own = [
+                    SmallKernel(card, config.multiplied, config.alignments),
+                    DeepKernel(card, config.multiplied),
+                ]
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         packing = self._cublas.packing(a, b)
@@ -68,6 +71,11 @@ class CudaKernels:
 
     def accepts(self, product: Multiply) -> bool:
         return self._kernel_for(product) is not None
+
+    def kernel_name(self, product: Multiply) -> str:
+        kernel = self._kernel_for(product)
+        assert kernel is not None
+        return kernel.name
 
     def keeps_batch(self, product: Multiply) -> bool:
         if self._own and self._own[0].applies(product):
@@ -94,8 +102,6 @@ class CudaKernels:
             launch = kernel.bind(operation, overlaps_comm)
             self.buffer_bytes = self._library.workspace_bytes
             return launch
-        if isinstance(operation, Emulating):
-            return bind_emulating(operation, queue, self._card)
         if isinstance(operation, Copy):
             if operation.source.on_host or operation.dest.on_host:
                 return self._link.bind(operation, queue)

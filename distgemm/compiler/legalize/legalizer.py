@@ -15,9 +15,10 @@ from distgemm.compiler.legalize.packing import (
     recipes_for,
 )
 from distgemm.compiler.memory import MOST_STEPS
+from distgemm.emulation.operations import ExactMultiply
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import MemoryLimitError, UnsupportedError
-from distgemm.ir.operations import PLAIN, ApplyEpilog, ExactMultiply, Multiply, Operation, Ref
+from distgemm.ir.operations import PLAIN, ApplyEpilog, Multiply, Operation, Ref
 from distgemm.ir.program import Program, add_waits
 from distgemm.layout.view import View
 from distgemm.problem.elements import INT8

@@ -70,7 +70,7 @@ def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, lin
     stored = list(shape)
     stored[order[-1]] = round_up(stored[order[-1]], line)
     view = View.dense(tuple(stored), order, start // type_.size)._replace(shape=shape)
-    return Ref("packed", type_, view), aligned(start + prod(stored) * type_.size)
+    return Ref("packed", type_, view, is_packed=True), aligned(start + prod(stored) * type_.size)
 
 
 def matrix_order(view: View, fastest: int | None = None) -> Order:

@@ -9,19 +9,9 @@ from distgemm.compiler.memory import need_of
 from distgemm.compiler.schedule.moves import Move
 from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, Stepper
 from distgemm.emulation.moduli import MOST_ADDENDS
+from distgemm.emulation.operations import CrtReconstruct, ExactMultiply, Rounding
 from distgemm.errors import UnsupportedError
-from distgemm.ir.operations import (
-    PLAIN,
-    ApplyEpilog,
-    CrtReconstruct,
-    EpilogTerms,
-    ExactMultiply,
-    Multiply,
-    Queue,
-    Ref,
-    Rounding,
-    Transfer,
-)
+from distgemm.ir.operations import PLAIN, ApplyEpilog, EpilogTerms, Multiply, Queue, Ref, Transfer
 from distgemm.ir.program import Builder, LocalTile, Program
 from distgemm.layout.indices import Region, Shape, lengths, volume
 from distgemm.problem.operands import Operand

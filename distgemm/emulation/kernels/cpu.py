@@ -17,14 +17,19 @@ from distgemm.emulation.error_bound import (
     judge,
 )
 from distgemm.emulation.moduli import HALF_BITS, LIMB_BITS, NONFINITE_MARK, CrtBasis, Exactness, Part, Pass
-from distgemm.ir.operations import CrtReconstruct, Emulating, Encode, Ref, Rounding, RowScales, RowStats
+from distgemm.emulation.operations import CrtReconstruct, Emulating, Encode, Rounding, RowScales, RowStats
+from distgemm.ir.operations import Ref
 
 _LIMB_MASK = (1 << LIMB_BITS) - 1
 _WINDOW_BITS = 62  # enough beyond a float64's 53 to round once
 
 
-def bind_emulating(operation: Emulating, workspace: int) -> Launch:
-    """Temporaries stay within `workspace` bytes."""
+def bind(operation: Emulating, workspace: int) -> Launch:
+    """Temporaries stay within `workspace` bytes. Overflow and NaN are results, not warnings."""
+    return np.errstate(all="ignore")(_launch_for(operation, workspace))
+
+
+def _launch_for(operation: Emulating, workspace: int) -> Launch:
     if isinstance(operation, RowStats):
         return _tally(operation, workspace // 128)
     if isinstance(operation, RowScales):

@@ -1,4 +1,4 @@
-"""distgemm's own kernels: the products in the engine's list, and the steps of an emulated one."""
+"""distgemm's own kernels, as entries in the engine's list."""
 
 from math import prod
 
@@ -10,8 +10,7 @@ from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Alignments
-from distgemm.emulation.kernels import cuda as exact_design
-from distgemm.ir.operations import Emulating, Multiply, Queue, Ref
+from distgemm.ir.operations import Multiply, Queue, Ref
 from distgemm.problem.precision import Precision
 from distgemm.quantities import ceil_div
 
@@ -80,16 +79,3 @@ class DeepKernel:
         strides = [stride for ref in refs for stride in (*ref.view.strides[:-2], 0)[:2]]
         words = np.array([0, 0, 0, product.extents[-1], batch[1], *strides], np.int64)
         return _launcher(KernelCall(compiled(source, self._card.device), words, prod(batch), source), refs)
-
-
-def bind_emulating(operation: Emulating, queue: Queue, card: Card) -> Launch:
-    source, words, blocks, launches = exact_design.design(operation)
-    call = KernelCall(compiled(source, card.device), words, blocks, source)
-
-    def launch(frame: Frame) -> None:
-        for places in launches:
-            for word, buffer, offset in places:
-                words[word] = frame.addresses[buffer] + offset
-            call.launch(frame.streams[queue])
-
-    return launch

@@ -1,0 +1,30 @@
+"""An engine's kernels, extended by those of emulated products."""
+
+from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch
+from distgemm.emulation.kernels import cpu
+from distgemm.emulation.operations import Emulating
+from distgemm.ir.operations import CustomOperation, Queue
+
+
+def bind_emulating(
+    operation: CustomOperation, queue: Queue, kernels: Kernels, config: KernelConfig, device: int | None
+) -> Launch:
+    """`device` is the GPU, or None on the CPU."""
+    assert isinstance(operation, Emulating)
+    if device is None:
+        kernels.transient_bytes = config.workspace
+        return cpu.bind(operation, config.workspace)
+
+    from distgemm.backends.cuda.driver import KernelCall, compiled
+    from distgemm.emulation.kernels.cuda import design
+
+    source, words, blocks, launches = design(operation)
+    call = KernelCall(compiled(source, device), words, blocks, source)
+
+    def launch(frame: Frame) -> None:
+        for places in launches:
+            for word, buffer, offset in places:
+                words[word] = frame.addresses[buffer] + offset
+            call.launch(frame.streams[queue])
+
+    return launch
