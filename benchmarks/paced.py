@@ -14,17 +14,17 @@ import torch
 import distgemm as dg
 from benchmarks import gpu
 from benchmarks.harness import Row, race, wall_seconds
-from distgemm.compiler.cost.moves import Target
+from distgemm.compiler import pipeline
 from distgemm.compiler.dry_run import imagined_calls
 from distgemm.compiler.explain import format_grid
-from distgemm.compiler.schedule.schedule import by_axis_name
+from distgemm.compiler.schedule.search import choose
+from distgemm.compiler.target import Target
 from distgemm.ir.operations import Exchange, received_bytes
 from distgemm.problem.call import ScalarKinds, checked_settings
 from distgemm.problem.elements import BFLOAT16
 from distgemm.problem.product import build_problem
 from distgemm.runtime.context import context_for
 from distgemm.runtime.executor import Executor
-from distgemm.runtime.planner import rank_program, search
 
 RANKS, LATENCY, BANDWIDTHS = 8, 10e-6, (50e9, 400e9)
 _SETTLING_SECONDS = 0.015
@@ -71,8 +71,9 @@ class PacedRank:
         target = Target(
             replace(engine.machine, link_latency=LATENCY, link_bandwidth=bandwidth), np.zeros(RANKS, int), 16 << 30
         )
-        self.choice = search(problem, target, engine)
-        program, self.kernels = rank_program(problem, self.choice, target, 0, engine, {})
+        self.choice = choose(problem, target)
+        self.kernels = engine.kernels(pipeline.kernel_config(problem, target, {}))
+        program = pipeline.compile(problem, target, 0, self.choice.schedule, {}, lambda _: self.kernels.rules).program
         transport = PacedTransport(0, bandwidth)
         self.executor = Executor(program, engine, self.kernels, transport)
         self.transfers_alone = LATENCY + sum(map(transport.nbytes, program.transfers)) / bandwidth
@@ -93,7 +94,7 @@ class PacedRank:
 
     def __str__(self):
         schedule = self.choice.schedule
-        return f"grid {format_grid(schedule.split)}, steps {format_grid(by_axis_name(schedule.steps))}"
+        return f"grid {format_grid(schedule.split)}, steps {format_grid(schedule.axes.named(schedule.steps))}"
 
 
 def _overlap(name, extents, layouts, tile):

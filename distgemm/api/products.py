@@ -107,8 +107,8 @@ class _Planned:
         self._keywords, self._cache = keywords, self._dispatcher.prepare(keywords, arrays, alpha, beta, stream)
         self._alpha, self._stream = as_scalar(alpha, "alpha"), stream
         self._beta = None if beta is None else as_scalar(beta, "beta")
-        assert self._cache.latest and self._cache.latest.problem
-        if beta is None and "c" in self._cache.latest.problem.extras:
+        assert self._cache.latest and self._cache.latest.report.problem
+        if beta is None and "c" in self._cache.latest.report.problem.extras:
             self._beta = 1  # so that a call which forgets c is an error
         self._scales = [complex(scale) if is_host_scalar(scale) else None for scale in arrays[-3:]]
         self._has_scales = any(scale is not None for scale in self._scales)
@@ -125,7 +125,7 @@ class _Planned:
     def stats(self) -> Stats:
         """`split`, `collectives`, `bytes_received`, `peak_workspace_bytes` and `kernel` of the latest call."""
         assert self._cache.latest is not None
-        return self._cache.latest.stats
+        return self._cache.latest.report.stats
 
     def explain(self) -> str:
         """The grid, each rank's offsets and strides, the collectives, the kernel and the memory.
@@ -133,7 +133,7 @@ class _Planned:
         It does not communicate, so one rank may call it alone.
         """
         assert self._cache.latest is not None
-        return self._cache.latest.explain(self.stats)
+        return self._cache.latest.report.explain(self.stats)
 
     def close(self) -> None:
         self._cache.closed = True

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from distgemm.backends.rules import Alignments, Rules
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import Machine
+from distgemm.ir.buffers import KERNEL
 from distgemm.ir.operations import Local, Queue, Ref, Transfer
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import Precision
 
-KERNEL_BUFFER = "kernel"  # the workspace that an engine's kernels share on the compute queue
+KERNEL_BUFFER = KERNEL.name  # the workspace that an engine's kernels share on the compute queue
 
 
 class Frame:

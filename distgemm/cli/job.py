@@ -133,8 +133,8 @@ def run_product(
             times.append(time.perf_counter() - start)
         seconds = median(map(max, zip(*team.allgather_checked(lambda: times[1:], "timing"))))
         compiled = product._cache.latest
-    assert compiled is not None and compiled.problem is not None
-    problem = compiled.problem
+    assert compiled is not None and compiled.report.problem is not None
+    problem = compiled.report.problem
     distribution = problem.d.distribution
     if out is None:
         out = np.empty(lengths(distribution.region(team.rank)), problem.precision.d.dtype)
@@ -142,7 +142,7 @@ def run_product(
         out = out.get().view(problem.precision.d.dtype)
     result = Piece(out.reshape(lengths(distribution.region(team.rank))), distribution)
     verdict = verify(team, problem, inputs, result, scalars)
-    return Outcome(compiled.stats, problem.extents, seconds, problem.flops / seconds / 1e12, verdict)
+    return Outcome(compiled.report.stats, problem.extents, seconds, problem.flops / seconds / 1e12, verdict)
 
 
 def keywords_of(settings: Settings) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from distgemm.cli.cuts import Footprint, Pace, axes_followed, economic_part, rep
 from distgemm.cli.inputs import Input
 from distgemm.cli.job import host_bytes_each, is_absent, keywords_of
 from distgemm.cli.watch import Watch
-from distgemm.compiler.cost.schedules import product_seconds
+from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import distribution_of, imagined_calls
 from distgemm.compiler.explain import Stats
 from distgemm.errors import MemoryLimitError

@@ -172,6 +172,11 @@ class Team:
             raise kind(where + failure[1]) from (None if isinstance(cause, DistGemmError) else cause)
         return [value for _, value in outcomes]
 
+    def on_first_rank(self, work: Callable[[], _Value]) -> _Value:
+        """Rank 0's result of `work`, or its error, on every rank."""
+        result: _Value = self.allgather_checked(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[assignment]
+        return result
+
     def _gather(self, message: bytes, phase: str) -> list[bytes]:
         """Messages are padded to the second longest, and the longest is broadcast: often only one says much.
 
@@ -217,7 +222,7 @@ class Team:
         return (combined | combined >> count) & ones == ones
 
     def check(self, work: Callable[[], _Value], phase: str = "planning") -> _Value:
-        """This rank's result of `work`. Like `share` it raises any rank's error on all, but it is one short message."""
+        """This rank's result of `work`. Any rank's error is raised on all, for one short message."""
         if self.size == 1:
             return self.allgather_checked(work)[0]
         try:

@@ -1,43 +1,39 @@
 """A product planned and priced from its description alone, with no MPI and no GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass
 
 import numpy as np
 
-from distgemm.backends.rules import CublasRules, NumpyRules
-from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import Machine
-from distgemm.compiler.cost.moves import Target
-from distgemm.compiler.cost.schedules import lower_bound_elements
+from distgemm.compiler import pipeline
+from distgemm.compiler.cost.moves import MoveCost
+from distgemm.compiler.cost.schedules import Cost, lower_bound_elements
 from distgemm.compiler.explain import Stats, explain
-from distgemm.compiler.legalize.legalizer import legalize
-from distgemm.compiler.lower.product import lower
 from distgemm.compiler.lower.redistribution import choose_chunk, redistribution_cost
-from distgemm.compiler.memory import kept_buffers
-from distgemm.compiler.schedule.search import Choice, choose, engine_reserve, kernel_allowance
-from distgemm.emulation.guard_programs import check_guard_fits, limit_beside, summed_first
+from distgemm.compiler.schedule.search import PricedSchedule, choose
+from distgemm.compiler.target import Target
 from distgemm.layout.distribution import Distribution
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Root
 from distgemm.layout.view import View
-from distgemm.problem.call import ROLES, ArraySpec, Call, ScalarKinds, Settings
+from distgemm.problem.axes import axis_names
+from distgemm.problem.call import ROLES, ArraySpec, ByRole, Call, ScalarKinds, Settings
 from distgemm.problem.descriptor import MATRIX_AXES
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import about
-from distgemm.problem.problem import Problem, axis_names
+from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
+from distgemm.problem.redistribution import Redistribution
 from distgemm.quantities import format_bytes
 
-_KERNEL_WORKSPACE = {"cuda": 32 << 20, "cpu": 2 << 20}
 _MESSAGES_LOWERED = 2048  # beyond about this many over all ranks, the bound on memory stands in for the programs
 
 
 @dataclass(frozen=True)
 class DryRun:
     problem: Problem
-    choice: Choice
+    choice: PricedSchedule
     target: Target
     stats: Stats
     notes: list[str]
@@ -45,7 +41,7 @@ class DryRun:
     @property
     def lower_bound_bytes(self) -> int:
         size = min(operand.type.size for operand in (self.problem.a, self.problem.b, self.problem.d))
-        return int(lower_bound_elements(self.problem.extents, self.problem.ranks) * size)
+        return int(lower_bound_elements(self.problem.axes.by_group(self.problem.extents), self.problem.ranks) * size)
 
     def explain(self, ranks_shown: int) -> str:
         where = f"{self.target.machine.backend} back end, dry run"
@@ -80,7 +76,7 @@ def imagined_calls(
         holders = [layout.rank] if isinstance(layout, Root) else range(ranks)
         for rank in holders:
             specs[role][rank] = by_shape[pieces[rank]]
-    return [Call(settings, each, scalars) for each in zip(*specs.values())]
+    return [Call(settings, ByRole(*each), scalars) for each in zip(*specs.values())]
 
 
 def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> DryRun:
@@ -95,27 +91,36 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
     if memory_limit is None:
         memory_limit = int(max(0.9 * machine.memory_bytes - resident, machine.memory_bytes / 16))
     target = Target(machine, np.arange(problem.ranks) // machine.ranks_per_node, memory_limit)
-    problem, summing = summed_first(problem) if problem.precision.exactness else (problem, [])
-    if kept := kept_buffers(problem):
-        check_guard_fits(problem, target)
-    memory_limit = limit_beside(kept, memory_limit)
-    target = replace(target, memory_limit=memory_limit)
-    workspace = kernel_allowance(problem, memory_limit, _KERNEL_WORKSPACE[machine.backend])
-    schedule, cost = choice = choose(problem, target, engine_reserve(problem, memory_limit, workspace))
+    summations: list[Redistribution] = []
+    if is_emulated := problem.precision.is_emulated:
+        from distgemm.emulation.preparation import prepare
 
-    hopper = TensorCoreCapabilities.for_compute_capability(9, 0)
-    rules = CublasRules(problem.precision, hopper, {}) if machine.has_device else NumpyRules(problem.precision)
-    lowers_all = problem.ranks**2 * schedule.step_count <= _MESSAGES_LOWERED
-    peak = 0
-    for rank in range(problem.ranks) if lowers_all else [int(schedule.tiles.sizes.argmax())]:
-        program = lower(problem, schedule, rank)
-        unseen = 0 if lowers_all else choice.memory - program.workspace_bytes
-        legalize(program, rules, memory_limit, workspace + unseen)
-        peak = max(peak, program.workspace_bytes + unseen + workspace)
-    kernel = ("cublaslt" if machine.has_device else "numpy") if prod(problem.extents) else "none"
-    costs = [redistribution_cost(each, choose_chunk(each, target), target) for each in summing]
-    peak = max([peak, *(int(cost.workspace.max()) for cost in costs)]) + sum(kept.values())
-    collectives = dict.fromkeys([*(name for cost in costs for name in cost.collectives), *cost.collectives])
-    received = sum(int(cost.received.max()) for cost in costs) + int(cost.received.max())
-    stats = Stats(schedule.split, list(collectives), received, peak, "emulated" if kept else kernel)
+        prepared = prepare(problem, target)
+        problem, summations, target = prepared.usual, prepared.summations, prepared.target
+
+    choice = choose(problem, target)
+    peak, kernel = _peak_and_kernel(problem, target, choice)
+    costs = [redistribution_cost(each, choose_chunk(each, target), target) for each in summations]
+    moves: list[MoveCost | Cost] = [*costs, choice.cost]
+    stats = Stats(
+        choice.schedule.split,
+        list(dict.fromkeys(name for each in moves for name in each.collectives)),
+        sum(int(each.received.max()) for each in moves),
+        max([peak, *(int(each.workspace.max()) for each in costs)]) + target.kept_bytes,
+        "emulated" if is_emulated else kernel,
+    )
     return DryRun(problem, choice, target, stats, notes)
+
+
+def _peak_and_kernel(problem: Problem, target: Target, choice: PricedSchedule) -> tuple[int, str]:
+    """From the programs of all ranks, or of the busiest one, with the kernels' whole allowance."""
+    schedule = choice.schedule
+    lowers_all = problem.ranks**2 * schedule.step_count <= _MESSAGES_LOWERED
+    ranks = range(problem.ranks) if lowers_all else [int(schedule.tiles.sizes.argmax())]
+    peaks, kernels = [], []
+    for rank in ranks:
+        compiled = pipeline.compile(problem, target, rank, schedule, moving_bytes=0 if lowers_all else choice.memory)
+        others = 0 if lowers_all else choice.memory - compiled.lowered.workspace_bytes
+        peaks.append(compiled.program.workspace_bytes + others + compiled.config.workspace)
+        kernels.append(compiled.kernel)
+    return max(peaks), next(filter(None, kernels), "none")

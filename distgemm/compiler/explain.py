@@ -2,24 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import singledispatch
 from math import prod
 
 from distgemm.cluster.machine import Machine
-from distgemm.compiler.cost.moves import Target
-from distgemm.compiler.cost.schedules import Cost, product_seconds
-from distgemm.compiler.memory import kept_buffers
-from distgemm.compiler.schedule.schedule import Schedule, by_axis_name
+from distgemm.compiler.cost.schedules import Cost
+from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.compiler.target import Target
+from distgemm.ir.buffers import PACKED
+from distgemm.ir.builder import LocalTile
 from distgemm.ir.operations import Multiply
-from distgemm.ir.program import LocalTile, Program
+from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, intersect, lengths, volume
 from distgemm.problem.operands import Operand
-from distgemm.problem.options import ComputeType
 from distgemm.problem.problem import Problem
 from distgemm.quantities import format_bytes, format_seconds
-
-# What the guard's rounds and waits are worth. One rank waits once, and has no sums to exchange.
-_GUARD_OPERATIONS_ALONE, _GUARD_OPERATIONS = 25, 80
 
 
 @dataclass(frozen=True)
@@ -47,15 +45,15 @@ def explain(
     notes: Sequence[str],
     ranks_shown: int = 64,
 ) -> str:
-    precision, extents = problem.precision, by_axis_name(problem.extents)
-    limit, steps = target.memory_limit + sum(kept_buffers(problem).values()), f"{schedule.step_count}"
+    precision, extents = problem.precision, problem.axes.named(problem.extents)
+    limit, steps = target.memory_limit + target.kept_bytes, f"{schedule.step_count}"
     if schedule.step_count > 1:
         manner = "transfers overlap products" if schedule.overlap else "one after another"
-        steps += f" ({format_grid(by_axis_name(schedule.steps))}), {manner}"
+        steps += f" ({format_grid(problem.axes.named(schedule.steps))}), {manner}"
     facts = {
         "product": ", ".join(f"{name} = {extent}" for name, extent in extents.items()),
         "types": f"{precision.a} x {precision.b} -> {precision.d}, compute type "
-        f"{'emulated' if precision.exactness else precision.compute}",
+        f"{stats.kernel if not problem.partial_sums.are_plain else precision.compute}",
         "ranks": f"{problem.ranks}, {where}",
         "grid": " x ".join(f"{name} {count}" for name, count in stats.split.items()),
         "steps": steps,
@@ -65,18 +63,19 @@ def explain(
         "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace, of {format_bytes(limit)}",
         "modelled": f"{format_seconds(cost.seconds)} on {target.machine.name}",
     }
-    notes = [*notes, *_about_emulation(problem, schedule, target.machine)]
+    notes = [*notes, *method_notes(problem, schedule, target.machine)]
     lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
     lines.append("\nShares, in elements of each rank's own array, with axes (batch, rows, columns) of op(A), op(B), D:")
-    operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
+    operands = [problem.a, problem.b, problem.d] if problem.k else [problem.d]
     wanted = [operand.wanted_by(schedule.tiles) for operand in operands]
     for rank in range(min(problem.ranks, ranks_shown)):
         tile = schedule.tiles.region(rank)
         if not volume(tile):
             lines.append(f"rank {rank}: no product")
             continue
-        names = ["batch"] * (len(tile) - 3) + ["m", "n", "k"]
-        lines.append(f"rank {rank}: " + "  ".join(f"{name} {indices}" for name, indices in zip(names, tile)))
+        lines.append(
+            f"rank {rank}: " + "  ".join(f"{name} {indices}" for name, indices in zip(problem.axes.labels, tile))
+        )
         for operand, parts in zip(operands, wanted):
             letter = "D" if operand is problem.d else operand.name.upper()
             lines.append(f"  {letter}  {_share(operand, parts.region(rank), rank)}")
@@ -85,20 +84,10 @@ def explain(
     return "\n".join(lines)
 
 
-def _about_emulation(problem: Problem, schedule: Schedule, machine: Machine) -> list[str]:
-    precision, tiles = problem.precision, schedule.tiles.lengths
-    if not precision.exactness:
-        fell_back = problem.options.compute_type is ComputeType.EMULATED and 0 not in problem.extents
-        return ["the guard chose a native product, for NaN, infinity or data of wide range"] * bool(fell_back)
-    notes = [
-        f"integers of {precision.exactness.width} bits, {len(problem.passes[0].code.moduli)} moduli, "
-        f"{len(problem.passes)} pass(es); the guard chooses again for each call's data"
-    ]
-    native = replace(problem, precision=replace(precision, exactness=None))
-    emulating, multiplying = (product_seconds(each, machine, tiles).max() for each in (problem, native))
-    guarding = (_GUARD_OPERATIONS if problem.ranks > 1 else _GUARD_OPERATIONS_ALONE) * machine.operation_latency
-    slowdown = (emulating + guarding) / (multiplying + machine.operation_latency)
-    return notes + [f"a native product would be faster, about {slowdown:.1f} times by the model"] * bool(slowdown > 1)
+@singledispatch
+def method_notes(problem: Problem, schedule: Schedule, machine: Machine) -> list[str]:
+    """About how the sums are made. Native ones need no word."""
+    return []
 
 
 def local_products(program: Program) -> list[str]:
@@ -108,7 +97,8 @@ def local_products(program: Program) -> list[str]:
         return []
     (*batch, m, n, k), count = products.most_common(1)[0]
     others = f", and {products.total() - count} of other sizes" * (len(products) > 1)
-    packed = f"; {format_bytes(size)} go through packed tiles" if (size := program.buffers.get("packed")) else ""
+    buffer = program.buffers.get(PACKED.name)
+    packed = f"; {format_bytes(buffer.nbytes)} go through packed tiles" if buffer else ""
     return [f"rank {program.rank} launches {count} product(s) of {prod(batch)} x ({m} x {n} x {k}){others}{packed}"]
 
 

@@ -1,44 +1,66 @@
-"""The memory limit that a refusal names.
+"""How the memory limit is found and divided, and the limit that a refusal names.
 
-Planning stops at the first stage that does not fit, and the later ones are then unknown. So the figure adds up a
-bound for every stage, each at well under the most steps allowed. A smaller limit may work too.
+A program's peak is read off its buffers. The search, which lowers nothing, goes by `MoveCost`'s bound on them.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from distgemm.emulation.error_bound import RangeStats
-from distgemm.emulation.moduli import Exactness
+from distgemm.backends.kernel_list import default_workspace
+from distgemm.compiler.target import Target
 from distgemm.errors import MemoryLimitError
-from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
-from distgemm.layout.view import View
-from distgemm.problem.elements import FLOAT64
+from distgemm.problem.call import ArraySpec
 from distgemm.problem.operands import Operand
-from distgemm.problem.options import ComputeType
 from distgemm.problem.precision import addend_type
 from distgemm.problem.problem import Problem
 from distgemm.quantities import ceil_div, format_bytes, round_up
 
 MOST_STEPS = 1 << 15  # beyond this, planning and launching would outlast the product
-SUMMED = ".summed"  # ends the name of the buffer in which a Partial factor is summed for the guard
-RANGES = Ref("spreads", FLOAT64, View.dense((2, len(RangeStats._fields))))  # of A and of B
+PADDING_BYTES = 64 << 10  # of a move's collectives, and of the alignment of its buffers
 _LONGEST_LINE = 16  # no device pads a packed tile's extents to a multiple of more
-_PADDING_BYTES = 64 << 10  # of a move's collectives, and of the alignment of its buffers
 
 
-class Need(NamedTuple):
-    """What a job takes beside the buffers of its moves."""
+def free_limit(available: Sequence[int], new_arrays: Sequence[ArraySpec | None], has_device: bool) -> int:
+    """The least that a rank's free memory leaves beside its new result."""
 
-    kept: int = 0  # bytes that the guard holds, and that were taken off the caller's limit
-    reserve: int = _PADDING_BYTES
+    def taken(spec: ArraySpec | None) -> int:
+        return spec.nbytes if spec and (spec.device is not None) == has_device else 0
 
-    def refusal(self, buffers: int, limit: int) -> MemoryLimitError:
-        """`limit` is what the kept bytes leave. A search leaves up to a quarter of it to the engine."""
-        limit += self.kept
-        need = max(self.kept + ceil_div(buffers * 4, 3) + self.reserve, limit + self.reserve)
+    # A result that does not fit is reported when it is allocated, in its own terms.
+    return min(max(room - taken(spec), room // 16) for room, spec in zip(available, new_arrays))
+
+
+def kernel_allowance(problem: Problem, target: Target, default: int | None = None) -> int:
+    """The workspace that kernels are offered."""
+    asked = problem.options.max_workspace_bytes
+    if asked is None:
+        asked = default or default_workspace(target.machine)
+    return min(asked, target.memory_limit // 8)
+
+
+def move_budget(problem: Problem, target: Target) -> int:
+    """The part of the limit that moves may take. The rest is kept for the kernels' workspace and packed tiles."""
+    limit = target.memory_limit
+    return limit - min(limit // 4, kernel_allowance(problem, target) + problem.packing_reserve)
+
+
+class MemoryNeed(NamedTuple):
+    """What a job takes beside the buffers of its moves.
+
+    Planning stops at the first stage that does not fit, and the later ones are then unknown. So a refusal adds up a
+    bound for every stage, each at well under the most steps allowed. A smaller limit may work too.
+    """
+
+    target: Target
+    reserve: int = PADDING_BYTES
+
+    def refusal(self, buffers: int) -> MemoryLimitError:
+        """`buffers` is the bytes of the moves, which get at least three quarters of a limit."""
+        kept, limit = self.target.kept_bytes, self.target.memory_limit + self.target.kept_bytes
+        need = max(kept + ceil_div(buffers * 4, 3), limit) + self.reserve
         return MemoryLimitError(
             f"the smallest workable step needs {need} bytes ({format_bytes(need)}) of workspace on a rank, with an "
             f"ample reserve for packing, but the limit is {limit} bytes ({format_bytes(limit)}); raise memory_limit, "
@@ -46,35 +68,9 @@ class Need(NamedTuple):
         )
 
 
-def need_of(problem: Problem, tile: Shape) -> Need:
+def need_of(problem: Problem, tile: Shape, target: Target) -> MemoryNeed:
     """`tile` is the largest that a rank multiplies, over all steps. Packing is sure of an eighth of the limit."""
-    kept = sum(kept_buffers(problem).values())
-    return Need(kept, 8 * _packed_bytes(problem, tile) + (guard_bytes(problem) if kept else 0))
-
-
-def kept_buffers(problem: Problem) -> dict[str, int]:
-    """The buffers that last from the guard's programs to the product's, at their largest over the ranks."""
-    if not problem.precision.exactness:
-        if problem.options.compute_type is not ComputeType.EMULATED or 0 in problem.extents:
-            return {}
-        # They are also there when the guard has chosen a native product.
-        problem = replace(problem, precision=replace(problem.precision, exactness=Exactness(0)))
-    operands = [*problem.norms, *filter(_is_summed, (problem.a, problem.b))]
-    sizes = {ref.buffer: each for each in operands for ref in each.refs if ref}
-    kept = {name: int(each.distribution.sizes.max()) * each.type.size for name, each in sizes.items()}
-    return kept | {RANGES.buffer: RANGES.nbytes}
-
-
-def guard_bytes(problem: Problem) -> int:
-    """A limit, beside the kept buffers, within which the guard can sum and read both factors."""
-    found = [ceil_div(sum(kept_buffers(problem).values()), 3)]
-    for factor in (problem.a, problem.b):
-        if _is_summed(factor):
-            found.append(2 * moving_bytes(factor) + _PADDING_BYTES)  # type_a or type_b may have halved the addends
-        elif factor.on_host.any() or not factor.type.holds(factor.stored):
-            chunk = ceil_div(int(factor.distribution.sizes.max()), MOST_STEPS)
-            found.append(4 * chunk * (factor.stored.size + factor.type.size))
-    return max(found)
+    return MemoryNeed(target, 8 * _packed_bytes(problem, tile) + target.kept_margin)
 
 
 def moving_bytes(operand: Operand) -> int:
@@ -84,20 +80,13 @@ def moving_bytes(operand: Operand) -> int:
     return 10 * size * ceil_div(prod(operand.distribution.shape), MOST_STEPS)
 
 
-def _is_summed(factor: Operand) -> bool:
-    return any(ref and ref.buffer.endswith(SUMMED) for ref in factor.refs)
-
-
 def _packed_bytes(problem: Problem, tile: Shape) -> int:
     """Room to pack A, B and two arrays of sums for one of 4,096 boxes of the tile, on any device."""
-    batch, sides, precision = prod(tile[:-3]), list(tile[-3:]), problem.precision
+    batch, *sides = problem.axes.by_group(tile)
     for _ in range((MOST_STEPS // 8).bit_length() - 1):
         if batch > 1:
             batch = ceil_div(batch, 2)
         else:
             sides[sides.index(max(sides))] = ceil_div(max(sides), 2)
     m, n, k = (round_up(max(side, 1), _LONGEST_LINE) for side in sides)
-    size = max(precision.accumulator.size, 8 if precision.sums.is_integer else 4)
-    if problem.passes:
-        size = precision.planes * size + 4 * max(each.code.channels for each in problem.passes)
-    return max(batch, 1) * (m * k + k * n + 2 * m * n) * size
+    return max(batch, 1) * (m * k + k * n + 2 * m * n) * problem.packed_element_bytes

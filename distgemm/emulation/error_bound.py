@@ -41,7 +41,7 @@ class Field(IntEnum):
 MAXIMA, FIRST_SUMS, SECOND_SUMS = slice(Field.LOGS), slice(Field.LOGS, Field.SQUARES), slice(Field.SQUARES, None)
 
 
-class Guides(NamedTuple):
+class RowShifts(NamedTuple):
     """What the second round takes from the first, for each line."""
 
     peak_shift: NDArray[np.int32]  # the power of two that gives the peak KEPT_BITS bits
@@ -59,34 +59,34 @@ class RangeStats(NamedTuple):
     has_nonfinite: float = 0
 
 
-def guides_for(table: Table) -> Guides:
+def row_shifts(table: Table) -> RowShifts:
     """τ is about the geometric mean of the magnitudes that are not 0."""
     bits = table[Field.LOGS] // np.maximum(table[Field.NONZERO], 1) << LOG_SHIFT | 1 << LOG_SHIFT - 1
     peak, typical = table[Field.PEAK].view(np.float64), bits.view(np.float64)
-    return Guides(KEPT_BITS - np.frexp(peak)[1], typical, KEPT_BITS - np.frexp(typical)[1])
+    return RowShifts(KEPT_BITS - np.frexp(peak)[1], typical, KEPT_BITS - np.frexp(typical)[1])
 
 
-def judge(table: Table, k: int) -> tuple[NDArray[np.float64], RangeStats]:
-    """Each line's norm or mark, and their spread."""
-    guides, squares, nonfinite = guides_for(table), table[Field.SQUARES].astype(np.float64), table[Field.NONFINITE]
+def row_scales(table: Table, k: int) -> tuple[NDArray[np.float64], RangeStats]:
+    """Each line's norm or mark, and their ranges."""
+    shifts, squares, nonfinite = row_shifts(table), table[Field.SQUARES].astype(np.float64), table[Field.NONFINITE]
     half_bits = np.frexp(squares)[1] + 1 >> 1
-    norms, has_nonfinite = half_bits - guides.peak_shift, bool(nonfinite.any())
+    norms, has_nonfinite = half_bits - shifts.peak_shift, bool(nonfinite.any())
     marked = (np.where(nonfinite, NONFINITE_MARK + nonfinite, norms) if has_nonfinite else norms).astype(np.float64)
     counts = (squares > 0) & (nonfinite == 0)
     if not counts.any():
         return marked, RangeStats(has_nonfinite=has_nonfinite)
 
     lines = slice(None) if counts.all() else counts
-    typical = np.ldexp(guides.typical, guides.typical_shift)
-    scale = np.ldexp(1 / (typical * sqrt(k)), np.minimum(guides.typical_shift - guides.peak_shift, WIDEST_GAP))
-    spread = RangeStats(
+    typical = np.ldexp(shifts.typical, shifts.typical_shift)
+    scale = np.ldexp(1 / (typical * sqrt(k)), np.minimum(shifts.typical_shift - shifts.peak_shift, WIDEST_GAP))
+    ranges = RangeStats(
         float(np.ldexp(scale, half_bits)[lines].max()),
         float((np.sqrt(squares) * scale)[lines].max()),
         1 - float((table[Field.CLIPPED] / (typical * k))[lines].min()),
         int((norms + table[Field.FINENESS])[lines].max()) - LOWEST_BIT_BIAS,
         has_nonfinite,
     )
-    return marked, spread
+    return marked, ranges
 
 
 def usual_width(sums: ElementType, k: int) -> int:

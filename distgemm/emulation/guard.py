@@ -1,34 +1,34 @@
-"""The guard's run before an emulated product: survey A and B on all ranks, and agree on how to multiply them."""
+"""The guard's run before an emulated product: read A and B on all ranks, and agree on how to multiply them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distgemm.backends.protocols import Engine, Frame
 from distgemm.comm.team import Team
-from distgemm.compiler.memory import RANGES
 from distgemm.emulation.error_bound import FIRST_SUMS, MAXIMA, SECOND_SUMS, Field, RangeStats, safe_width
-from distgemm.emulation.guard_programs import Block
+from distgemm.emulation.guard_programs import TABLE, Block
 from distgemm.emulation.moduli import WIDEST, Exactness, widest_single_pass
+from distgemm.emulation.preparation import RANGES
 from distgemm.errors import UnsupportedError
 from distgemm.layout.indices import lengths
 from distgemm.layout.view import View
 from distgemm.problem.call import ROLES, ArraySpec
 from distgemm.problem.problem import Problem
 from distgemm.runtime.adapters import allocate
+from distgemm.runtime.executable import Run
 from distgemm.runtime.executor import Executor
 
 # Over fewer terms the guard's bound is blunt, so even ordinary data may take several passes. They cost little there.
 _SHORT_K, _WIDEST_FOR_SHORT_K = 256, 118
 _PHASE = "the guard of an emulated product"
-Run = Callable[[Executor], None]
 
 
-class Surveyed(NamedTuple):
+class BoundBlock(NamedTuple):
     block: Block
     rounds: list[Executor]  # none where this rank reads nothing of the block
-    judgement: Executor
+    scaling: Executor
 
 
 class Guard:
@@ -38,14 +38,15 @@ class Guard:
         team: Team,
         engine: Engine,
         summations: Sequence[Executor],
-        blocks: Sequence[Surveyed],
+        blocks: Sequence[BoundBlock],
         kept: dict[str, int],
     ) -> None:
         """`kept` has the bytes of the buffers that outlast the guard's programs."""
         self._problem, self._team, self._engine = problem, team, engine
         self._summations, self._blocks, self._kept = summations, blocks, kept
-        executors = [*summations, *(each for _, rounds, judgement in blocks for each in (*rounds, judgement))]
+        executors = [*summations, *(each for _, rounds, scaling in blocks for each in (*rounds, scaling))]
         self.workspace_bytes = max((each.workspace_bytes for each in executors), default=0)
+        self.peak_bytes = max((each.peak_bytes for each in executors), default=0)
 
     def inspect(self, frame: Frame, stream: int, owners: list[Any], run: Run) -> Exactness | None:
         """Leaves the norms in their buffers. None stands for a native product."""
@@ -59,33 +60,33 @@ class Guard:
 
         self._team.check(provide, "allocation")
         for executor in self._summations:
-            self.hand_over(frame, executor)
+            self.share_frame(frame, executor)
             run(executor)
         for each in self._blocks:
-            for executor in (*each.rounds, each.judgement):
-                self.hand_over(frame, executor)
+            for executor in (*each.rounds, each.scaling):
+                self.share_frame(frame, executor)
             if self._team.size == 1 and each.rounds:
                 for executor in each.rounds:
                     run(executor)
             else:
-                self._tally_together(each, frame, run)
-            run(each.judgement)
-        spreads = np.zeros(RANGES.view.shape)
+                self._sum_over_ranks(each, frame, run)
+            run(each.scaling)
+        ranges = np.zeros(RANGES.view.shape)
         if self._blocks:
-            self._engine.download(spreads, frame.addresses[RANGES.buffer], frame)
-        return verdict(self._problem, *map(RangeStats._make, spreads.tolist()))
+            self._engine.download(ranges, frame.addresses[RANGES.buffer], frame)
+        return choose_exactness(self._problem, *map(RangeStats._make, ranges.tolist()))
 
-    def hand_over(self, frame: Frame, executor: Executor) -> list[object]:
+    def share_frame(self, frame: Frame, executor: Executor) -> list[object]:
         """Makes another program part of the run that `frame` belongs to. Returns its host buffers."""
         own = executor.frame
         own.streams, own.alpha, own.beta, own.gain = frame.streams, frame.alpha, frame.beta, frame.gain
         own.addresses.update((name, frame.addresses[name]) for name in (*ROLES, *self._kept) if name in frame.addresses)
         return executor.place_buffers(self._engine.reserve(executor.workspace_bytes))
 
-    def _tally_together(self, surveyed: Surveyed, frame: Frame, run: Run) -> None:
+    def _sum_over_ranks(self, bound: BoundBlock, frame: Frame, run: Run) -> None:
         """Leaves the table of all lines, over all ranks, in the workspace."""
-        (block, rounds, judgement), team, engine = surveyed, self._team, self._engine
-        address, table = judgement.frame.addresses["table"], np.zeros((len(Field), *block.shape), np.int64)
+        (block, rounds, scaling), team, engine = bound, self._team, self._engine
+        address, table = scaling.frame.addresses[TABLE.name], np.zeros((len(Field), *block.shape), np.int64)
         is_whole = lengths(block.mine) == block.shape
         mine: Any = ... if is_whole else (slice(None), *np.ix_(*(each.members() for each in block.mine)))
 
@@ -106,8 +107,8 @@ class Guard:
         engine.upload(address, table, frame)
 
 
-def verdict(problem: Problem, a: RangeStats, b: RangeStats) -> Exactness | None:
-    sums, k = problem.precision.sums, problem.extents[-1]
+def choose_exactness(problem: Problem, a: RangeStats, b: RangeStats) -> Exactness | None:
+    sums, k = problem.precision.sums, problem.k
     width, has_nonfinite = safe_width(a, b, sums, k), bool(a.has_nonfinite or b.has_nonfinite)
     if not problem.precision.is_reproducible:
         widest = _WIDEST_FOR_SHORT_K if k < _SHORT_K else widest_single_pass(sums.is_complex)

@@ -128,7 +128,7 @@ class Pass(NamedTuple):
 
     a: int
     b: int
-    code: CrtBasis
+    basis: CrtBasis
     plane: int  # to which its lowest limb is added
 
     @property
@@ -146,9 +146,9 @@ def passes(exactness: Exactness, k: int, is_complex: bool) -> list[Pass]:
     if exactness.width <= widest_single_pass(is_complex):
         found = [Pass(Part.WHOLE, Part.WHOLE, crt_basis(exactness.width, is_complex), 0)]
     else:
-        code, digits = crt_basis(LIMB_BITS + length_bits, is_complex), range(exactness.width // LIMB_BITS + 1)
-        found = [Pass(a, b, code, a + b) for a, b in product(digits, digits)]
+        basis, digits = crt_basis(LIMB_BITS + length_bits, is_complex), range(exactness.width // LIMB_BITS + 1)
+        found = [Pass(a, b, basis, a + b) for a, b in product(digits, digits)]
     if exactness.has_nonfinite:
-        code, signs = crt_basis(length_bits, is_complex), (Part.SIGN, Part.INFINITE_SIGN)
-        found += [Pass(*parts, code, exactness.limbs) for parts in (signs, signs[::-1])]
+        basis, signs = crt_basis(length_bits, is_complex), (Part.SIGN, Part.INFINITE_SIGN)
+        found += [Pass(*parts, basis, exactness.limbs) for parts in (signs, signs[::-1])]
     return found

@@ -29,11 +29,11 @@ class RowScales(CustomOperation):
 
     table: Ref  # both rounds' sums, by field and line
     norms: Ref  # dense
-    spread: Ref  # dense
+    ranges: Ref  # dense
     k: int
 
     def accesses(self) -> Accesses:
-        return [self.table, self.spread], [self.norms, self.spread]
+        return [self.table, self.ranges], [self.norms, self.ranges]
 
 
 class Rounding(NamedTuple):
@@ -46,7 +46,7 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class ExactMultiply(CustomOperation):
-    """An emulated `Multiply`, until the legalizer makes it encodings, plain products and rebuildings.
+    """An emulated `Multiply`, until the legalizer makes it encodings, plain products and reconstructions.
 
     The norms have the shape of the result. With `planes` the sums stay exact, and there is no destination.
     """
@@ -79,7 +79,7 @@ class Encode(CustomOperation):
     dest: Ref
     width: int
     part: int
-    code: CrtBasis
+    basis: CrtBasis
 
     def accesses(self) -> Accesses:
         return [self.source, self.norms], [self.dest]

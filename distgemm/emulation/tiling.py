@@ -1,4 +1,4 @@
-"""An emulated product as tiles that fit the packing buffer: encode A and B, multiply residues, rebuild the sums."""
+"""An emulated product as tiles that fit the packing buffer: encode A and B, multiply residues, reconstruct the sums."""
 
 from functools import cache, partial
 from itertools import groupby
@@ -74,7 +74,7 @@ class Tiling:
     def _scratch(self, tile: Shape, shape: Shape | None = None) -> _Scratch:
         """The arrays for a box of `shape`, each in the place that it has in a whole tile."""
         product, packing, every_pass = self.product, self.packing, self._passes(tile)
-        count, end = max(each.code.channels for each in every_pass), 0
+        count, end = max(each.basis.channels for each in every_pass), 0
         like = product.dest or product.planes[0]
         order, result_order = tuple(range(len(tile))), matrix_order(like.view)
 
@@ -114,7 +114,7 @@ class Tiling:
                         operations.append(encode)
                         latest[name] = encode
                 operations.append(self._multiply(scratch, each))
-                operations += self._rebuild(
+                operations += self._reconstruct(
                     starts[:-1], shape[:-1], each, scratch, not number, number == len(steps) - 1
                 )
         return operations
@@ -127,20 +127,20 @@ class Tiling:
             corner, box = (*starts[:-3], starts[lines]), (*_distinct_batch(ref, norms, shape), shape[lines])
             source = ref.seen_as(ref.view.window((*corner, starts[-1]), (*box, shape[-1])))
             along = View(norms.view.window(corner, box).offset, source.view.shape, (*norms.view.strides[:-1], 0))
-            dest = _corner(dest, (pass_.code.channels, *box, dest.view.shape[-1]))
-            found.append(Encode(source, norms.seen_as(along), dest, product.exactness.width, part, pass_.code))
+            dest = _corner(dest, (pass_.basis.channels, *box, dest.view.shape[-1]))
+            found.append(Encode(source, norms.seen_as(along), dest, product.exactness.width, part, pass_.basis))
         return found
 
     def _multiply(self, scratch: _Scratch, pass_: Pass) -> Multiply:
         """Padding rows hold whatever was there, and give entries that nothing reads."""
-        a, b, dest = (_corner(ref, (pass_.code.channels, *ref.view.shape[1:])) for ref in scratch[:3])
+        a, b, dest = (_corner(ref, (pass_.basis.channels, *ref.view.shape[1:])) for ref in scratch[:3])
         a, b = (ref.seen_as(ref.view.broadcast((*dest.view.shape[:-2], *ref.view.shape[-2:]))) for ref in (a, b))
         product = merge_batch(Multiply(a, b.seen_as(transposed(b.view)), dest))
         if not self.rules.accepts(product):
             raise UnsupportedError(f"this device has no int8 kernel for the residues of extents {product.extents}")
         return product
 
-    def _rebuild(
+    def _reconstruct(
         self, starts: Shape, shape: Shape, pass_: Pass, scratch: _Scratch, is_first: bool, is_last: bool
     ) -> list[Operation]:
         product = self.product
@@ -150,15 +150,15 @@ class Tiling:
 
         planes = scratch.planes or tuple(map(cut, product.planes))
         addends = () if is_first and not product.accumulate else planes
-        channels = _corner(scratch.channels, (pass_.code.channels, *shape))
+        channels = _corner(scratch.channels, (pass_.basis.channels, *shape))
         if not (is_last and product.dest):
             return [CrtReconstruct(product.exactness, addends, planes, channels, pass_)]
         rounding = Rounding(scratch.rounded or cut(product.dest), cut(product.a_norms), cut(product.b_norms))
-        rebuild = CrtReconstruct(product.exactness, addends, rounding, channels, pass_)
+        reconstruct = CrtReconstruct(product.exactness, addends, rounding, channels, pass_)
         if not scratch.rounded:
-            return [rebuild]
+            return [reconstruct]
         epilog = product.epilog.with_refs({name: cut(ref) for name, ref in product.epilog.refs.items()})
-        return [rebuild, ApplyEpilog(scratch.rounded, cut(product.dest), epilog)]
+        return [reconstruct, ApplyEpilog(scratch.rounded, cut(product.dest), epilog)]
 
 
 def _distinct_batch(ref: Ref, norms: Ref, box: Shape) -> Shape:

@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distgemm.compiler.memory import Need
+from distgemm.ir.buffers import Buffer, BufferId
 from distgemm.ir.operations import (
     Collective,
-    Copy,
-    Exchange,
     Operation,
     Queue,
     Ref,
@@ -16,9 +14,6 @@ from distgemm.ir.operations import (
     aligned,
     received_bytes,
 )
-from distgemm.layout.indices import IndexSet, Region, intersect, lengths, volume
-from distgemm.layout.view import Order, View
-from distgemm.problem.elements import ElementType
 
 
 class Instruction(NamedTuple):
@@ -33,13 +28,12 @@ class Instruction(NamedTuple):
 class Program:
     rank: int
     instructions: list[Instruction] = field(default_factory=list)
-    buffers: dict[str, int] = field(default_factory=dict)  # bytes of the engine's memory
-    host_buffers: dict[str, int] = field(default_factory=dict)  # bytes of host memory beside a device
-    need: Need = field(default_factory=Need)  # of the whole job, to be named if this program does not fit
+    buffers: dict[str, Buffer] = field(default_factory=dict)  # by name
 
     @property
     def workspace_bytes(self) -> int:
-        return sum(self.buffers.values())
+        """The peak in the engine's memory. No two buffers share a place."""
+        return sum(buffer.nbytes for buffer in self.buffers.values() if not buffer.on_host)
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -54,77 +48,15 @@ class Program:
         names = (each.kind if isinstance(each, Collective) else "send_recv" for each in self.transfers)
         return list(dict.fromkeys(names))
 
-    def reserve(self, ref: Ref) -> Ref:
-        """Grows the ref's buffer to hold it."""
-        buffers = self.host_buffers if ref.on_host else self.buffers
-        buffers[ref.buffer] = max(buffers.get(ref.buffer, 0), aligned(ref.view.span[1] * ref.type.size))
+    def reserve(self, buffer: BufferId, ref: Ref) -> Ref:
+        """Grows the buffer to hold the ref."""
+        self.reserve_bytes(buffer, ref.view.span[1] * ref.type.size, ref.on_host)
         return ref
 
-
-class LocalTile(NamedTuple):
-    """A ref, and the region of the global array that its elements are."""
-
-    ref: Ref
-    region: Region
-
-    def select(self, part: Region) -> tuple[Ref, Region | None]:
-        """The ref narrowed to `part` as far as strides can, and the indices that do the rest."""
-        positions = [held.positions(indices) for held, indices in zip(self.region, part)]
-        starts = [each.first if each.is_interval else 0 for each in positions]
-        shape = tuple(each.size if each.is_interval else n for each, n in zip(positions, self.ref.view.shape))
-        gather_indices = tuple(IndexSet.span(0, each.size) if each.is_interval else each for each in positions)
-        is_strided = all(each.is_interval for each in positions)
-        return self.ref.seen_as(self.ref.view.window(starts, shape)), None if is_strided else gather_indices
-
-    def view(self, part: Region) -> Ref | None:
-        """`part` as a strided view, if all of it is here and lies so."""
-        if intersect(self.region, part) != part:
-            return None
-        ref, gather_indices = self.select(part)
-        return None if gather_indices else ref
-
-    def flat(self, part: Region, type_: ElementType, order: Order) -> Ref | None:
-        """`part` as a run that a transport can use as it lies."""
-        ref = self.view(part)
-        if not ref or ref.type is not type_ or ref.conjugated or ref.on_host or not ref.view.is_dense(order):
-            return None
-        return run_of(ref, ref.view.offset, ref.view.size)
-
-
-def run_of(ref: Ref, offset: int, count: int) -> Ref:
-    return ref.seen_as(View(offset, (count,), (1,)))
-
-
-class Builder:
-    """Collects one rank's operations. Without overlap they all go on one queue."""
-
-    def __init__(self, rank: int, overlap: bool) -> None:
-        self.rank, self.overlap = rank, overlap
-        self.program = Program(rank)
-        self.phase = ""
-        self._forked = False
-
-    def fork(self) -> None:
-        """Everything so far precedes everything after, on whatever queue."""
-        self._forked = self.overlap
-        if self.overlap:
-            self.program.instructions.append(Instruction(None, Queue.COMPUTE, "fork"))
-
-    def emit(self, operation: Operation, queue: Queue) -> None:
-        if not isinstance(operation, Exchange) or operation.sends or operation.receives:
-            queue = queue if self._forked else Queue.COMPUTE
-            self.program.instructions.append(Instruction(operation, queue, self.phase))
-
-    def scratch(
-        self, name: str, type_: ElementType, region: Region, order: Order, offset: int = 0, on_host: bool = False
-    ) -> LocalTile:
-        ref = Ref(name, type_, View.dense(lengths(region), order, offset), on_host=on_host)
-        return LocalTile(self.program.reserve(ref), region)
-
-    def copy(self, source: LocalTile, dest: LocalTile, part: Region, queue: Queue = Queue.TRANSFER) -> None:
-        if volume(part) and source != dest:
-            (source_ref, source_indices), (dest_ref, dest_indices) = source.select(part), dest.select(part)
-            self.emit(Copy(source_ref, dest_ref, source_indices, dest_indices), queue)
+    def reserve_bytes(self, buffer: BufferId, nbytes: int, on_host: bool = False) -> None:
+        known = self.buffers.get(name := buffer.name)
+        if known is None or known.nbytes < nbytes:
+            self.buffers[name] = Buffer(buffer, aligned(nbytes), on_host)
 
 
 def add_waits(program: Program) -> None:

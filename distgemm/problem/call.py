@@ -2,15 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from distgemm.errors import ArgumentError
 from distgemm.layout.layouts import AXIS_NAMES, Layout, Replicated, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.options import MatmulOptions
 
-# The arrays of a call, in the order in which they are passed around.
-ROLES = ("a", "b", "c", "out", "bias", "a_scale", "b_scale", "d_scale")
+_Value = TypeVar("_Value")
+
+
+class ByRole(NamedTuple, Generic[_Value]):
+    """One value for each array of a call."""
+
+    a: _Value | None = None
+    b: _Value | None = None
+    c: _Value | None = None
+    out: _Value | None = None
+    bias: _Value | None = None
+    a_scale: _Value | None = None
+    b_scale: _Value | None = None
+    d_scale: _Value | None = None
+
+
+ROLES: tuple[str, ...] = ByRole._fields
 OUT = ROLES.index("out")
 Split = str | tuple[int, ...]  # "auto", or ranks along batch, m, n and k, or the name of the one split axis
 
@@ -25,6 +40,10 @@ class ArraySpec(NamedTuple):
     device: int | None = None  # None for host memory
     conjugated: bool = False
     writable: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return self.view.size * self.itemsize
 
 
 @dataclass(frozen=True)
@@ -55,7 +74,7 @@ class ScalarKinds(NamedTuple):
 
 class Call(NamedTuple):
     settings: Settings
-    specs: tuple[ArraySpec | None, ...]  # by role
+    specs: ByRole[ArraySpec]
     scalars: ScalarKinds = ScalarKinds()
     overlapping: tuple[str, ...] = ()  # inputs that share memory with `out`
     c_is_out: bool = False  # the same elements in the same places
@@ -64,7 +83,8 @@ class Call(NamedTuple):
     is_redistribution: bool = False
 
     def spec(self, role: str) -> ArraySpec | None:
-        return self.specs[ROLES.index(role)]
+        spec: ArraySpec | None = getattr(self.specs, role)
+        return spec
 
 
 def checked_layout(layout: Any, keyword: str) -> Layout:

@@ -6,9 +6,9 @@ from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape, even_sizes
 from distgemm.layout.layouts import Layout, Root, Sharded, whole_number
 from distgemm.layout.view import View, merge_axes
-from distgemm.problem.call import ROLES, ArraySpec, Settings
+from distgemm.problem.axes import axis_names
+from distgemm.problem.call import ROLES, ArraySpec, ByRole, Settings
 from distgemm.problem.operands import about
-from distgemm.problem.problem import axis_names
 
 MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
 C_LIBRARY = "c"  # of a form that stands for a pointer
@@ -65,7 +65,7 @@ def stored_shape(desc: GemmDesc, role: str) -> Shape:
 
 def describe(
     desc: GemmDesc, settings: Settings, specs: tuple[ArraySpec | None, ...], rank: int, ranks: int
-) -> tuple[Settings, tuple[ArraySpec | None, ...]]:
+) -> tuple[Settings, ByRole[ArraySpec]]:
     """A `gemm` call as the `matmul` call on three-axis views that it stands for."""
     options = settings.options
     if any(getattr(options, f"{kind}_{role}") for kind in ("transpose", "conjugate_transpose") for role in "ab"):
@@ -91,7 +91,7 @@ def describe(
                 is_placeholder = isinstance(layout, Root) and layout.rank != rank and is_absent
                 viewed[ROLES.index(role)] = None if is_placeholder else _view_into(spec, desc, role, shape)
     keywords = {f"{role}_layout": layout for role, layout in layouts.items()}
-    return Settings(**keywords, options=options, split=settings.split), tuple(viewed)
+    return Settings(**keywords, options=options, split=settings.split), ByRole(*viewed)
 
 
 def local_shape(desc: GemmDesc, settings: Settings, role: str, rank: int, ranks: int) -> Shape:

@@ -36,6 +36,7 @@ class Operand:
     axes: tuple[int | None, ...] = ()  # the product's axis for each of its own; None where it is broadcast
     conjugate: bool = False
     snapshots: frozenset[int] = frozenset()  # ranks whose output would overwrite their piece
+    scales: tuple["Operand", ...] = ()  # that go wherever its tiles do
 
     @cached_property
     def order(self) -> Order:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from distgemm.emulation.error_bound import usual_width
-from distgemm.emulation.moduli import Exactness
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.ir.operations import PLAIN, ApplyEpilog
 from distgemm.problem import elements as el
@@ -29,23 +27,8 @@ class Precision:
     wire: ElementType  # partial sums between ranks
     scale: ElementType  # alpha and beta are rounded to this
     finish: ElementType  # the arithmetic of alpha, beta, bias and the activation
-    exactness: Exactness | None = None  # of an emulated product, whose sums are rounded to `sums` only at the end
+    is_emulated: bool = False  # the sums are exact, and are rounded to `sums` only at the end
     is_reproducible: bool = False
-
-    @property
-    def planes(self) -> int:
-        """How many arrays hold unfinished sums."""
-        return self.exactness.planes if self.exactness else 1
-
-    @property
-    def accumulator(self) -> ElementType:
-        """The type of each of those arrays."""
-        return narrowest_holding(self.sums, el.FLOAT64) if self.exactness else self.sums
-
-    @property
-    def carrier(self) -> ElementType:
-        """The type in which each crosses ranks."""
-        return self.accumulator if self.exactness else self.wire
 
     @property
     def rate_key(self) -> str:
@@ -140,8 +123,7 @@ def resolve_precision(
         compute = ComputeType.COMPUTE_32F
     # Integer sums do not depend on their order as it is.
     emulates = options.compute_type is ComputeType.EMULATED or (options.reproducible and not sums.is_integer)
-    exactness = Exactness(usual_width(sums, k)) if emulates and k else None
-    return Precision(a, b, d, compute, sums, wire, scale, finish, exactness, options.reproducible)
+    return Precision(a, b, d, compute, sums, wire, scale, finish, emulates and k > 0, options.reproducible)
 
 
 def _compute_type(a: ElementType, b: ElementType, options: MatmulOptions) -> ComputeType:

@@ -1,25 +1,34 @@
 """The global product that the ranks' calls describe together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
-from distgemm.emulation.moduli import Pass, passes
-from distgemm.ir.operations import EpilogTerms, Ref
-from distgemm.layout.distribution import Distribution, Holding
+from distgemm.ir.operations import EpilogTerms
 from distgemm.layout.indices import Shape
-from distgemm.layout.view import View
-from distgemm.problem.elements import FLOAT64
+from distgemm.problem.axes import Axes
+from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import Precision
 from distgemm.problem.result import Result
 
 
+class PartialSums(NamedTuple):
+    """How sums over a part of k are kept."""
+
+    type: ElementType
+    wire: ElementType  # in which they cross ranks
+    planes: int = 1  # the number of such arrays
+    are_plain: bool = True  # whether they are the sums themselves, which need no rounding before the epilog
+
+
 @dataclass(frozen=True)
 class Problem:
-    extents: Shape  # one or more batch axes, then m, n and k; k is 0 when alpha is
+    axes: Axes
+    extents: Shape  # along those axes; k is 0 when alpha is
     a: Operand
     b: Operand
     result: Result
@@ -38,43 +47,44 @@ class Problem:
     def ranks(self) -> int:
         return self.a.distribution.ranks
 
+    @cached_property
+    def k(self) -> int:
+        """The number of terms in each sum."""
+        return prod(self.extents[self.axes.summed])
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.extents[self.axes.outputs]
+
     @property
     def inputs(self) -> list[Operand]:
-        """The operands that are read."""
-        return [*([self.a, self.b] if self.extents[-1] else []), *self.extras.values()]
+        """The caller's operands that are read."""
+        return [*([self.a, self.b] if self.k else []), *self.extras.values()]
+
+    @property
+    def factors(self) -> list[Operand]:
+        """What each step brings to its tiles: A, B, and then their scales."""
+        return [self.a, self.b, *self.a.scales, *self.b.scales] if self.k else []
+
+    @property
+    def output_operands(self) -> Mapping[str, Operand]:
+        """What is brought to where the sums are finished."""
+        return self.extras
 
     @cached_property
-    def norms(self) -> list[Operand]:
-        """For an emulated product, those of A's rows and of B's columns. The guard gives every rank all of them."""
-        if not self.precision.exactness:
-            return []
-        found, k_axis = [], len(self.extents) - 1
-        for factor in (self.a, self.b):
-            along_k = k_axis - (1 if factor is self.a else 2)
-            shape = tuple(1 if axis == along_k else n for axis, n in enumerate(factor.distribution.shape))
-            axes = tuple(None if axis == k_axis else axis for axis in factor.axes)
-            refs = (Ref(f"{factor.name}.norms", FLOAT64, View.dense(shape)),) * self.ranks
-            everywhere = Distribution.everywhere(shape, self.ranks, Holding.REPLICAS)
-            found.append(Operand(f"{factor.name}.norms", everywhere, refs, FLOAT64, FLOAT64, axes))
-        return found
+    def partial_sums(self) -> PartialSums:
+        return PartialSums(self.precision.sums, self.precision.wire)
 
-    @cached_property
-    def passes(self) -> list[Pass]:
-        """Of an emulated product. A device may cut k shorter than here, and then need a modulus less."""
-        exactness, sums = self.precision.exactness, self.precision.sums
-        return passes(exactness, min(self.extents[-1], 1 << 16), sums.is_complex) if exactness else []
+    @property
+    def packing_reserve(self) -> int:
+        """The bytes that the search leaves for packed tiles, where the limit is ample."""
+        return 96 << 20
 
-    @cached_property
-    def finishers(self) -> dict[str, Operand]:
-        """What is read where the sums are finished. The norms move there under names of their own."""
-        return {**self.extras, **{f"{each.name}.out": replace(each, name=f"{each.name}.out") for each in self.norms}}
+    @property
+    def packed_element_bytes(self) -> int:
+        """A bound for what one element of a packed tile takes, on any device."""
+        return max(self.partial_sums.type.size, 8 if self.precision.sums.is_integer else 4)
 
     @property
     def flops(self) -> int:
         return prod(self.extents) * (8 if self.precision.sums.is_complex else 2)
-
-
-def axis_names(rows: str, columns: str, ndim: int, transposed: bool, batched: bool) -> dict[str, int]:
-    """The axis numbers that the product's names stand for in an array as passed."""
-    first, second = (columns, rows) if transposed else (rows, columns)
-    return {**({"batch": 0} if batched else {}), first: ndim - 2, second: ndim - 1}

@@ -12,6 +12,7 @@ from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, Box, Layout, Partial, Sharded
 from distgemm.problem import elements as el
+from distgemm.problem.axes import axis_names, matmul_axes
 from distgemm.problem.call import Call, ScalarKinds, Split
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.operands import (
@@ -27,7 +28,7 @@ from distgemm.problem.operands import (
 )
 from distgemm.problem.options import Epilog, MatmulOptions
 from distgemm.problem.precision import Precision, addend_type, resolve_precision
-from distgemm.problem.problem import Problem, axis_names
+from distgemm.problem.problem import Problem
 from distgemm.problem.result import PinnedResult, completed_by_out, place_result
 
 
@@ -110,11 +111,12 @@ class _Reader:
     def problem(self, pinned: PinnedResult | None) -> Problem:
         a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
         extents = self._extents(a, b)
-        m_axis, n_axis, k_axis = range(len(extents))[-3:]
-        a = a.without_repeats().along([*range(m_axis), m_axis, k_axis], extents)
-        b = b.without_repeats().along([*range(m_axis), k_axis, n_axis], extents)
+        axes = matmul_axes(self.inner_ndim - 2)
+        batch = range(len(axes))[axes.outer]
+        a = a.without_repeats().along([*batch, axes.m, axes.k], extents)
+        b = b.without_repeats().along([*batch, axes.k, axes.n], extents)
 
-        shape = extents[:-1][-self.ndim :]
+        shape = extents[axes.outputs][-self.ndim :]
         names = axis_names("m", "n", self.ndim, False, self.ndim > 2)
         with about("out"):
             layouts = self._layouts("out", self.ndim, names)
@@ -130,7 +132,7 @@ class _Reader:
             if pinned and not self._is_passed("out"):
                 layouts = list(pinned.layouts)
             result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
-        d = result.operand.reshaped(self.inner_ndim).along(range(k_axis), extents)
+        d = result.operand.reshaped(self.inner_ndim).along([*batch, axes.m, axes.n], extents)
 
         if self.options.reproducible:
             _refuse_addends([a, b, d, *extras.values()], self.calls[0])
@@ -143,7 +145,8 @@ class _Reader:
             refs = tuple((d if rank in c_is_out else extras["c"]).refs[rank] for rank in range(len(self.calls)))
             extras["c"] = replace(extras["c"], refs=refs)
         return Problem(
-            (*extents[:-1], 0) if self.scalars.alpha_is_zero else extents,
+            axes,
+            (*extents[axes.outputs], 0) if self.scalars.alpha_is_zero else extents,
             _travelling(a, precision.a),
             _travelling(b, precision.b),
             replace(result, operand=d),

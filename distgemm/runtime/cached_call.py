@@ -9,7 +9,7 @@ from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import BUFFER_ALIGNMENT
 from distgemm.layout.overlap import share_memory
-from distgemm.problem.call import OUT, ROLES, ArraySpec, Call, checked_layout, checked_settings
+from distgemm.problem.call import OUT, ROLES, ArraySpec, ByRole, Call, checked_layout, checked_settings
 from distgemm.problem.descriptor import GemmDesc, describe
 from distgemm.runtime.adapters import adapter_for
 from distgemm.runtime.adapters.cupy_arrays import CUPY
@@ -78,7 +78,7 @@ class CachedCall:
                 alignments.append((ROLES[place], address & -address))
         self.call = Call(
             settings,
-            tuple(viewed),
+            ByRole(*viewed),
             arguments.kinds,
             stated_sizes=desc and (desc.m, desc.n, desc.k, desc.batch_count),
             alignments=tuple(alignments),

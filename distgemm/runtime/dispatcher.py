@@ -16,9 +16,10 @@ from distgemm.runtime.adapters import adapter_for, allocate
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import APART, CachedCall
+from distgemm.runtime.executable import Executable
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.plan_cache import PlanCache
-from distgemm.runtime.planner import Executable, Planner
+from distgemm.runtime.planner import Planner
 from distgemm.runtime.replicas import check_replicas
 
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
@@ -51,11 +52,11 @@ class Dispatcher:
 
         def prepare() -> PlanCache:
             cache = PlanCache(keywords)
-            arguments, _, _, compiled = self._find(cache, keywords, arrays, alpha, beta, stream)
+            arguments, _, _, executable = self._find(cache, keywords, arrays, alpha, beta, stream)
             self._plans_made += 1
             cache.serial, cache.planned = self._plans_made, arguments.specs
             if not keywords.is_gemm:
-                cache.pinned = PinnedResult(compiled.result.layouts, compiled.result.operand.type)
+                cache.pinned = PinnedResult(executable.report.result.layouts, executable.report.result.operand.type)
             return cache
 
         return self._collectively("planning", prepare)
@@ -94,8 +95,8 @@ class Dispatcher:
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> Any:
         try:
-            arguments, cached, streams, compiled = self._find(cache, keywords, arrays, alpha, beta, stream)
-            result = self._run(cache, compiled, cached, arguments, streams, arrays[OUT])
+            arguments, cached, streams, executable = self._find(cache, keywords, arrays, alpha, beta, stream)
+            result = self._run(cache, executable, cached, arguments, streams, arrays[OUT])
         except (MemoryError, MemoryLimitError) as error:
             cache.clear()  # memory has run short since planning, so the next call plans for what is left
             if isinstance(error, MemoryLimitError):
@@ -195,20 +196,20 @@ class Dispatcher:
                 )
 
         if slot:
-            compiled = cache.take(slot)
+            executable = cache.take(slot)
         else:
             if self._stands_for_job:
                 launcher.check_layouts(entry.call.settings)
-            compiled = self.planner.compile(entry.call, cache.pinned, runs_now=not is_planning)
-            cache.add(entry, compiled)
-        cache.latest = compiled
-        if (scalars := arguments.scalars) != compiled.scalars:
-            compiled.set_scalars(scalars)
-        new_array = compiled.new_array
+            executable = self.planner.compile(entry.call, cache.pinned, runs_now=not is_planning)
+            cache.add(entry, executable)
+        cache.latest = executable
+        if (scalars := arguments.scalars) != executable.scalars:
+            executable.set_scalars(scalars)
+        new_array = executable.new_array
         if new_array and stream is None and new_array.device is not None and arrays[0] is None:
             # A rank that passed no A still gets an array of its kind, which belongs on that library's stream.
             streams = [adapter_for(new_array).current_stream() or 0, *streams]
-        return arguments, cached, streams, compiled
+        return arguments, cached, streams, executable
 
     def _output_mapping(self, cached: CachedCall, arguments: Arguments) -> mappings.Mapping | None:
         """Of an output that writes to a file. A lone C caller is spared the search, as BLAS forbids it to alias."""
@@ -235,38 +236,38 @@ class Dispatcher:
     def _run(
         self,
         cache: PlanCache,
-        compiled: Executable,
+        executable: Executable,
         cached: CachedCall,
         arguments: Arguments,
         streams: list[int],
         out: Any,
     ) -> Any:
-        engine, executor, frame = self.engine, compiled.executor, compiled.executor.frame
-        owners, new_array = arguments.owners, compiled.new_array
+        engine, executor, frame = self.engine, executable.executor, executable.executor.frame
+        owners, new_array = arguments.owners, executable.new_array
         for place, role, shift in cached.shifts:
             frame.addresses[role] = arguments.addresses[place] + shift
 
-        if self.team.size > 1 and (compiled.anyone_allocates or compiled.epoch != self._epoch):
+        if self.team.size > 1 and (executable.anyone_allocates or executable.epoch != self._epoch):
             try:
-                self.team.check(lambda: self._provide(compiled, owners, streams[0]), "allocation")
+                self.team.check(lambda: self._provide(executable, owners, streams[0]), "allocation")
             except DistGemmError:
                 self._epoch += 1
                 raise
-            compiled.epoch = self._epoch
-        elif new_array or executor.has_buffers:
-            self._provide(compiled, owners, streams[0])
+            executable.epoch = self._epoch
+        elif new_array or executor.program.buffers:
+            self._provide(executable, owners, streams[0])
 
-        engine.begin(frame, streams, compiled.has_host_operands)
-        if compiled.replicas:
-            self._check_replicas(compiled, cached, is_planned=cache.serial > 0)
-        if compiled.guard:
-            cache.latest = self._guarded(compiled, streams[0], owners)
+        engine.begin(frame, streams, executable.has_host_operands)
+        if executable.replicas:
+            self._check_replicas(executable, cached, is_planned=cache.serial > 0)
+        if executable.select:
+            cache.latest = self._select(executable, streams[0], owners)
             executor = cache.latest.executor
         if cached.out_adapter:
             cached.out_adapter.note_written(out)
         self._launch(executor, owners)
         is_exported = new_array is not None and adapter_for(new_array) is DLPACK
-        engine.end(frame, cached.blocking or is_exported, owners, compiled.operand_bytes)
+        engine.end(frame, cached.blocking or is_exported, owners, executable.operand_bytes)
 
         if new_array:
             return DLPACK.export(owners[OUT], new_array) if is_exported else owners[OUT]
@@ -274,29 +275,26 @@ class Dispatcher:
             arguments.irregular_out[...] = owners[OUT]
         return out
 
-    def _provide(self, compiled: Executable, owners: list[Any], stream: int) -> None:
+    def _provide(self, executable: Executable, owners: list[Any], stream: int) -> None:
         """Allocates the result and the workspace."""
-        executor = compiled.executor
-        if compiled.new_array:
-            owners[OUT], executor.frame.addresses["out"] = allocate(compiled.new_array, stream)
+        executor = executable.executor
+        if executable.new_array:
+            owners[OUT], executor.frame.addresses["out"] = allocate(executable.new_array, stream)
         owners.append(executor.place_buffers(self.engine.reserve(executor.workspace_bytes)))
 
-    def _check_replicas(self, compiled: Executable, cached: CachedCall, is_planned: bool) -> None:
+    def _check_replicas(self, executable: Executable, cached: CachedCall, is_planned: bool) -> None:
         mode = self.check_replicas
-        is_due = mode == "first" and (not compiled.has_run or (cached.blocking and not is_planned))
+        is_due = mode == "first" and (not executable.has_run or (cached.blocking and not is_planned))
         if mode == "always" or is_due:
             is_exact = mode == "always" or is_planned
-            check_replicas(compiled.replicas, compiled.executor.frame, self.engine, self.team, is_exact)
-        compiled.has_run = True
+            check_replicas(executable.replicas, executable.executor.frame, self.engine, self.team, is_exact)
+        executable.has_run = True
 
-    def _guarded(self, compiled: Executable, stream: int, owners: list[Any]) -> Executable:
-        """The product that suits this call's data, ready to be launched."""
-        guard, frame = compiled.guard, compiled.executor.frame
-        assert guard and compiled.variant
+    def _select(self, executable: Executable, stream: int, owners: list[Any]) -> Executable:
+        """The executable that suits this call's data, ready to be launched."""
+        assert executable.select
         try:
-            chosen = compiled.variant(guard.inspect(frame, stream, owners, lambda each: self._launch(each, owners)))
-            self.team.check(lambda: owners.append(guard.hand_over(frame, chosen.executor)), "allocation")
+            return executable.select(stream, owners, lambda executor: self._launch(executor, owners))
         except MemoryLimitError:
             self._epoch += 1
             raise
-        return chosen

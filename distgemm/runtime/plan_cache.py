@@ -13,7 +13,7 @@ from distgemm.problem.call import Call
 from distgemm.problem.result import PinnedResult
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import Aliasing, CachedCall, Specs, call_key, check_against_plan, keywords_key
-from distgemm.runtime.planner import Executable
+from distgemm.runtime.executable import Executable
 
 SLOTS = 64
 _CALLS_KEPT = 256

@@ -13,7 +13,7 @@ from distgemm.errors import ArgumentError
 from distgemm.ir.operations import Ref
 from distgemm.layout.indices import Shape
 from distgemm.problem.elements import NARROWEST_FIRST
-from distgemm.problem.operands import Operand, name_ranks
+from distgemm.problem.operands import name_ranks
 
 SAMPLE_ELEMENTS = 4096
 _SWEEP = 1536  # elements in each of the two sweeps; the rest lie in the band
@@ -64,7 +64,9 @@ def _checksum(sample: NDArray[Any]) -> int:
     return int(np.dot(words, _weights()[: len(words)]))
 
 
-def check_replicas(replicas: list[Operand], frame: Frame, engine: Engine, team: Team, is_exact: bool) -> None:
+def check_replicas(
+    replicas: list[tuple[str, Ref | None]], frame: Frame, engine: Engine, team: Team, is_exact: bool
+) -> None:
     """Unless `is_exact`, differences of rounding size pass."""
 
     def sample_of(ref: Ref | None) -> NDArray[Any]:
@@ -73,16 +75,15 @@ def check_replicas(replicas: list[Operand], frame: Frame, engine: Engine, team: 
         values = engine.gather(ref, sample_offsets(ref.view.shape, ref.view.strides), frame)
         return values.conj() if ref.conjugated else values
 
-    samples = [sample_of(operand.refs[team.rank]) for operand in replicas]
+    samples = [sample_of(ref) for _, ref in replicas]
     if team.all_equal([*map(_checksum, samples)], _PHASE):
         return
     first_ranks = team.allgather_checked(lambda: samples if team.rank == 0 else [], _PHASE)[0]
-    types = [operand.stored for operand in replicas]
-    tolerances = [each.roundoff**0.75 if each in NARROWEST_FIRST and not is_exact else 0 for each in types]
+    types = [ref and ref.type for _, ref in replicas]
+    tolerances = [each.roundoff**0.75 if each and each in NARROWEST_FIRST and not is_exact else 0 for each in types]
     verdicts = team.allgather_checked(lambda: [*map(_is_close, samples, first_ranks, tolerances)], _PHASE)
-    for operand, are_close in zip(replicas, zip(*verdicts)):
+    for (name, _), are_close in zip(replicas, zip(*verdicts)):
         if odd := [rank for rank, is_close in enumerate(are_close) if not is_close]:
-            name = operand.name
             remedy = "it must be whole and equal on every rank"
             if name in ("a", "b", "c"):
                 remedy = f"if each rank holds a part, name its layout, such as {name}_layout=Sharded(0) or Root()"

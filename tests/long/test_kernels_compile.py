@@ -12,6 +12,7 @@ from distgemm.backends.rules import CublasRules
 from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.emulation.moduli import Exactness
 from distgemm.emulation.operations import Emulating, ExactMultiply, RowScales, RowStats
+from distgemm.emulation.problem import residue_precision
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
 from distgemm.ir.operations import EpilogTerms, Multiply, Ref
@@ -81,7 +82,7 @@ def test_emulation(compiles, type_, exactness):
     precision, plain = resolve_precision(type_, type_, None, MatmulOptions(reproducible=True)), batched(type_, 5, 5, 5)
     norms, table = plain.dest._replace(type=el.FLOAT64), Ref("table", el.FLOAT64, View.dense((7, 999, 5)))
     product = ExactMultiply(plain.a, plain.b, norms, norms, exactness, precision.sums, plain.dest)
-    operations = Tiling(product, CublasRules(precision, HOPPER, {}), 1 << 30).operations()
+    operations = Tiling(product, CublasRules(residue_precision(True), HOPPER, {}), 1 << 30).operations()
     operations += RowStats(plain.a, table, False), RowStats(plain.a, table, True)
     operations.append(RowScales(table.seen_as(View.dense((7, 4995))), norms, norms, 5))
     for source in {exact_design.design(each).source for each in operations if isinstance(each, Emulating)}:

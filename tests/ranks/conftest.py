@@ -71,11 +71,11 @@ def force_steps(world, monkeypatch):
     from distgemm.compiler.schedule import search
 
     def force(steps, overlap):
-        def choose(problem, target, reserve):
-            schedule = search.choose(problem, target, reserve).schedule
+        def choose(problem, target):
+            schedule = search.choose(problem, target).schedule
             counts = (steps[0], *[1] * (len(schedule.steps) - 4), *steps[1:])
             schedule = replace(schedule, steps=counts, overlap=overlap)
-            return search.Choice(schedule, search.price(problem, schedule, target, exact=True))
+            return search.PricedSchedule(schedule, search.price(problem, schedule, target, exact=True))
 
         monkeypatch.setattr("distgemm.runtime.planner.choose", choose)
 

@@ -171,7 +171,7 @@ def test_a_plain_product_allocates_only_the_kernels_workspace(cupy, alone, dtype
     with dg.Context(alone) as context, dg.plan(a, b, out=out, comm=context) as plan:
         before = pool.total_bytes()
         plan(a, b, out=out)
-        executor, kernels = plan._cache.latest.executor, plan._cache.latest.kernels
+        executor, kernels = plan._cache.latest.executor, plan._cache.latest.executor.kernels
         assert pool.total_bytes() == before
         assert context._dispatcher.engine.workspace_bytes == executor.workspace_bytes < kernels.buffer_bytes + 256
         assert plan.stats.peak_workspace_bytes <= 32 << 20

@@ -58,7 +58,7 @@ def multiply():
     from mpi4py import MPI
 
     selection.make_engine = before("engine", selection.make_engine)
-    planner.rank_program = before("planning", planner.rank_program)
+    planner.pipeline.compile = before("planning", planner.pipeline.compile)
     MPI.COMM_WORLD.Barrier()  # so that a slow start does not count against the timeout
     at("context")
     context = dg.Context(timeout=float(TIMEOUT) if MOMENT == "context" else None)

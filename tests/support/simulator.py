@@ -14,17 +14,31 @@ import distgemm as dg
 from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import array_maker
 from distgemm.backends.protocols import Frame, KernelConfig
-from distgemm.backends.rules import CublasRules, NumpyRules
-from distgemm.compiler.legalize.legalizer import legalize
-from distgemm.compiler.lower.product import lower
-from distgemm.ir.operations import ApplyEpilog, Collective, Copy, Exchange, Multiply, Queue, Ref, accesses
+from distgemm.cluster.machine import CPU_CORES, H100_NODES
+from distgemm.compiler.pipeline import compile
+from distgemm.compiler.target import Target
+from distgemm.emulation.kernels.binder import bind_emulating
+from distgemm.emulation.preparation import prepare
+from distgemm.emulation.problem import EmulatedProblem
+from distgemm.ir.operations import (
+    ApplyEpilog,
+    Collective,
+    Copy,
+    CustomOperation,
+    Exchange,
+    Multiply,
+    Queue,
+    Ref,
+    accesses,
+)
 from distgemm.layout.view import View
-from distgemm.problem.call import ROLES
+from distgemm.problem.call import ROLES, ByRole
 from distgemm.problem.product import build_problem
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import CachedCall
 from support.memory import poisoned
 from support.scenarios import exact
+
 
 HOPPER = dg.TensorCoreCapabilities.for_compute_capability(9, 0)
 
@@ -44,13 +58,13 @@ def read_calls(everyone, random=None):
         if random:
             places = {id(array): 0 if random.random() < 0.6 else None for array in arrays}
             forms = [form and form._replace(device=places[id(array)]) for form, array in zip(call.specs, arrays)]
-            call = call._replace(specs=tuple(forms))
+            call = call._replace(specs=ByRole(*forms))
         found.append((call, arguments))
     return found
 
 
 class Rank:
-    def __init__(self, problem, schedule, rank, arguments, has_device, limit):
+    def __init__(self, problem, schedule, rank, arguments, target):
         self.rank, self.frame, self.memory = rank, Frame(), [arguments]
         self.frame.alpha, self.frame.beta, self.frame.gain = arguments.scalars
         addresses = self.frame.addresses
@@ -60,15 +74,14 @@ class Rank:
             self.result = poisoned(form.view.shape, form.dtype)
             addresses["out"] = self.result.ctypes.data
         alignments = {role: (address | 256) & -(address | 256) for role, address in addresses.items()}
-        self.rules = CublasRules(problem.precision, HOPPER, alignments) if has_device else NumpyRules(problem.precision)
-        self.program = lower(problem, schedule, rank)
-        self.moving_bytes = self.program.workspace_bytes
-        legalize(self.program, self.rules, limit or self.moving_bytes + (1 << 30))
-        self.sizes = self.program.buffers | self.program.host_buffers
+        compiled = compile(problem, target, rank, schedule, alignments)
+        self.rules, self.program, self.config = compiled.rules, compiled.program, compiled.config
+        self.moving_bytes = compiled.lowered.workspace_bytes
+        self.sizes = {name: buffer.nbytes for name, buffer in self.program.buffers.items()}
         for name, size in self.sizes.items():
             self.memory.append(poisoned((size,), np.uint8))
             addresses[name] = self.memory[-1].ctypes.data
-        for number, norms in enumerate(problem.norms):
+        for number, norms in enumerate((*problem.a.scales, *problem.b.scales)):
             # Any bound will do for small integers, and unequal ones show a norm that is read for the wrong line.
             self.memory.append(np.random.default_rng(number).integers(20, 23, norms.distribution.shape).astype(float))
             addresses[norms.name], self.sizes[norms.name] = self.memory[-1].ctypes.data, self.memory[-1].nbytes
@@ -115,7 +128,9 @@ class Rank:
             )
             self.array(sums)[...] = self.array(sums.seen_as(stack)).sum(axis=0)
             operation = replace(operation, parts=1)
-        if operation is not None:
+        if isinstance(operation, CustomOperation):
+            bind_emulating(None, self.kernels, self.config._replace(workspace=1 << 20), operation, None)(self.frame)
+        elif operation is not None:
             self.kernels.bind(operation, Queue.COMPUTE)(self.frame)
 
 
@@ -178,11 +193,14 @@ def _try(ranks, rank, instruction, transfers, progress):
     return True
 
 
-def simulate(everyone, make_schedule, random, has_device, limit=None):
-    """Returns the problem, the schedule, and the ranks after they have run."""
+def simulate(everyone, make_schedule, random, has_device, limit=None, build=build_problem):
+    """Returns the problem, the schedule, and the ranks after they have run. The guard does not run."""
     calls, arguments = zip(*read_calls(everyone, random if has_device else None))
-    problem = build_problem(calls, has_device)
+    problem = build(calls, has_device)
+    target = Target(H100_NODES if has_device else CPU_CORES, np.zeros(len(calls), int), limit or 1 << 40)
+    if problem.precision.is_emulated:
+        problem = EmulatedProblem.of(problem, prepare(problem, target).usual.exactness)
     schedule = make_schedule(problem)
-    ranks = [Rank(problem, schedule, rank, each, has_device, limit) for rank, each in enumerate(arguments)]
+    ranks = [Rank(problem, schedule, rank, each, target) for rank, each in enumerate(arguments)]
     run_all(ranks, random)
     return problem, schedule, ranks

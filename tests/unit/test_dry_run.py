@@ -13,7 +13,7 @@ from distgemm.compiler.cost.schedules import lower_bound_elements
 from distgemm.compiler.dry_run import dry_run, imagined_calls
 from distgemm.compiler.lower.product import lower
 from distgemm.layout.view import View
-from distgemm.problem.call import ArraySpec, Call, ScalarKinds, Settings, checked_settings
+from distgemm.problem.call import ArraySpec, ByRole, Call, ScalarKinds, Settings, checked_settings
 from distgemm.problem.descriptor import describe
 from distgemm.problem.elements import BFLOAT16, COMPLEX128, FLOAT64
 
@@ -59,7 +59,7 @@ def test_a_three_dimensional_grid_meets_the_lower_bound():
         ]
         a, b, d = (dg.Box((N, N), start, (side // 2, side)) for start in starts)
         form = ArraySpec("float64", 8, View.dense((side // 2, side)))
-        calls.append(Call(checked_settings(a, b, None, d, dg.MatmulOptions(), "auto"), (form, form, *[None] * 6)))
+        calls.append(Call(checked_settings(a, b, None, d, dg.MatmulOptions(), "auto"), ByRole(form, form)))
     run = dry_run(calls, CPU_CORES, None)
     assert run.stats.split == {"batch": 1, "m": 2, "n": 2, "k": 2}
     assert elements_received(run) == 3 * side**2 / 2 == pytest.approx(run.lower_bound_bytes / 8)

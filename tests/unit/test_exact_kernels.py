@@ -18,10 +18,11 @@ from distgemm.backends.host import array_maker
 from distgemm.backends.protocols import Frame
 from distgemm.backends.rules import CublasRules
 from distgemm.emulation.error_bound import Field
-from distgemm.emulation.kernels.cpu import bind_emulating
+from distgemm.emulation.kernels.cpu import bind
 from distgemm.emulation.kernels.cuda import design
 from distgemm.emulation.moduli import NONFINITE_MARK, Exactness
 from distgemm.emulation.operations import CrtReconstruct, ExactMultiply, Rounding, RowScales, RowStats
+from distgemm.emulation.problem import residue_precision
 from distgemm.emulation.tiling import Tiling
 from distgemm.ir.operations import Multiply, Ref
 from distgemm.layout.view import View
@@ -87,8 +88,7 @@ def on_host(tmp_path_factory):
 
 
 def in_numpy(operation, frame):
-    with np.errstate(all="ignore"):
-        bind_emulating(operation, 1 << 20)(frame)
+    bind(operation, 1 << 20)(frame)
 
 
 def placed(frame, name, array):
@@ -140,12 +140,12 @@ def test_residues_and_rebuilding(on_host, type_a, type_b, kind, exactness, in_pl
         arrays = {"a": a, "b": np.broadcast_to(b, (2, 3, 37, 21)), "x": np.broadcast_to(a_norms, d.shape)}
         refs = [placed(frame, *each) for each in (arrays | {"y": np.broadcast_to(b_norms, d.shape)}).items()]
         refs[0] = refs[0]._replace(conjugated=a.dtype.kind == "c")
-        sums = poisoned((exactness.planes, *d.shape), precision.accumulator.dtype)
+        sums = poisoned((exactness.planes, *d.shape), el.narrowest_holding(precision.sums, el.FLOAT64).dtype)
         planes, target = tuple(placed(frame, str(i), x) for i, x in enumerate(sums)), placed(frame, "d", d)
         product = ExactMultiply(
-            *refs, exactness, precision.sums, **({"planes": planes} if in_planes else {"target": target})
+            *refs, exactness, precision.sums, **({"planes": planes} if in_planes else {"dest": target})
         )
-        tiling = Tiling(product, CublasRules(precision, HOPPER, {}), 300_000)
+        tiling = Tiling(product, CublasRules(residue_precision(True), HOPPER, {}), 300_000)
         packed = poisoned((tiling.need,), np.int8)
         placed(frame, "packed", packed)
         last = [CrtReconstruct(exactness, planes, Rounding(target, *refs[2:]))] * in_planes

@@ -9,9 +9,9 @@ from support.simulator import simulate
 
 import distgemm as dg
 from distgemm.cluster.machine import CPU_CORES, H100_NODES
-from distgemm.compiler.cost.moves import Target
 from distgemm.compiler.cost.schedules import price
-from distgemm.compiler.schedule.search import choose, engine_reserve
+from distgemm.compiler.schedule.search import choose
+from distgemm.compiler.target import Target
 from distgemm.ir import program
 
 
@@ -26,7 +26,7 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
     target = Target(H100_NODES if has_device else CPU_CORES, np.arange(ranks) // 4, limit or 1 << 40)
 
     def make_schedule(problem):
-        schedule = choose(problem, target, engine_reserve(problem, target.memory_limit, 0)).schedule
+        schedule = choose(problem, target).schedule
         if limit:
             return schedule
         steps = tuple(int(random.choice([1, 1, 1, 2, 3])) for _ in schedule.steps)
@@ -73,9 +73,7 @@ def test_very_uneven_pieces_are_cut_anew():
     layouts = {"b_layout": dg.Sharded("k"), "a_layout": dg.Sharded("m"), "out_layout": dg.Sharded("m"), "split": "m"}
     everyone = [{"a": x, "b": y, **layouts} for x, y in zip(np.split(a, 3), np.split(b, [100, 110]))]
     target = Target(CPU_CORES, np.zeros(3, int), 1 << 30)
-    _, _, ranks = simulate(
-        everyone, lambda problem: choose(problem, target, 0).schedule, np.random.default_rng(0), False
-    )
+    _, _, ranks = simulate(everyone, lambda problem: choose(problem, target).schedule, np.random.default_rng(0), False)
     assert ranks[1].program.collectives == ["send_recv", "all_gather"]
     np.testing.assert_array_equal(np.concatenate([rank.result for rank in ranks]), a @ b)
 
@@ -88,7 +86,7 @@ def test_a_box_that_is_empty_along_a_broadcast_axis_adds_nothing():
         for x, row in ((a[:, :, :200], 0), (a[:, :, 200:], 200), (a[:0, :, :200], 0))
     ]
     target = Target(CPU_CORES, np.zeros(3, int), 1 << 30)
-    _, _, ranks = simulate(everyone, lambda problem: choose(problem, target, 0).schedule, random, False)
+    _, _, ranks = simulate(everyone, lambda problem: choose(problem, target).schedule, random, False)
     np.testing.assert_array_equal(sum(rank.result for rank in ranks), a @ b)
 
 
@@ -98,7 +96,7 @@ def test_steps_do_not_follow_the_boxes_of_an_empty_factor():
     everyone = [{**common, "a_layout": dg.Box((10, 0), (row, 0))} for row in (0, 3, 6)]
 
     def stepped(problem):
-        return replace(choose(problem, target, 0).schedule, steps=(1, 2, 1, 1))
+        return replace(choose(problem, target).schedule, steps=(1, 2, 1, 1))
 
     for rank in simulate(everyone, stepped, np.random.default_rng(0), False)[2]:
         np.testing.assert_array_equal(rank.result, c)

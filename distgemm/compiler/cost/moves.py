@@ -3,12 +3,11 @@
 Traffic is exact. Memory is an upper bound, because a rank skips the packing that its strides make needless.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from distgemm.cluster.machine import Machine
-from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, Sharing
+from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, Shares
+from distgemm.compiler.target import Target
+from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.operations import BUFFER_ALIGNMENT
 from distgemm.layout.distribution import Counts, Distribution, Mask
 from distgemm.problem.operands import Operand
@@ -19,17 +18,8 @@ from distgemm.quantities import round_up
 _HOST_COPY_LATENCY = 150e-6
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where a plan will run."""
-
-    machine: Machine
-    nodes: Counts  # each rank's node
-    memory_limit: int
-
-
 class MoveCost:
-    """Seconds are those of the slowest rank in each phase."""
+    """The cost of some moves. Seconds are those of the slowest rank in each phase."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.machine = target, target.machine
@@ -39,7 +29,7 @@ class MoveCost:
         self.operations = 0
         self.received: Counts = np.zeros(len(target.nodes), np.int64)
         self.collectives: dict[str, None] = {}
-        self.buffers: dict[str, Counts] = {}
+        self.buffers: dict[BufferId, Counts] = {}
 
     @property
     def workspace(self) -> Counts:
@@ -52,12 +42,15 @@ class MoveCost:
         self.operations += times * other.operations
         self.received = self.received + times * other.received
         self.collectives |= other.collectives
-        for name, nbytes in other.buffers.items():
-            self.hold(name, nbytes)
+        for buffer, nbytes in other.buffers.items():
+            self.hold(buffer, nbytes)
 
-    def hold(self, name: str, nbytes: Counts, slots: int = 1) -> None:
+    def holds(self, use: Use) -> bool:
+        return any(buffer.use is use for buffer in self.buffers)
+
+    def hold(self, buffer: BufferId, nbytes: Counts, slots: int = 1) -> None:
         nbytes = round_up(nbytes, BUFFER_ALIGNMENT) * slots
-        self.buffers[name] = np.maximum(self.buffers[name], nbytes) if name in self.buffers else nbytes
+        self.buffers[buffer] = np.maximum(self.buffers[buffer], nbytes) if buffer in self.buffers else nbytes
 
     def copy(self, nbytes: Counts, count: int = 1) -> None:
         if most := int(nbytes.max()):
@@ -74,37 +67,37 @@ class MoveCost:
             self.collectives[kind] = None
             self.operations += 1
 
-    def _collective(self, kind: str, sharing: Sharing, takers: Mask, load: Counts, received: Counts) -> None:
-        groups, nodes = sharing.whole.groups, self.target.nodes
+    def _collective(self, kind: str, shares: Shares, takers: Mask, load: Counts, received: Counts) -> None:
+        groups, nodes = shares.whole.groups, self.target.nodes
         far = np.bincount(groups, nodes != nodes[groups])[groups] > 0
-        hops = np.ceil(np.log2(sharing.members)).astype(np.int64) * (2 if kind == "all_reduce" else 1)
+        hops = np.ceil(np.log2(shares.members)).astype(np.int64) * (2 if kind == "all_reduce" else 1)
         self._transfer(kind, takers, load, hops, far)
         self.received = self.received + received * takers
 
-    def _shared(self, sharing: Sharing, itemsize: int, rooted_kind: str, even_kind: str) -> None:
-        rooted, whole = sharing.rooted, sharing.whole.sizes * itemsize
-        receives = (sharing.shares.sizes > 0) == (rooted_kind == "reduce")
-        self._collective(rooted_kind, sharing, rooted, whole, whole * receives)
-        pieces = (sharing.members - 1) * sharing.piece * itemsize
-        self._collective(even_kind, sharing, (sharing.members > 1) & ~rooted, pieces, pieces)
+    def _shared(self, shares: Shares, itemsize: int, rooted_kind: str, even_kind: str) -> None:
+        rooted, whole = shares.rooted, shares.whole.sizes * itemsize
+        receives = (shares.parts.sizes > 0) == (rooted_kind == "reduce")
+        self._collective(rooted_kind, shares, rooted, whole, whole * receives)
+        pieces = (shares.members - 1) * shares.largest * itemsize
+        self._collective(even_kind, shares, (shares.members > 1) & ~rooted, pieces, pieces)
 
-    def _packing(self, sharing: Sharing, operand: Operand, itemsize: int) -> None:
+    def _packing(self, shares: Shares, operand: Operand, itemsize: int) -> None:
         """Shares cut along the slowest axis lie in a line already."""
-        whole, shares = sharing.whole.lengths, sharing.shares.lengths
+        whole, parts = shares.whole.lengths, shares.parts.lengths
         inner = [axis for axis in operand.order if whole[axis].max() > 1][1:]
-        scattered = (shares[inner] != whole[inner]).any(axis=0) & (sharing.shares.sizes > 0)
+        scattered = (parts[inner] != whole[inner]).any(axis=0) & (shares.parts.sizes > 0)
         if scattered.any():
-            self.copy(sharing.whole.sizes * itemsize, int(sharing.members.max()))
+            self.copy(shares.whole.sizes * itemsize, int(shares.members.max()))
 
-    def fold(self, fold: Reduction, operand: Operand, itemsize: int, name: str, slots: int = 1) -> None:
-        sharing = fold.sharing
-        self.hold(name, sharing.padded * itemsize, slots)
-        if fold.everywhere:
-            load = 2 * (sharing.members - 1) * sharing.whole.sizes // sharing.members * itemsize
-            self._collective("all_reduce", sharing, sharing.members > 1, load, load)
+    def reduce(self, reduction: Reduction, operand: Operand, itemsize: int, buffer: BufferId, slots: int = 1) -> None:
+        shares = reduction.shares
+        self.hold(buffer, shares.padded * itemsize, slots)
+        if reduction.everywhere:
+            load = 2 * (shares.members - 1) * shares.whole.sizes // shares.members * itemsize
+            self._collective("all_reduce", shares, shares.members > 1, load, load)
         else:
-            self._shared(sharing, itemsize, "reduce", "reduce_scatter")
-            self._packing(sharing, operand, itemsize)
+            self._shared(shares, itemsize, "reduce", "reduce_scatter")
+            self._packing(shares, operand, itemsize)
 
     def deliver(self, delivery: Delivery, operand: Operand, itemsize: int) -> None:
         if delivery.routes:
@@ -119,13 +112,13 @@ class MoveCost:
             peers = max(len(senders), len(receivers))
             self._transfer("send_recv", received + sent > 0, np.maximum(sent, received), 1 + peers // 8, far)
             self.received = self.received + received
-            self.hold("send", sent)
-            self.hold("receive", received)
+            self.hold(BufferId(Use.SEND), sent)
+            self.hold(BufferId(Use.RECEIVE), received)
             self.copy((sent + received) // 2, peers)
-        if spread := delivery.spread:
-            self._shared(spread, itemsize, "broadcast", "all_gather")
-            self.hold("spread", spread.padded * itemsize)
-            self._packing(spread, operand, itemsize)
+        if replication := delivery.replication:
+            self._shared(replication, itemsize, "broadcast", "all_gather")
+            self.hold(BufferId(Use.GATHER), replication.padded * itemsize)
+            self._packing(replication, operand, itemsize)
 
     def _host_copy(self, kind: str, nbytes: Counts) -> None:
         if most := int(nbytes.max()):
@@ -139,25 +132,35 @@ class MoveCost:
         if operand.on_host.any():
             uploaded = move.read.sizes * operand.stored.size * operand.on_host
             self._host_copy("upload", uploaded)
-            self.hold(f"{operand.name}.upload", uploaded, slots)
+            self.hold(BufferId(Use.UPLOAD, operand.name), uploaded, slots)
             offers = np.where(operand.on_host, move.read.offers_view(delivery.wanted), offers)
-        if move.fold:
+        if move.reduction:
             sum_size = addend_type(operand.stored).size
-            self.hold(f"{operand.name}.addends", landing(move.read, move.fold.sharing) * sum_size, slots)
+            self.hold(
+                BufferId(Use.ADDENDS, operand.name), padded_elements(move.read, move.reduction.shares) * sum_size, slots
+            )
             self.copy(move.read.sizes * sum_size)
-            self.fold(move.fold, operand, sum_size, f"{operand.name}.fold", slots)
+            self.reduce(move.reduction, operand, sum_size, BufferId(Use.REDUCE, operand.name), slots)
         self.deliver(delivery, operand, itemsize)
-        copies = ~offers | (operand.type is not operand.stored or move.fold is not None)
+        copies = ~offers | (operand.type is not operand.stored or move.reduction is not None)
         self.copy(delivery.kept * itemsize * copies)
         if not has_dest:
-            self.hold(f"{operand.name}.work", landing(delivery.wanted, delivery.spread) * itemsize * copies, slots)
+            self.hold(
+                BufferId(Use.TILE, operand.name),
+                padded_elements(delivery.wanted, delivery.replication) * itemsize * copies,
+                slots,
+            )
 
-    def download(self, result: Operand, wanted: Distribution, slots: int, spread: Sharing | None = None) -> None:
+    def download(self, result: Operand, wanted: Distribution, slots: int, replication: Shares | None = None) -> None:
         if result.on_host.any():
             self._host_copy("download", wanted.sizes * result.type.size * result.on_host)
-            self.hold("out.download", landing(wanted, spread) * result.type.size * result.on_host, slots)
+            self.hold(
+                BufferId(Use.DOWNLOAD, result.name),
+                padded_elements(wanted, replication) * result.type.size * result.on_host,
+                slots,
+            )
 
 
-def landing(region: Distribution, sharing: Sharing | None) -> Counts:
+def padded_elements(region: Distribution, shares: Shares | None) -> Counts:
     """The elements of a buffer for `region`, with the padding of a collective that runs in place in it."""
-    return np.maximum(region.sizes, sharing.padded) if sharing else region.sizes
+    return np.maximum(region.sizes, shares.padded) if shares else region.sizes

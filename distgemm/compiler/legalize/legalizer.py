@@ -1,68 +1,86 @@
 """Fits a program's products to a device: whatever it does not take as it lies goes through packed tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import singledispatch
 from math import prod
+from typing import NamedTuple
 
 from distgemm.backends.rules import Packing, Rules
 from distgemm.compiler.legalize.folding import merge_batch, simplify
 from distgemm.compiler.legalize.packing import (
-    Recipe,
-    apply_recipe,
+    PackingPlan,
+    apply_packing,
     folding_order,
     matrix_order,
     packed_array,
-    recipes_for,
+    packing_plans,
 )
 from distgemm.compiler.memory import MOST_STEPS
-from distgemm.emulation.operations import ExactMultiply
-from distgemm.emulation.tiling import Tiling
-from distgemm.errors import MemoryLimitError, UnsupportedError
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Multiply, Operation, Ref
-from distgemm.ir.program import Program, add_waits
+from distgemm.errors import UnsupportedError
+from distgemm.ir.buffers import PACKED
+from distgemm.ir.operations import PLAIN, ApplyEpilog, CustomOperation, Multiply, Operation, Ref
+from distgemm.ir.program import Instruction, Program, add_waits
 from distgemm.layout.view import View
-from distgemm.problem.elements import INT8
 from distgemm.quantities import ceil_div
 
 _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
 _PART_GRANULE = 128
 
 
-def legalize(program: Program, rules: Rules, limit: int, set_aside: int = 0) -> None:
-    """Rewrites the program so that `rules` accept each product, and its buffers leave `set_aside` of `limit`."""
-    legalizer = _Legalizer(program, rules, limit, set_aside)
-    program.instructions = [
-        instruction._replace(operation=operation)
-        for instruction in program.instructions
-        for operation in legalizer.fitted(instruction.operation)
-    ]
+Refusal = Callable[[int], Exception]  # is told the bytes that the moves take
+
+
+class Expansion(NamedTuple):
+    """A custom operation as those that kernels take, within the packing buffer if that can be."""
+
+    packed_bytes: int
+    splits: int  # the tiles that more room would spare
+    operations: Callable[[], list[Operation]]
+
+
+@singledispatch
+def expand(operation: CustomOperation, rules: Rules, room: int) -> Expansion:
+    """By default the operation stays as it is."""
+    return Expansion(0, 0, lambda: [operation])
+
+
+def legalize(lowered: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal) -> Program:
+    """The program with its waits, and only products that `rules` accept. Its buffers leave `set_aside` of `limit`."""
+    program = Program(lowered.rank, [], dict(lowered.buffers))
+    legalizer = _Legalizer(program, rules, limit, set_aside, refusal)
+    for instruction in lowered.instructions:
+        for operation in legalizer.fitted(instruction.operation):
+            program.instructions.append(Instruction(operation, *instruction[1:]))
     add_waits(program)
+    return program
 
 
 class _Legalizer:
     """All packed tiles lie in one buffer, which only the compute queue uses."""
 
-    def __init__(self, program: Program, rules: Rules, limit: int, set_aside: int) -> None:
-        self.program, self.rules, self.limit = program, rules, limit
+    def __init__(self, program: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal) -> None:
+        self.program, self.rules, self._refuse = program, rules, refusal
         self.taken = program.workspace_bytes + set_aside
         self.room = min(limit - self.taken, rules.staging_cap)
         self.splits = 0
 
-    def _refusal(self) -> MemoryLimitError:
-        return self.program.need.refusal(self.taken, self.limit)
+    def _refusal(self) -> Exception:
+        return self._refuse(self.taken)
 
     def fitted(self, operation: Operation | None) -> Sequence[Operation | None]:
         if isinstance(operation, Multiply):
             return self.rewrite(operation, 0)
-        if not isinstance(operation, ExactMultiply):
+        if not isinstance(operation, CustomOperation):
             return [operation]
-        tiling = Tiling(operation, self.rules, self.room)
+        expansion = expand(operation, self.rules, self.room)
         if self.room < self.rules.staging_cap:  # else more memory would not make the tiles fewer
-            self.splits += tiling.count // tiling.fewest - 1
-        if tiling.need > self.room or self.splits > MOST_STEPS:
+            self.splits += expansion.splits
+        if expansion.packed_bytes > max(self.room, 0) or self.splits > MOST_STEPS:
             raise self._refusal()
-        self.program.reserve(Ref("packed", INT8, View.dense((tiling.need,))))
-        return tiling.operations()
+        if expansion.packed_bytes:
+            self.program.reserve_bytes(PACKED, expansion.packed_bytes)
+        return expansion.operations()
 
     def rewrite(self, product: Multiply, start: int) -> list[Operation]:
         """`start` is the first free byte of the packing buffer."""
@@ -79,19 +97,17 @@ class _Legalizer:
             if self.rules.accepts(product):
                 return [product]
 
-        recipes = [
-            (recipe, found)
-            for recipe in recipes_for(product)
-            if (found := apply_recipe(recipe, product, packing, start))
+        plans = [
+            (plan, found) for plan in packing_plans(product) if (found := apply_packing(plan, product, packing, start))
         ]
-        recipes.sort(key=lambda each: (each[0].order is None, each[1].end, each[0].landing.value))
-        for recipe, rewrite in recipes:
+        plans.sort(key=lambda each: (each[0].order is None, each[1].end, each[0].route.value))
+        for plan, rewrite in plans:
             if not self.rules.accepts(rewrite.core):
                 continue
             if rewrite.end > self.room:
-                return self._halves(product, self._axis_to_halve(recipe, product), packing, start)
+                return self._halves(product, self._axis_to_halve(plan, product), packing, start)
             for ref in rewrite.scratch:
-                self.program.reserve(ref)
+                self.program.reserve(PACKED, ref)
             return rewrite.operations
         raise UnsupportedError(
             f"this device has no kernel for {product.a.type} by {product.b.type} into {packing.sums}; "
@@ -119,21 +135,21 @@ class _Legalizer:
             products.append(Multiply(last.a, last.b, parts.seen_as(one._replace(offset=one.offset + count * stride))))
         if end > self.room or not all(map(self.rules.accepts, products)):
             return []
-        self.program.reserve(parts)
+        self.program.reserve(PACKED, parts)
         total = ApplyEpilog(
             parts.seen_as(one), product.dest, product.epilog, product.accumulate, parts.view.shape[0], stride
         )
         return [*products, total]
 
-    def _axis_to_halve(self, recipe: Recipe, product: Multiply) -> int:
+    def _axis_to_halve(self, plan: PackingPlan, product: Multiply) -> int:
         """The longest axis of the largest packed array. Halving k adds passes, and the batch none."""
         ndim = len(product.extents)
         packed = [
             (prod(ref.view.distinct().shape) * ref.type.size, axes, ref)
             for is_packed, ref, axes in (
-                (recipe.packs_a, product.a, (ndim - 3, ndim - 1)),
-                (recipe.packs_b, product.b, (ndim - 1, ndim - 2)),
-                (recipe.landing.name.startswith("SCRATCH"), product.dest, (ndim - 3, ndim - 2)),
+                (plan.packs_a, product.a, (ndim - 3, ndim - 1)),
+                (plan.packs_b, product.b, (ndim - 1, ndim - 2)),
+                (plan.route.uses_scratch, product.dest, (ndim - 3, ndim - 2)),
             )
             if is_packed
         ]
@@ -155,7 +171,7 @@ class _Legalizer:
                 return self._halves(product, max(range(ndim - 1), key=product.extents.__getitem__), packing, start)
             if end > self.room:
                 raise self._refusal()
-            whole_sums = Multiply(product.a, product.b, self.program.reserve(sums))
+            whole_sums = Multiply(product.a, product.b, self.program.reserve(PACKED, sums))
             return [*self.rewrite(whole_sums, end), ApplyEpilog(sums, dest, product.epilog)]
 
         extent = product.extents[axis]

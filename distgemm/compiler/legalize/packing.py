@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from distgemm.backends.rules import Packing
 from distgemm.compiler.legalize.folding import simplify
+from distgemm.ir.buffers import PACKED
 from distgemm.ir.operations import PLAIN, ApplyEpilog, Copy, Multiply, Operation, Ref, aligned
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import Order, View
@@ -18,21 +19,25 @@ from distgemm.quantities import round_up
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
 
 
-class Landing(Enum):
-    """Where the device writes."""
+class OutputRoute(Enum):
+    """Where the kernel writes, and what follows."""
 
-    TARGET = auto()
-    TARGET_THEN_FINISH = auto()
+    DEST = auto()
+    DEST_THEN_EPILOG = auto()
     SCRATCH_THEN_COPY = auto()
-    SCRATCH_THEN_FINISH = auto()
+    SCRATCH_THEN_EPILOG = auto()
+
+    @property
+    def uses_scratch(self) -> bool:
+        return self in (OutputRoute.SCRATCH_THEN_COPY, OutputRoute.SCRATCH_THEN_EPILOG)
 
 
-class Recipe(NamedTuple):
+class PackingPlan(NamedTuple):
     packs_a: bool
     packs_b: bool
-    landing: Landing
+    route: OutputRoute
     order: Order | None = None  # of the scratch that the device writes, if not the destination's
-    flips: bool = False  # conj(conj(A) · conj(B)) moves a conjugation to where it is cheaper
+    conjugates_all: bool = False  # conj(conj(A) · conj(B)) moves a conjugation to where it is cheaper
 
 
 class Rewrite(NamedTuple):
@@ -56,13 +61,13 @@ def folding_order(product: Multiply) -> Order | None:
     return None
 
 
-def recipes_for(product: Multiply) -> Iterator[Recipe]:
+def packing_plans(product: Multiply) -> Iterator[PackingPlan]:
     if order := folding_order(product):
-        yield Recipe(False, False, Landing.SCRATCH_THEN_FINISH, order)
-    for packs_a, packs_b, landing in combinations((False, True), (False, True), Landing):
-        yield Recipe(packs_a, packs_b, landing)
-        if landing is Landing.SCRATCH_THEN_FINISH and (product.a.conjugated or product.b.conjugated):
-            yield Recipe(packs_a, packs_b, landing, flips=True)
+        yield PackingPlan(False, False, OutputRoute.SCRATCH_THEN_EPILOG, order)
+    for packs_a, packs_b, route in combinations((False, True), (False, True), OutputRoute):
+        yield PackingPlan(packs_a, packs_b, route)
+        if route is OutputRoute.SCRATCH_THEN_EPILOG and (product.a.conjugated or product.b.conjugated):
+            yield PackingPlan(packs_a, packs_b, route, conjugates_all=True)
 
 
 def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, line: int = 1) -> tuple[Ref, int]:
@@ -70,7 +75,7 @@ def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, lin
     stored = list(shape)
     stored[order[-1]] = round_up(stored[order[-1]], line)
     view = View.dense(tuple(stored), order, start // type_.size)._replace(shape=shape)
-    return Ref("packed", type_, view, is_packed=True), aligned(start + prod(stored) * type_.size)
+    return Ref(PACKED.name, type_, view, is_packed=True), aligned(start + prod(stored) * type_.size)
 
 
 def matrix_order(view: View, fastest: int | None = None) -> Order:
@@ -80,12 +85,12 @@ def matrix_order(view: View, fastest: int | None = None) -> Order:
     return (*range(ndim - 2), *((ndim - 2, ndim - 1) if fastest == -1 else (ndim - 1, ndim - 2)))
 
 
-def apply_recipe(recipe: Recipe, product: Multiply, packing: Packing, start: int) -> Rewrite | None:
-    dest, epilog, landing = product.dest, product.epilog, recipe.landing
-    uses_scratch = landing in (Landing.SCRATCH_THEN_COPY, Landing.SCRATCH_THEN_FINISH)
-    if landing is Landing.SCRATCH_THEN_COPY and (product.accumulate or epilog.refs):
+def apply_packing(plan: PackingPlan, product: Multiply, packing: Packing, start: int) -> Rewrite | None:
+    dest, epilog, route = product.dest, product.epilog, plan.route
+    uses_scratch = route.uses_scratch
+    if route is OutputRoute.SCRATCH_THEN_COPY and (product.accumulate or epilog.refs):
         return None
-    if landing is Landing.TARGET_THEN_FINISH:
+    if route is OutputRoute.DEST_THEN_EPILOG:
         is_c = epilog.c is not None and epilog.c.buffer == dest.buffer
         if product.accumulate or epilog == PLAIN or is_c or dest.type is not packing.sums:
             return None
@@ -93,17 +98,17 @@ def apply_recipe(recipe: Recipe, product: Multiply, packing: Packing, start: int
     # An axis can be padded if every array that has it is packed.
     *batch, m, n, k = product.extents
     line = packing.line if packing.pads_extents else 1
-    free = (recipe.packs_a and uses_scratch, recipe.packs_b and uses_scratch, recipe.packs_a and recipe.packs_b)
+    free = (plan.packs_a and uses_scratch, plan.packs_b and uses_scratch, plan.packs_a and plan.packs_b)
     m, n, k = (round_up(extent, line) if is_free else extent for extent, is_free in zip((m, n, k), free))
 
     operations: list[Operation] = []
     scratch: list[Ref] = []
     factors = []
     for is_packed, ref, type_, shape, k_axis in (
-        (recipe.packs_a, product.a, packing.a, (m, k), -1),
-        (recipe.packs_b, product.b, packing.b, (k, n), -2),
+        (plan.packs_a, product.a, packing.a, (m, k), -1),
+        (plan.packs_b, product.b, packing.b, (k, n), -2),
     ):
-        ref = ref._replace(conjugated=ref.conjugated != (recipe.flips and ref.type.is_complex))
+        ref = ref._replace(conjugated=ref.conjugated != (plan.conjugates_all and ref.type.is_complex))
         if is_packed:
             source = ref.view._replace(shape=ref.view.distinct().shape[:-2] + ref.view.shape[-2:])
             order = matrix_order(source, k_axis if packing.k_fastest else None)
@@ -115,15 +120,15 @@ def apply_recipe(recipe: Recipe, product: Multiply, packing: Packing, start: int
         factors.append(ref)
 
     core, after = replace(product, a=factors[0], b=factors[1]), list[Operation]()
-    if landing is Landing.TARGET_THEN_FINISH:
+    if route is OutputRoute.DEST_THEN_EPILOG:
         core, after = replace(core, epilog=PLAIN), [ApplyEpilog(dest, dest, epilog)]
     elif uses_scratch:
-        copies = landing is Landing.SCRATCH_THEN_COPY
-        order, line = (recipe.order, 1) if recipe.order else (matrix_order(dest.view), packing.line)
+        copies = route is OutputRoute.SCRATCH_THEN_COPY
+        order, line = (plan.order, 1) if plan.order else (matrix_order(dest.view), packing.line)
         written, start = packed_array(dest.type if copies else packing.sums, (*batch, m, n), order, start, line)
         scratch.append(written)
         core = Multiply(core.a, core.b, written, epilog if copies else PLAIN)
-        useful = written._replace(view=written.view._replace(shape=dest.view.shape), conjugated=recipe.flips)
+        useful = written._replace(view=written.view._replace(shape=dest.view.shape), conjugated=plan.conjugates_all)
         after = [ApplyEpilog(useful, dest, PLAIN if copies else epilog, product.accumulate)]
     core = simplify(core)
     return Rewrite([*operations, core, *after], core, scratch, start)

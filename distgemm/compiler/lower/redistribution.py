@@ -5,13 +5,15 @@ from math import prod
 
 import numpy as np
 
-from distgemm.compiler.cost.moves import MoveCost, Target
+from distgemm.compiler.cost.moves import MoveCost
 from distgemm.compiler.lower.transfers import fetch, own_piece, result_store, write_back
-from distgemm.compiler.memory import MOST_STEPS, Need, moving_bytes
+from distgemm.compiler.memory import MOST_STEPS, MemoryNeed, moving_bytes
 from distgemm.compiler.schedule.moves import Move
 from distgemm.compiler.schedule.schedule import move_operand
+from distgemm.compiler.target import Target
+from distgemm.ir.builder import Builder
 from distgemm.ir.operations import ApplyEpilog, Queue
-from distgemm.ir.program import Builder, Program
+from distgemm.ir.program import Program
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import IndexSet
 from distgemm.layout.view import blocks
@@ -20,11 +22,8 @@ from distgemm.quantities import ceil_div
 
 
 def _moves(redistribution: Redistribution, chunk_elements: int) -> Iterator[Move]:
-    operand, source, dest = (
-        redistribution.source,
-        redistribution.source.distribution,
-        redistribution.result.operand.distribution,
-    )
+    operand = redistribution.source
+    source, dest = operand.distribution, redistribution.result.operand.distribution
     if dest.holding is Holding.ADDENDS:
         # What a rank holds is its addend already. Of replicas, one counts.
         first = np.arange(source.ranks) == 0
@@ -41,7 +40,7 @@ def redistribution_cost(redistribution: Redistribution, chunk_elements: int, tar
     cost = MoveCost(target)
     for move in _moves(redistribution, chunk_elements):
         cost.fetch(redistribution.source, move, slots=1, has_dest=True)
-        cost.download(redistribution.result.operand, move.delivery.wanted, 1, move.delivery.spread)
+        cost.download(redistribution.result.operand, move.delivery.wanted, 1, move.delivery.replication)
         if cost.workspace.max() > target.memory_limit:
             break
     return cost
@@ -53,7 +52,7 @@ def choose_chunk(redistribution: Redistribution, target: Target) -> int:
     chunk, least = max(total, 1), ceil_div(total, MOST_STEPS)
     while (need := int(redistribution_cost(redistribution, chunk, target).workspace.max())) > target.memory_limit:
         if chunk <= least:
-            raise Need().refusal(max(need, moving_bytes(redistribution.source)), target.memory_limit)
+            raise MemoryNeed(target).refusal(max(need, moving_bytes(redistribution.source)))
         chunk = max(least, min(chunk // 2, chunk * target.memory_limit // need * 2))
     return chunk
 

@@ -2,8 +2,8 @@
 
 from math import prod
 
+from distgemm.ir.builder import LocalTile
 from distgemm.ir.operations import EpilogTerms, Multiply, Ref
-from distgemm.ir.program import LocalTile
 from distgemm.layout.indices import Region, intersect, lengths
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.layout.view import View

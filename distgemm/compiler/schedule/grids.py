@@ -28,14 +28,17 @@ def rank_counts(ranks: int) -> list[int]:
     return sorted({*range(max(1, ranks - 2), ranks + 1), *(1 << i for i in range(ranks.bit_length()))})
 
 
-def spread_batch(grid: Sequence[int], extents: Shape) -> Shape:
-    """A (batch, m, n, k) grid with its batch ranks dealt among the batch axes, the first ones first."""
-    batch = extents[:-3]
+def grid_over_axes(grid: Sequence[int], problem: Problem) -> Shape:
+    """A (batch, m, n, k) grid with each group's ranks dealt among its axes, the first ones first."""
+    counts = [1] * len(problem.axes)
+    for ranks, members in zip(grid, problem.axes.members.values()):
 
-    def largest_tile(counts: Shape) -> tuple[int, Shape]:
-        return prod(ceil_div(extent, count) for extent, count in zip(batch, counts)), counts[::-1]
+        def largest_tile(dealt: Shape, members: list[int] = members) -> tuple[int, Shape]:
+            return prod(ceil_div(problem.extents[axis], count) for axis, count in zip(members, dealt)), dealt[::-1]
 
-    return (*min(factorisations(grid[0], len(batch)), key=largest_tile), *grid[1:])
+        for axis, count in zip(members, min(factorisations(ranks, len(members)), key=largest_tile)):
+            counts[axis] = count
+    return tuple(counts)
 
 
 def fillings(grid: Shape, few: bool) -> list[tuple[int, ...]]:
@@ -49,10 +52,10 @@ def on_grid(problem: Problem, grid: Shape, filling: Sequence[int], granule: int)
     places = dict(zip(filling, np.unravel_index(ranks % working, [grid[axis] for axis in filling] or [1])))
     axes = []
     for axis, count in enumerate(grid):
-        parts = _cuts(problem, axis, count, granule if axis >= len(grid) - 3 else 1)
+        parts = _cuts(problem, axis, count, granule if axis in problem.axes.matrix_axes else 1)
         keys: list[int] = np.where(ranks < working, places.get(axis, 0), count).tolist()
         axes.append(Axis.of(keys, (*parts, EMPTY).__getitem__))
-    return Schedule(Distribution(problem.extents, axes), grid, (1,) * len(grid), granule)
+    return Schedule(problem.axes, Distribution(problem.extents, axes), grid, (1,) * len(grid), granule)
 
 
 def _cuts(problem: Problem, axis: int, count: int, granule: int) -> list[IndexSet]:
@@ -70,7 +73,7 @@ def _cuts(problem: Problem, axis: int, count: int, granule: int) -> list[IndexSe
 
 
 def _largest_first(problem: Problem) -> list[Operand]:
-    operands = [problem.a, problem.b, problem.d] if problem.extents[-1] else [problem.d]
+    operands = [problem.a, problem.b, problem.d] if problem.k else [problem.d]
     return sorted(operands, key=lambda operand: -prod(operand.distribution.shape) * operand.type.size)
 
 
@@ -97,4 +100,4 @@ def anchored(problem: Problem, granule: int) -> Iterator[Schedule]:
             grid[cut[0]] = problem.ranks
         else:
             tiles = tiles.only(distribution.sizes > 0)
-        yield Schedule(tiles, tuple(grid), (1,) * len(grid), granule)
+        yield Schedule(problem.axes, tiles, tuple(grid), (1,) * len(grid), granule)

@@ -1,8 +1,8 @@
 """How an array gets from one distribution to another, decided for all ranks at once.
 
-A move has three phases, each absent when idle: addends fold into shares, shares are routed to
-other ranks, and ranks that want one region spread their shares of it. Lowering and pricing both
-read these decisions, so they cannot drift apart.
+A move has three phases, each absent when idle: addends are reduced to shares, shares are routed to other ranks, and
+ranks that want one region replicate their shares of it. Lowering and pricing both read these decisions, so they
+cannot drift apart.
 """
 
 from dataclasses import dataclass
@@ -21,46 +21,50 @@ FREE_PADDING_BYTES = 16384
 
 
 @dataclass(frozen=True)
-class Sharing:
+class Shares:
     """How each group of ranks with one region divides it for a collective."""
 
     whole: Distribution
-    shares: Distribution
+    parts: Distribution  # each rank's share
     members: Counts  # the size of each rank's group
-    piece: Counts  # the largest share in each rank's group
+    largest: Counts  # the largest share in each rank's group
 
     @property
     def rooted(self) -> Mask:
         """Where one member's share is the whole region, which makes a broadcast or a reduce."""
-        rooted: Mask = (self.members > 1) & (self.piece == self.whole.sizes)
+        rooted: Mask = (self.members > 1) & (self.largest == self.whole.sizes)
         return rooted
 
     @property
     def padded(self) -> Counts:
         """The elements in each rank's collective; 0 outside a group."""
-        return np.where(self.rooted, self.piece, self.members * self.piece) * (self.members > 1)
+        return np.where(self.rooted, self.largest, self.members * self.largest) * (self.members > 1)
 
     def group(self, rank: int) -> tuple[int, ...]:
         return tuple(np.flatnonzero(self.whole.groups == self.whole.groups[rank]).tolist())
 
+    def root(self, members: tuple[int, ...]) -> int:
+        """The place among a rooted group's members of the one that has a share."""
+        return int(self.parts.sizes[list(members)].argmax())
+
 
 @dataclass(frozen=True)
 class Reduction:
-    sharing: Sharing
+    shares: Shares
     everywhere: bool  # an all-reduce
 
     @property
     def result(self) -> Distribution:
-        return self.sharing.whole.holding_as(Holding.REPLICAS) if self.everywhere else self.sharing.shares
+        return self.shares.whole.holding_as(Holding.REPLICAS) if self.everywhere else self.shares.parts
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """The route from `start` to `end`, then the spread from `end` to `wanted`."""
+    """The route from `start` to `end`, then the replication from `end` to `wanted`."""
 
     start: Distribution
     end: Distribution
-    spread: Sharing | None
+    replication: Shares | None
     wanted: Distribution
 
     @cached_property
@@ -75,7 +79,7 @@ class Delivery:
 @dataclass(frozen=True)
 class Move:
     read: Distribution  # what each rank reads of its own piece
-    fold: Reduction | None
+    reduction: Reduction | None
     delivery: Delivery
 
 
@@ -85,7 +89,7 @@ def _per_group(groups: Counts, values: Counts, combine: np.ufunc) -> Counts:
     return totals[groups]
 
 
-def share(whole: Distribution, home: Distribution | None, order: Order, itemsize: int) -> Sharing | None:
+def divide(whole: Distribution, home: Distribution | None, order: Order, itemsize: int) -> Shares | None:
     """Shares that follow `home` in each group that it divides well enough, and even ones elsewhere."""
     groups = whole.groups
     members = np.bincount(groups)[groups]
@@ -103,7 +107,7 @@ def share(whole: Distribution, home: Distribution | None, order: Order, itemsize
     if not settled.all():
         shares = shares.where(settled, _even_shares(whole, members, order))
     shares = shares.holding_as(Holding.PIECES)
-    return Sharing(whole, shares, members, _per_group(groups, shares.sizes, np.maximum))
+    return Shares(whole, shares, members, _per_group(groups, shares.sizes, np.maximum))
 
 
 def _even_shares(whole: Distribution, members: Counts, order: Order) -> Distribution:
@@ -133,18 +137,18 @@ def plan_reduction(
 ) -> Reduction | None:
     """The sum over each group of ranks with one region of `addends`, left near the ranks that want it."""
     is_wanted_once = bool((wanted.groups == np.arange(wanted.ranks)).all())
-    sharing = share(addends, wanted if is_wanted_once else None, order, itemsize)
-    if sharing is None:
+    shares = divide(addends, wanted if is_wanted_once else None, order, itemsize)
+    if shares is None:
         return None
-    return Reduction(sharing, may_all_reduce and not addends.groups.any() and not wanted.groups.any())
+    return Reduction(shares, may_all_reduce and not addends.groups.any() and not wanted.groups.any())
 
 
 def plan_delivery(source: Distribution, wanted: Distribution, order: Order, itemsize: int) -> Delivery:
     """`source` holds replicas, or pieces that make up exactly what the ranks want."""
     if source.holding is Holding.REPLICAS or source.ranks == 1:
         return Delivery(wanted, wanted, None, wanted)
-    spread = share(wanted, source, order, itemsize)
-    return Delivery(source, spread.shares if spread else wanted, spread, wanted)
+    replication = divide(wanted, source, order, itemsize)
+    return Delivery(source, replication.parts if replication else wanted, replication, wanted)
 
 
 def plan_move(source: Distribution, wanted: Distribution, order: Order, itemsize: int, sum_size: int) -> Move:
@@ -152,7 +156,7 @@ def plan_move(source: Distribution, wanted: Distribution, order: Order, itemsize
     if source.holding is Holding.REPLICAS or source.ranks == 1:
         return Move(wanted, None, plan_delivery(source, wanted, order, itemsize))
     read = source.within(wanted.hull)
-    fold = None
+    reduction = None
     if source.holding is Holding.ADDENDS:
-        fold = plan_reduction(read, wanted, order, sum_size, may_all_reduce=sum_size <= itemsize)
-    return Move(read, fold, plan_delivery(fold.result if fold else read, wanted, order, itemsize))
+        reduction = plan_reduction(read, wanted, order, sum_size, may_all_reduce=sum_size <= itemsize)
+    return Move(read, reduction, plan_delivery(reduction.result if reduction else read, wanted, order, itemsize))

@@ -1,7 +1,7 @@
 """Which tile of the product each rank multiplies at each step, and the moves that follow from that."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 
@@ -10,7 +10,7 @@ import numpy as np
 from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, plan_delivery, plan_move, plan_reduction
 from distgemm.layout.distribution import Axis, Distribution, Holding, Mask
 from distgemm.layout.indices import IndexSet, Shape
-from distgemm.layout.layouts import AXIS_NAMES
+from distgemm.problem.axes import Axes
 from distgemm.problem.operands import Operand
 from distgemm.problem.precision import addend_type
 from distgemm.problem.problem import Problem
@@ -20,6 +20,7 @@ Step = tuple[int, ...]  # a chunk number for each axis of the product
 
 @dataclass(frozen=True)
 class Schedule:
+    axes: Axes
     tiles: Distribution  # of the product's index space, over all steps
     grid: Shape  # ranks along each axis
     steps: Shape  # chunks along each axis; k runs fastest
@@ -29,7 +30,7 @@ class Schedule:
 
     @property
     def split(self) -> dict[str, int]:
-        return by_axis_name(self.grid)
+        return self.axes.named(self.grid)
 
     @property
     def step_count(self) -> int:
@@ -39,11 +40,24 @@ class Schedule:
     def largest_tile(self) -> Shape:
         return tuple(self.tiles.lengths.max(axis=1).tolist())
 
+    @property
+    def output_steps(self) -> int:
+        """The number of D's chunks."""
+        return prod(self.steps[self.axes.outputs])
+
+    @property
+    def has_whole_k(self) -> bool:
+        """Whether each step multiplies a rank's sums in one product."""
+        return self.steps[self.axes.summed] == (1,)
+
+    def is_first_of_k(self, step: Step) -> bool:
+        return not any(step[self.axes.summed])
+
+    def is_last_of_k(self, step: Step) -> bool:
+        return all(index + 1 == count for index, count in zip(step[self.axes.summed], self.steps[self.axes.summed]))
+
     def each_step(self) -> Iterator[Step]:
         return product(*map(range, self.steps))
-
-    def with_steps(self, axis: int, count: int) -> "Schedule":
-        return replace(self, steps=(*self.steps[:axis], count, *self.steps[axis + 1 :]))
 
     def fetches(self, operand: Operand) -> int:
         """How often the operand's chunk changes: a chunk stays while only other, faster axes advance."""
@@ -55,20 +69,20 @@ class Schedule:
         return 2 if self.overlap and uses > 1 and not (is_output and self.lone_output) else 1
 
 
-def by_axis_name(counts: Shape) -> dict[str, int]:
-    return dict(zip(AXIS_NAMES, (prod(counts[:-3]), *counts[-3:])))
-
-
 @dataclass(frozen=True)
 class OutputPlan:
     """What becomes of one chunk of D's sums after its last k step."""
 
     sums: Distribution
-    fold: Reduction | None
-    carry: Delivery | None  # takes whole sums to the ranks that hold C and D, to finish them there
+    reduction: Reduction | None
+    sums_route: Delivery | None  # takes whole sums to the ranks that hold C and D, to finish them there
     finished: Distribution  # where the epilog is applied
-    extras: dict[str, Move]
+    operand_moves: dict[str, Move]  # of the problem's output operands
     delivery: Delivery
+
+    @property
+    def moves_sums(self) -> bool:
+        return bool(self.reduction or self.sums_route)
 
 
 def move_operand(operand: Operand, source: Distribution, wanted: Distribution) -> Move:
@@ -76,7 +90,7 @@ def move_operand(operand: Operand, source: Distribution, wanted: Distribution) -
     return plan_move(source, wanted, operand.order, operand.type.size, sum_size)
 
 
-class Stepper:
+class StepPlanner:
     """The moves of a schedule's steps. Each distinct one is planned once."""
 
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
@@ -84,7 +98,7 @@ class Stepper:
         self._chunks: dict[tuple[int, int], Axis] = {}
         self._moves: dict[tuple[str, Step], Move] = {}
         self.is_partial = problem.d.distribution.holding is Holding.ADDENDS
-        outputs = Distribution(problem.extents[:-1], schedule.tiles.axes[:-1])
+        outputs = Distribution(problem.output_shape, schedule.tiles.axes[problem.axes.outputs])
         self.leads: Mask = outputs.groups == np.arange(problem.ranks)
         # With a pure k split every rank's addend of D covers its addend of C, so C need not move.
         c = problem.extras.get("c")
@@ -102,7 +116,7 @@ class Stepper:
         if count == 1:
             return tiles
         if (axis, index) not in self._chunks:
-            granule = self.schedule.granule if axis >= len(self.schedule.steps) - 3 else 1
+            granule = self.schedule.granule if axis in self.problem.axes.matrix_axes else 1
             owners = self._owners(axis)
 
             def chunk(indices: IndexSet) -> IndexSet:
@@ -119,7 +133,7 @@ class Stepper:
         """The intervals into which an operand's layout cuts the axis, if more finely than the grid does."""
         problem = self.problem
         # The parts of an empty factor need not cover the axis.
-        for operand in (problem.d, problem.a, problem.b) if problem.extents[-1] else (problem.d,):
+        for operand in (problem.d, problem.a, problem.b) if problem.k else (problem.d,):
             if axis in operand.axes:
                 parts = operand.distribution.axes[operand.axes.index(axis)].parts
                 is_finer = len(parts) > len(self.schedule.tiles.axes[axis].parts)
@@ -147,33 +161,33 @@ class Stepper:
         return self._moves[key]
 
     def output_plan(self, step: Step) -> OutputPlan:
-        d, precision = self.problem.d, self.problem.precision
-        sums = self.tiles(step[:-1])
+        d, partial_sums = self.problem.d, self.problem.partial_sums
+        sums = self.tiles(step[self.problem.axes.outputs])
         if self.is_partial:
             in_place = Delivery(sums, sums, None, sums)
-            return OutputPlan(sums, None, None, sums, self._extras(sums), in_place)
+            return OutputPlan(sums, None, None, sums, self._operand_moves(sums), in_place)
 
         wanted = d.distribution.within(sums.hull)
-        wire_size = precision.carrier.size
-        fold = plan_reduction(sums, wanted, d.order, wire_size, precision.planes * wire_size <= d.type.size)
-        finished, carry = fold.result if fold else sums, None
+        wire_size = partial_sums.wire.size
+        reduction = plan_reduction(sums, wanted, d.order, wire_size, partial_sums.planes * wire_size <= d.type.size)
+        finished, sums_route = reduction.result if reduction else sums, None
         delivery = plan_delivery(finished, wanted, d.order, d.type.size)
         if delivery.routes and self._c_lies_with_d(wanted):
-            carry, finished = delivery, wanted
+            sums_route, finished = delivery, wanted
             delivery = Delivery(wanted, wanted, None, wanted)
-        return OutputPlan(sums, fold, carry, finished, self._extras(finished), delivery)
+        return OutputPlan(sums, reduction, sums_route, finished, self._operand_moves(finished), delivery)
 
     def _c_lies_with_d(self, wanted: Distribution) -> bool:
         """Whether moving the sums alone costs less than moving C to them and the result back."""
         problem, c = self.problem, self.problem.extras.get("c")
-        if not c or not problem.extents[-1] or not (c.distribution.holding is wanted.holding is Holding.PIECES):
+        if not c or not problem.k or not (c.distribution.holding is wanted.holding is Holding.PIECES):
             return False
-        lighter = problem.precision.sums.size < c.type.size + problem.d.type.size and not problem.precision.exactness
+        lighter = problem.precision.sums.size < c.type.size + problem.d.type.size and problem.partial_sums.are_plain
         return lighter and bool(((c.distribution & wanted).sizes == wanted.sizes).all())
 
-    def _extras(self, finished: Distribution) -> dict[str, Move]:
+    def _operand_moves(self, finished: Distribution) -> dict[str, Move]:
         moves = {}
-        for name, operand in self.problem.finishers.items():
+        for name, operand in self.problem.output_operands.items():
             source, where = operand.distribution, finished
             if name == "c" and self.c_stays:
                 source = source.holding_as(Holding.REPLICAS)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgemm.compiler.cost.moves import Target
-from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price, product_seconds
-from distgemm.compiler.memory import MOST_STEPS, need_of
+from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price, tile_seconds
+from distgemm.compiler.memory import MOST_STEPS, move_budget, need_of
 from distgemm.compiler.schedule import grids
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.schedule.step_counts import StepEstimates
+from distgemm.compiler.target import Target
 from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
@@ -27,7 +27,7 @@ _TRAFFIC_CHARGE = 0.3
 _FORGIVEN_IMBALANCE = 4
 
 
-class Choice(NamedTuple):
+class PricedSchedule(NamedTuple):
     schedule: Schedule
     cost: Cost
 
@@ -36,32 +36,24 @@ class Choice(NamedTuple):
         return int(self.cost.workspace.max())
 
 
-def engine_reserve(problem: Problem, limit: int, kernel_workspace: int) -> int:
-    """The part of the limit that is kept for the engine: its kernels' workspace and packed tiles."""
-    return min(limit // 4, kernel_workspace + (2 << 30 if problem.precision.exactness else 96 << 20))
-
-
-def kernel_allowance(problem: Problem, limit: int, default: int) -> int:
-    """The workspace that kernels are offered."""
-    asked = problem.options.max_workspace_bytes
-    return min(default if asked is None else asked, limit // 8)
-
-
-def choose(problem: Problem, target: Target, reserve: int) -> Choice:
-    """The best schedule whose buffers leave `reserve` bytes of the limit free, priced exactly."""
-    search = _Search(problem, target, target.memory_limit - reserve)
+def choose(problem: Problem, target: Target) -> PricedSchedule:
+    """The best schedule whose buffers fit the budget for moves, priced exactly."""
+    budget = move_budget(problem, target)
+    search = _Search(problem, target, budget)
     starts = search.starts()
     while True:
         schedule, cost = best = search.best(starts)
-        if best.memory > target.memory_limit - reserve:
+        if best.memory > budget:
             raise _refusal(problem, best, target)
-        exact = Choice(schedule, price(problem, schedule, target, exact=True) if schedule.step_count > 1 else cost)
-        if exact.memory <= target.memory_limit - reserve:
+        exact = PricedSchedule(
+            schedule, price(problem, schedule, target, exact=True) if schedule.step_count > 1 else cost
+        )
+        if exact.memory <= budget:
             return exact
         if best.memory > search.budget:
             raise _refusal(problem, exact, target)
         # A later step is larger than the first, by which the search went.
-        search.budget = best.memory * (target.memory_limit - reserve) // exact.memory
+        search.budget = best.memory * budget // exact.memory
 
 
 def refusal(problem: Problem, target: Target) -> MemoryLimitError:
@@ -70,8 +62,8 @@ def refusal(problem: Problem, target: Target) -> MemoryLimitError:
     return _refusal(problem, search.best(search.starts()), target)
 
 
-def _refusal(problem: Problem, leanest: Choice, target: Target) -> MemoryLimitError:
-    return need_of(problem, leanest.schedule.largest_tile).refusal(leanest.memory, target.memory_limit)
+def _refusal(problem: Problem, leanest: PricedSchedule, target: Target) -> MemoryLimitError:
+    return need_of(problem, leanest.schedule.largest_tile, target).refusal(leanest.memory)
 
 
 class _Search:
@@ -80,21 +72,21 @@ class _Search:
         self.granule = _TENSOR_TILE if target.machine.has_device else 1
         self.is_large = problem.ranks > 64
 
-    def _priced(self, schedule: Schedule) -> Choice:
-        return Choice(schedule, price(self.problem, schedule, self.target))
+    def _priced(self, schedule: Schedule) -> PricedSchedule:
+        return PricedSchedule(schedule, price(self.problem, schedule, self.target))
 
-    def starts(self) -> list[Choice]:
+    def starts(self) -> list[PricedSchedule]:
         """One-step schedules, the most promising first."""
         problem = self.problem
         anchored = list(grids.anchored(problem, self.granule)) if problem.ranks > 1 else []
         if problem.grid:
             anchored = [each for each in anchored if tuple(each.split.values()) == problem.grid]
-            shapes = [grids.spread_batch(problem.grid, problem.extents)]
+            shapes = [grids.grid_over_axes(problem.grid, problem)]
         else:
             shapes = self._promising_grids()
         choices = [*map(self._priced, filter(_is_countable, anchored))]
         for choice in choices:
-            if prod(choice.schedule.grid[:-3]) > 1 and not choice.cost.received.any():
+            if choice.schedule.split["batch"] > 1 and not choice.cost.received.any():
                 return [choice]
         for grid in shapes:
             fillings = grids.fillings(grid, few=self.is_large)
@@ -102,18 +94,18 @@ class _Search:
             choices += map(self._priced, filter(_is_countable, schedules))
         if not choices:
             raise UnsupportedError(
-                f"a product of extents {_by_name(problem.extents)} (batch, m, n, k) leaves a rank 2**63 or more terms "
-                "to multiply; split it over more ranks"
+                f"a product of extents {problem.axes.by_group(problem.extents)} (batch, m, n, k) leaves a rank 2**63 "
+                "or more terms to multiply; split it over more ranks"
             )
         return sorted(choices, key=self._score)
 
     def _promising_grids(self) -> list[Shape]:
         problem = self.problem
         candidates = {
-            grids.spread_batch(grid, problem.extents)
+            grids.grid_over_axes(grid, problem)
             for working in grids.rank_counts(problem.ranks)
             for grid in grids.factorisations(working, 4)
-            if all(count <= max(extent, 1) for count, extent in zip(grid, _by_name(problem.extents)))
+            if all(count <= max(extent, 1) for count, extent in zip(grid, problem.axes.by_group(problem.extents)))
         }
         ranked = sorted(candidates, key=lambda grid: (self._rough_seconds(grid), grid[::-1]))
         lines = [grid for grid in ranked if max(grid) == problem.ranks or prod(grid) == 1]
@@ -123,17 +115,17 @@ class _Search:
         """The time on a grid if no operand happens to lie well, from one tile's extents alone."""
         problem, machine = self.problem, self.target.machine
         tile = [ceil_div(extent, count) for extent, count in zip(problem.extents, grid)]
-        precision = problem.precision
-        nbytes = prod(tile[:-1]) * (precision.d.size + (grid[-1] > 1) * precision.carrier.size * precision.planes)
+        sums, splits_k = problem.partial_sums, prod(grid[problem.axes.summed]) > 1
+        nbytes = prod(tile[problem.axes.outputs]) * (problem.precision.d.size + splits_k * sums.wire.size * sums.planes)
         for operand in (problem.a, problem.b):
             if operand.distribution.holding is not Holding.REPLICAS:
                 nbytes += prod(tile[axis] for axis in operand.axes if axis is not None) * operand.type.size
         is_far = self.target.nodes[0] != self.target.nodes[-1]
         moving = nbytes / (machine.network_bandwidth if is_far else machine.link_bandwidth)
         latency = machine.link_latency * sum(count > 1 for count in grid)
-        return float(product_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
+        return float(tile_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
 
-    def _score(self, choice: Choice) -> float:
+    def _score(self, choice: PricedSchedule) -> float:
         """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
         tiles, cost, machine = choice.schedule.tiles, choice.cost, self.target.machine
         bandwidth = machine.network_bandwidth if self.target.nodes.any() else machine.link_bandwidth
@@ -151,9 +143,9 @@ class _Search:
         imbalance = min(tiles.sizes.max() / tiles.sizes.mean(dtype=float), _FORGIVEN_IMBALANCE)
         return score - cost.product_seconds * (1 - 1 / float(imbalance))
 
-    def best(self, starts: list[Choice]) -> Choice:
+    def best(self, starts: list[PricedSchedule]) -> PricedSchedule:
         """The fastest refinement that fits, or else the one that needs least."""
-        fitting: Choice | None = None
+        fitting: PricedSchedule | None = None
         leanest = min(starts, key=lambda choice: choice.memory)
         for number, start in enumerate(starts):
             if fitting and number >= (2 if self.is_large else 5):
@@ -171,7 +163,7 @@ class _Search:
                 break
         return fitting or leanest
 
-    def _refinements(self, start: Choice) -> Iterator[Choice]:
+    def _refinements(self, start: PricedSchedule) -> Iterator[PricedSchedule]:
         """The one-step schedule, and priced guesses at those with more steps that fit or overlap."""
         yield start
         machine, cost = self.target.machine, start.cost
@@ -182,7 +174,7 @@ class _Search:
             return
         shortage = max(1.0, start.memory / max(self.budget, 1))
         estimates = StepEstimates(self.problem, start.schedule, self.target, min(MOST_STEPS, int(256 * shortage**2)))
-        budget, priced = float(self.budget), dict[int, Choice]()
+        budget, priced = float(self.budget), dict[int, PricedSchedule]()
         for _ in range(_GUESSES):
             guesses = estimates.fastest(budget, 1 if self.is_large else 3)
             for index in set(guesses) - set(priced):
@@ -198,7 +190,3 @@ class _Search:
 def _is_countable(schedule: Schedule) -> bool:
     """Volumes are 64-bit, and a tile whose volume wrapped would pass for an empty one."""
     return prod(schedule.largest_tile) < 1 << 63
-
-
-def _by_name(extents: Shape) -> Shape:
-    return (prod(extents[:-3]), *extents[-3:])

@@ -1,4 +1,4 @@
-"""An engine's kernels, extended by those of emulated products."""
+"""The launches of emulation's operations, on either back end."""
 
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch
 from distgemm.emulation.kernels import cpu
@@ -7,7 +7,7 @@ from distgemm.ir.operations import CustomOperation, Queue
 
 
 def bind_emulating(
-    operation: CustomOperation, queue: Queue, kernels: Kernels, config: KernelConfig, device: int | None
+    device: int | None, kernels: Kernels, config: KernelConfig, operation: CustomOperation, queue: Queue
 ) -> Launch:
     """`device` is the GPU, or None on the CPU."""
     assert isinstance(operation, Emulating)

@@ -1,4 +1,4 @@
-"""The guard's sums, the residues and the rebuilding of emulated products, in NumPy. The GPU gives the same bits."""
+"""The guard's sums, the residues and the reconstruction of emulated products, in NumPy. The GPU gives the same bits."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,9 +12,9 @@ from distgemm.emulation.error_bound import (
     LOWEST_BIT_BIAS,
     MAXIMA,
     SECOND_SUMS,
-    Guides,
-    guides_for,
-    judge,
+    RowShifts,
+    row_scales,
+    row_shifts,
 )
 from distgemm.emulation.moduli import HALF_BITS, LIMB_BITS, NONFINITE_MARK, CrtBasis, Exactness, Part, Pass
 from distgemm.emulation.operations import CrtReconstruct, Emulating, Encode, Rounding, RowScales, RowStats
@@ -31,13 +31,13 @@ def bind(operation: Emulating, workspace: int) -> Launch:
 
 def _launch_for(operation: Emulating, workspace: int) -> Launch:
     if isinstance(operation, RowStats):
-        return _tally(operation, workspace // 128)
+        return _row_stats(operation, workspace // 128)
     if isinstance(operation, RowScales):
-        return _judge(operation, max(1, workspace // 128))
+        return _row_scales(operation, max(1, workspace // 128))
     if isinstance(operation, Encode):
-        return _encode(operation, workspace // (96 + 24 * operation.code.channels))
-    channels = operation.pass_.code.channels if operation.pass_ else 0
-    return _rebuild(operation, workspace // (160 + 24 * channels + 32 * operation.exactness.planes))
+        return _encode(operation, workspace // (96 + 24 * operation.basis.channels))
+    channels = operation.pass_.basis.channels if operation.pass_ else 0
+    return _reconstruct(operation, workspace // (160 + 24 * channels + 32 * operation.exactness.planes))
 
 
 def _arrays(*refs: Ref) -> Callable[[Frame], list[Array]]:
@@ -51,8 +51,8 @@ def _widened(values: Array) -> list[Array]:
     return [part.astype(np.float64, order="C") for part in components(values)]
 
 
-def _tally(tally: RowStats, block: int) -> Launch:
-    arrays, order = _arrays(tally.source, tally.table), tally.source.view.order
+def _row_stats(stats: RowStats, block: int) -> Launch:
+    arrays, order = _arrays(stats.source, stats.table), stats.source.view.order
 
     def launch(frame: Frame) -> None:
         source, table = arrays(frame)
@@ -61,8 +61,8 @@ def _tally(tally: RowStats, block: int) -> Launch:
             nonfinite = sum((~np.isfinite(part)).sum(axis=-1) for part in parts)
             parts = [np.where(np.isfinite(part), part, 0) for part in parts] if np.any(nonfinite) else parts
             sums = table[lines]
-            if tally.is_second:
-                sums[SECOND_SUMS] += _second_round(parts, guides_for(sums[..., None]))
+            if stats.is_second:
+                sums[SECOND_SUMS] += _second_round(parts, row_shifts(sums[..., None]))
             else:
                 first = np.array([*_first_round(parts), nonfinite])
                 np.maximum(sums[MAXIMA], first[MAXIMA], out=sums[MAXIMA])
@@ -84,22 +84,22 @@ def _first_round(parts: list[Array]) -> list[Array]:
     return [bits.max(axis=-1), finest, (bits >> LOG_SHIFT).sum(axis=-1), np.count_nonzero(bits, axis=-1)]
 
 
-def _second_round(parts: list[Array], guides: Guides) -> Array:
-    peak_shift, typical, typical_shift = guides
+def _second_round(parts: list[Array], shifts: RowShifts) -> Array:
+    peak_shift, typical, typical_shift = shifts
     bounds = (np.ldexp(part, peak_shift).astype(np.int64) + (part > 0) for part in parts)
     clipped = np.minimum(np.maximum(parts[0], parts[-1]), typical)
     squares = sum((bound * bound).sum(axis=-1) for bound in bounds)
     return np.array([squares, np.ldexp(clipped, typical_shift).astype(np.int64).sum(axis=-1)])
 
 
-def _judge(operation: RowScales, block: int) -> Launch:
-    arrays = _arrays(operation.table, operation.norms, operation.spread)
+def _row_scales(operation: RowScales, block: int) -> Launch:
+    arrays = _arrays(operation.table, operation.norms, operation.ranges)
 
     def launch(frame: Frame) -> None:
-        table, norms, spread = arrays(frame)
+        table, norms, ranges = arrays(frame)
         for first in range(0, len(norms), block):
-            norms[first : first + block], found = judge(table[:, first : first + block], operation.k)
-            np.maximum(spread, found, out=spread)
+            norms[first : first + block], found = row_scales(table[:, first : first + block], operation.k)
+            np.maximum(ranges, found, out=ranges)
 
     return launch
 
@@ -117,9 +117,9 @@ def _part_of(values: Array, norms: Array, width: int, part: int) -> Array:
     return digit
 
 
-def _reduced(values: Array, code: CrtBasis) -> Array:
+def _reduced(values: Array, basis: CrtBasis) -> Array:
     """Each channel modulo its modulus, nearest to 0. The values are whole, and below 2⁴⁹."""
-    moduli = np.array(code.channel_moduli, np.float64)[:, None]
+    moduli = np.array(basis.channel_moduli, np.float64)[:, None]
     multiples = values * (1 / moduli)
     np.rint(multiples, out=multiples)
     multiples *= moduli
@@ -128,8 +128,8 @@ def _reduced(values: Array, code: CrtBasis) -> Array:
 
 
 def _encode(encode: Encode, block: int) -> Launch:
-    arrays, code, k = _arrays(encode.source, encode.norms, encode.dest), encode.code, encode.source.view.shape[-1]
-    factors: Array = np.array(code.factors[encode.source.conjugated], np.float64)
+    arrays, basis, k = _arrays(encode.source, encode.norms, encode.dest), encode.basis, encode.source.view.shape[-1]
+    factors: Array = np.array(basis.factors[encode.source.conjugated], np.float64)
 
     def launch(frame: Frame) -> None:
         source, norms, dest = arrays(frame)
@@ -141,19 +141,19 @@ def _encode(encode: Encode, block: int) -> Launch:
                 high = np.rint(integers * 2.0**-HALF_BITS)
                 halves += integers - high * 2.0**HALF_BITS, high
             into = dest[(slice(None), *index)]
-            residues = _reduced(np.einsum("ij,jk->ik", factors[:, : len(halves)], np.array(halves)), code)
+            residues = _reduced(np.einsum("ij,jk->ik", factors[:, : len(halves)], np.array(halves)), basis)
             # 128 is a residue of 256, and has to wrap on its way to int8.
             into[...] = (residues if into.dtype.kind == "f" else residues.astype(np.int32)).reshape(into.shape)
 
     return launch
 
 
-def _rebuild(rebuild: CrtReconstruct, block: int) -> Launch:
-    exactness, pass_, result = rebuild.exactness, rebuild.pass_, rebuild.result
-    arrays = [_arrays(*refs) for refs in (rebuild.addends, result, filter(None, [rebuild.channels]))]
-    count = 1 + rebuild.written[0].type.is_complex
-    weights = np.array(pass_.code.weights if pass_ else [], np.float64)
-    order = rebuild.written[0].view.order
+def _reconstruct(reconstruction: CrtReconstruct, block: int) -> Launch:
+    exactness, pass_, result = reconstruction.exactness, reconstruction.pass_, reconstruction.result
+    arrays = [_arrays(*refs) for refs in (reconstruction.addends, result, filter(None, [reconstruction.channels]))]
+    count = 1 + reconstruction.written[0].type.is_complex
+    weights = np.array(pass_.basis.weights if pass_ else [], np.float64)
+    order = reconstruction.written[0].view.order
 
     def launch(frame: Frame) -> None:
         addends, results, channels = (make(frame) for make in arrays)
@@ -161,14 +161,14 @@ def _rebuild(rebuild: CrtReconstruct, block: int) -> Launch:
             shape = results[0][index].shape
             if pass_:
                 sums = channels[0][(slice(None), *index)].astype(np.float64, order="C")
-                residues = _reduced(sums.reshape(len(sums), -1), pass_.code)
+                residues = _reduced(sums.reshape(len(sums), -1), pass_.basis)
             for part in range(count):
                 planes = [components(plane[index])[part].astype(np.int64) for plane in addends]
                 planes = planes or [np.zeros(shape, np.int64) for _ in range(exactness.planes)]
                 limbs, infinities = planes[: exactness.limbs], planes[exactness.limbs :]
                 if pass_:
                     pairs = residues[::2] + (1 - 2 * part) * residues[1::2] if count == 2 else residues
-                    found = _remainder(pairs, weights[part], pass_.code).reshape(-1, *shape)
+                    found = _remainder(pairs, weights[part], pass_.basis).reshape(-1, *shape)
                     _add(infinities if pass_.counts_infinities else limbs, found, pass_)
                 if isinstance(result, Rounding):
                     into = components(results[0][index])[part]
@@ -180,11 +180,11 @@ def _rebuild(rebuild: CrtReconstruct, block: int) -> Launch:
     return launch
 
 
-def _remainder(residues: Array, weights: Array, code: CrtBasis) -> Array:
+def _remainder(residues: Array, weights: Array, basis: CrtBasis) -> Array:
     """The limbs of the integer nearest to 0 that has these residues. Every step but the estimate is exact."""
     limbs = np.einsum("jl,jk->lk", weights, residues)
-    multiples = np.rint(np.einsum("l,lk->k", code.shares, limbs))
-    found: Array = limbs - np.array(code.in_limbs(code.modulus), np.float64)[:, None] * multiples
+    multiples = np.rint(np.einsum("l,lk->k", basis.shares, limbs))
+    found: Array = limbs - np.array(basis.in_limbs(basis.modulus), np.float64)[:, None] * multiples
     return found.astype(np.int64)
 
 

@@ -20,11 +20,11 @@ from distgemm.problem.elements import COMPLEX64, FLOAT64, ElementType, narrowest
 from distgemm.quantities import ceil_div
 
 _THREADS, _WARP = 256, 32
-_TALLIED_RUN = 128  # values for each thread's atomic sums
-_JUDGED_RUN = 4  # lines for each thread's atomic maxima
+_STATS_RUN = 128  # values for each thread's atomic sums
+_SCALES_RUN = 4  # lines for each thread's atomic maxima
 _ENCODED_RUN = 8  # residues in a word
 _ENCODING_LANES = 16  # that many words fill a cache line
-_REBUILT_RUN = 8  # entries that share a thread's index arithmetic
+_RECONSTRUCTED_RUN = 8  # entries that share a thread's index arithmetic
 _HEAD_WORDS, _ARRAY_WORDS = 7, 5
 _CONSTANTS = {
     **{name: getattr(exact, name) for name in ("LIMB_BITS", "HALF_BITS", "NONFINITE_MARK")},
@@ -48,13 +48,13 @@ class _Array(NamedTuple):
 def design(operation: Emulating) -> Design:
     match operation:
         case RowStats():
-            return _tally(operation)
+            return _row_stats(operation)
         case RowScales():
-            return _judge(operation)
+            return _row_scales(operation)
         case Encode():
             return _encode(operation)
         case CrtReconstruct():
-            return _rebuild(operation)
+            return _reconstruct(operation)
 
 
 def _stacked(ref: Ref, adds_axis: bool = False) -> _Array:
@@ -68,36 +68,36 @@ def _runs_along_k(source: Ref) -> bool:
     return source.view.shape[lines] == 1 or source.view.order.index(k) > source.view.order.index(lines)
 
 
-def _tally(tally: RowStats) -> Design:
-    source, k = tally.source, tally.source.view.shape[-1]
-    arrays = [_Array(source), _stacked(tally.table, adds_axis=True)]
+def _row_stats(stats: RowStats) -> Design:
+    source, k = stats.source, stats.source.view.shape[-1]
+    arrays = [_Array(source), _stacked(stats.table, adds_axis=True)]
     lanes = min(_WARP, k) if _runs_along_k(source) else 1
-    constants = {"KERNEL": tally.is_second, "RUN": _TALLIED_RUN, "IS_NARROW": COMPLEX64.holds(source.type)}
-    return _design("guard", arrays, source.type, constants, {}, lanes, ceil_div(k, lanes * _TALLIED_RUN))
+    constants = {"KERNEL": stats.is_second, "RUN": _STATS_RUN, "IS_NARROW": COMPLEX64.holds(source.type)}
+    return _design("guard", arrays, source.type, constants, {}, lanes, ceil_div(k, lanes * _STATS_RUN))
 
 
-def _judge(judge: RowScales) -> Design:
-    shape = judge.norms.view.size, judge.k
-    norms, spread = (
+def _row_scales(scales: RowScales) -> Design:
+    shape = scales.norms.view.size, scales.k
+    norms, ranges = (
         _Array(ref.seen_as(View(ref.view.offset, shape, (step, 0))))
-        for ref, step in ((judge.norms, 1), (judge.spread, 0))
+        for ref, step in ((scales.norms, 1), (scales.ranges, 0))
     )
-    arrays = norms, _stacked(judge.table, adds_axis=True), spread
+    arrays = norms, _stacked(scales.table, adds_axis=True), ranges
     found = _design("guard", arrays, FLOAT64, {"KERNEL": 2, "IS_NARROW": False}, {}, 1, 1)
-    return found._replace(blocks=ceil_div(found.blocks, _JUDGED_RUN))
+    return found._replace(blocks=ceil_div(found.blocks, _SCALES_RUN))
 
 
 def _encode(encode: Encode) -> Design:
-    source, code, words = encode.source, encode.code, encode.dest.view.shape[-1] // _ENCODED_RUN
+    source, basis, words = encode.source, encode.basis, encode.dest.view.shape[-1] // _ENCODED_RUN
     constants = {
         "KERNEL": 0,
         "RUN": _ENCODED_RUN,
         "LINE": VECTOR_BYTES,
-        "CHANNELS": code.channels,
+        "CHANNELS": basis.channels,
         "PART": min(encode.part, 0),
         "HAS_HIGH": encode.part >= 0 or (encode.part == Part.WHOLE and encode.width > HALF_BITS),
     }
-    tables = {"MODULI": code.channel_moduli, "FACTORS": code.factors[source.conjugated]}
+    tables = {"MODULI": basis.channel_moduli, "FACTORS": basis.factors[source.conjugated]}
     lanes = words if _runs_along_k(source) else min(words, _ENCODING_LANES)
     arrays = [_Array(source), _Array(encode.norms), _stacked(encode.dest)]
     return _design(
@@ -105,41 +105,44 @@ def _encode(encode: Encode) -> Design:
     )
 
 
-def _rebuild(rebuild: CrtReconstruct) -> Design:
-    exactness, pass_ = rebuild.exactness, rebuild.pass_
-    arrays = [*map(_stacked, filter(None, [rebuild.channels])), *map(_Array, (*rebuild.addends, *rebuild.result))]
+def _reconstruct(reconstruction: CrtReconstruct) -> Design:
+    exactness, pass_ = reconstruction.exactness, reconstruction.pass_
+    arrays = [
+        *map(_stacked, filter(None, [reconstruction.channels])),
+        *map(_Array, (*reconstruction.addends, *reconstruction.result)),
+    ]
     if not _runs_along_k(arrays[0].ref):
         arrays = [each._replace(ref=each.ref.seen_as(transposed(each.ref.view))) for each in arrays]
     shifts = pass_ is not None and pass_.a >= 0
-    code_limbs = pass_.code.limbs if pass_ else 0
+    basis_limbs = pass_.basis.limbs if pass_ else 0
     constants = {
         "KERNEL": 1,
-        "RUN": _REBUILT_RUN,
-        "CHANNELS": pass_.code.channels if pass_ else 0,
+        "RUN": _RECONSTRUCTED_RUN,
+        "CHANNELS": pass_.basis.channels if pass_ else 0,
         "LIMBS": exactness.limbs,
-        "CODE_LIMBS": code_limbs,
-        "ALL_LIMBS": exactness.limbs + code_limbs if shifts else max(exactness.limbs, code_limbs),
+        "CODE_LIMBS": basis_limbs,
+        "ALL_LIMBS": exactness.limbs + basis_limbs if shifts else max(exactness.limbs, basis_limbs),
         "SHIFTS": shifts,
         "HAS_NONFINITE": exactness.has_nonfinite,
         "COUNTS_INFINITIES": pass_ is not None and pass_.counts_infinities,
-        "ADDS": bool(rebuild.addends),
-        "ROUNDS": isinstance(rebuild.result, Rounding),
+        "ADDS": bool(reconstruction.addends),
+        "ROUNDS": isinstance(reconstruction.result, Rounding),
     }
-    tables, shift = (_rebuilding_tables(pass_.code), pass_.plane) if pass_ else ({}, 0)
+    tables, shift = (_crt_tables(pass_.basis), pass_.plane) if pass_ else ({}, 0)
     inner = arrays[0].ref.view.shape[-1]
-    lanes = min(inner, _THREADS, ceil_div(inner, _WARP * _REBUILT_RUN) * _WARP)
-    rounds = ceil_div(inner, lanes * _REBUILT_RUN)
+    lanes = min(inner, _THREADS, ceil_div(inner, _WARP * _RECONSTRUCTED_RUN) * _WARP)
+    rounds = ceil_div(inner, lanes * _RECONSTRUCTED_RUN)
     return _design(
-        "residues", arrays, rebuild.written[0].type, constants, tables, lanes, rounds, exactness.width, shift
+        "residues", arrays, reconstruction.written[0].type, constants, tables, lanes, rounds, exactness.width, shift
     )
 
 
-def _rebuilding_tables(code: CrtBasis) -> dict[str, Any]:
+def _crt_tables(basis: CrtBasis) -> dict[str, Any]:
     return {
-        "MODULI": code.channel_moduli,
-        "WEIGHTS": code.weights,
-        "SHARES": code.shares,
-        "MODULUS": code.in_limbs(code.modulus),
+        "MODULI": basis.channel_moduli,
+        "WEIGHTS": basis.weights,
+        "SHARES": basis.shares,
+        "MODULUS": basis.in_limbs(basis.modulus),
     }
 
 

@@ -1,0 +1,72 @@
+"""The one way from a problem to a rank's program: choose a schedule, lower it, and legalize the products.
+
+Live calls, the dry run and the tests' simulator all compile here.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, singledispatch
+
+from distgemm.backends.kernel_list import rules_for
+from distgemm.backends.protocols import KernelConfig
+from distgemm.backends.rules import Alignments, Rules
+from distgemm.compiler.legalize.legalizer import legalize
+from distgemm.compiler.lower.product import lower
+from distgemm.compiler.memory import kernel_allowance, need_of
+from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.compiler.schedule.search import choose
+from distgemm.compiler.target import Target
+from distgemm.ir.operations import Multiply
+from distgemm.ir.program import Program
+from distgemm.problem.problem import Problem
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """One rank's program, and what its kernels have to know."""
+
+    schedule: Schedule
+    lowered: Program  # before its products were fitted to the kernels
+    program: Program
+    config: KernelConfig
+    rules: Rules
+
+    @property
+    def kernel(self) -> str:
+        """The name of the kernel for the first product, if there is any."""
+        products = (each.operation for each in self.program.instructions if isinstance(each.operation, Multiply))
+        return next(map(self.rules.kernel_name, products), "")
+
+
+def compile(
+    problem: Problem,
+    target: Target,
+    rank: int = 0,
+    schedule: Schedule | None = None,
+    alignments: Alignments | None = None,
+    rules_of: Callable[[KernelConfig], Rules] | None = None,
+    moving_bytes: int = 0,
+) -> Compilation:
+    """The program of one rank.
+
+    `schedule` is the result of `choose`, where that is shared among ranks. A live engine passes `rules_of`, since
+    its library may refuse more than the target tells. `moving_bytes` is the most that any rank's moves take, where
+    this rank stands for them all.
+    """
+    schedule = schedule or choose(problem, target).schedule
+    config = kernel_config(problem, target, alignments or {})
+    rules = (rules_of or partial(rules_for, target.machine))(config)
+    lowered = lower(problem, schedule, rank)
+
+    def refusal(buffers: int) -> Exception:
+        return need_of(problem, schedule.largest_tile, target).refusal(buffers)
+
+    set_aside = config.workspace + max(moving_bytes - lowered.workspace_bytes, 0)
+    program = legalize(lowered, rules, target.memory_limit, set_aside, refusal)
+    return Compilation(schedule, lowered, program, config, rules)
+
+
+@singledispatch
+def kernel_config(problem: Problem, target: Target, alignments: Alignments) -> KernelConfig:
+    workspace = kernel_allowance(problem, target)
+    return KernelConfig(problem.precision, problem.options, alignments, workspace, target.memory_limit)

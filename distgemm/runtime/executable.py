@@ -1,0 +1,76 @@
+"""What the plan cache holds: one rank's executor, and what a call has to know to run it."""
+
+import cmath
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from distgemm.compiler.explain import Stats
+from distgemm.errors import ArgumentError
+from distgemm.ir.operations import Ref
+from distgemm.problem.call import ArraySpec
+from distgemm.problem.elements import ElementType
+from distgemm.problem.precision import Precision
+from distgemm.problem.problem import Problem
+from distgemm.problem.result import Result
+from distgemm.runtime.arguments import as_scalar
+from distgemm.runtime.executor import Executor
+
+Scalars = tuple[complex, complex, complex]  # alpha, beta, and the gain after the activation
+Run = Callable[[Executor], None]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a plan tells about itself."""
+
+    stats: Stats
+    result: Result
+    problem: Problem | None = None  # None for a redistribution
+    explain: Callable[[Stats], str] = str
+
+
+@dataclass(slots=True)
+class Executable:
+    executor: Executor
+    precision: Precision | None
+    new_array: ArraySpec | None  # the result that this rank allocates
+    anyone_allocates: bool  # in every call, so that the ranks must agree that it worked
+    replicas: list[tuple[str, Ref | None]]  # each replicated input's role, and this rank's copy
+    operand_bytes: int  # of the arrays that a call on this rank keeps alive
+    has_host_operands: bool
+    report: Report
+    # Where the program depends on the data: collective, given the stream, the call's owners and a way to run others.
+    select: "Callable[[int, list[Any], Run], Executable] | None" = None
+    has_run: bool = False
+    epoch: int = -1  # of the workspace, when it was last known to fit on every rank
+    scalars: Scalars | None = field(default=None, init=False)  # as last given
+
+    def set_scalars(self, scalars: Scalars) -> None:
+        if self.precision:
+            frame, scale = self.executor.frame, self.precision.scale
+            alpha, beta, gain = scalars
+            frame.alpha, frame.beta = _rounded(alpha, "alpha", scale), _rounded(beta, "beta", scale)
+            frame.gain = _rounded(gain, "d_scale", self.precision.finish)
+        self.scalars = scalars
+
+
+@lru_cache(maxsize=64)
+def _rounded(value: complex, name: str, type_: ElementType) -> complex:
+    if value.imag and not type_.is_complex:
+        raise ArgumentError(
+            f"{name} is {value}, but the result or scale_type is real; pass complex operands or a complex type_d"
+        )
+    if type_.is_integer:
+        if not abs(value) <= type_.largest or value != int(value.real):
+            raise ArgumentError(f"{name} is {value}, but scale_type is int32; set scale_type='float64'")
+        return int(value.real)
+    value = as_scalar(value + 0, name)  # the cache takes −0 for 0, so both become 0
+    with np.errstate(all="ignore"):
+        rounded: complex = type_.dtype.type(value).item()
+    if (cmath.isfinite(value) and not cmath.isfinite(rounded)) or (value and not rounded):
+        raise ArgumentError(f"{name} is {value}, beyond the range of {type_}; set a wider scale_type")
+    return rounded
