@@ -136,8 +136,7 @@ class _Planned:
         return self._cache.latest.report.explain(self.stats)
 
     def close(self) -> None:
-        self._cache.closed = True
-        self._cache.clear()
+        self._cache.close()
         self._dispatcher.trim()
 
     def __enter__(self) -> Self:

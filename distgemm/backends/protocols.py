@@ -43,6 +43,7 @@ class KernelConfig(NamedTuple):
     workspace: int = 0  # the most that kernels may use for themselves
     limit: int = 0  # the most that planning may allocate
     residues: Precision | None = None  # of the int8 products that stand in for the problem's, if any do
+    is_planned: bool = False  # the caller asked for a plan, so binding may take the time to compile for its shapes
 
     @property
     def multiplied(self) -> Precision | None:
@@ -60,6 +61,10 @@ class Kernels(Protocol):
     transient_bytes: int  # allocated and freed while a kernel runs
 
     def bind(self, operation: Local, queue: Queue, overlaps_comm: bool = False) -> Launch: ...
+
+
+class Memory(Protocol):
+    address: int
 
 
 class Engine(Protocol):
@@ -101,6 +106,15 @@ class Engine(Protocol):
     def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
         """`operands` stay alive until the work is done."""
 
+    def put_captured_first(self, streams: list[int]) -> bool:
+        """Whether one of the streams is being captured into a CUDA graph. That one then comes first."""
+
+    def workspace_for_graph(self, nbytes: int) -> "Memory":
+        """Memory that lasts as long as the result. It may be asked for during a capture."""
+
+    def begin_captured(self, frame: Frame, stream: int) -> None:
+        """`begin` for a run that is only recorded. It has no `end`."""
+
     def abandon(self) -> None:
         """Ends a run that has failed half way, so that nothing touches the operands afterwards."""
 
@@ -108,8 +122,8 @@ class Engine(Protocol):
 
     def wait(self, number: int, queue: Queue) -> Launch | None: ...
 
-    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
-        """The launches, inside a named range for a profiler."""
+    def annotate(self, phase: str, launch: Launch) -> Launch:
+        """The launch, inside a named range for a profiler."""
 
     def gather(self, ref: Ref, offsets: NDArray[Any], frame: Frame) -> NDArray[Any]:
         """The stored elements at a few offsets from the ref's first, after the run's work so far."""
@@ -135,5 +149,8 @@ class Transport(Protocol):
         """Collective: prepares whatever this rank's transfers need."""
 
     def bind(self, transfer: Transfer, queue: Queue) -> Launch: ...
+
+    def keep_for_graphs(self, transfers: Sequence[Transfer]) -> None:
+        """Notes that a CUDA graph may replay these transfers."""
 
     def close(self) -> None: ...

@@ -40,7 +40,8 @@ SHARED_OUTPUT = 4  # `out` lies in memory that other processes can map
 OFF_MAIN_THREAD = 8
 CALLS_OVERLAPPED = 16
 HAS_C = 32
-_BETA_UNSET, _BETA_NOT_ZERO, _BETA_NOT_ONE = 64, 128, 256
+CAPTURED = 64  # into a CUDA graph
+_BETA_UNSET, _BETA_NOT_ZERO, _BETA_NOT_ONE = 128, 256, 512
 
 
 def agree(team: Team, intent: int, values: Values, flags: int, slots: int, error: Exception | None) -> tuple[int, int]:

@@ -33,6 +33,9 @@ class MpiTransport:
     def connect(self, transfers: Sequence[Transfer]) -> None:
         pass
 
+    def keep_for_graphs(self, transfers: Sequence[Transfer]) -> None:
+        pass
+
     def close(self) -> None:
         pass
 

@@ -7,6 +7,7 @@ under the deadline. So no thread of ours is ever inside NCCL when a communicator
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class NcclTransport:
     def __init__(self, team: Team, shares_gpu: bool) -> None:
         self._team, self._everyone = team, tuple(range(team.size))
         self._communicators: dict[tuple[int, ...], Any] = {}
+        self._in_graphs: set[tuple[int, ...]] = set()  # groups whose communicator a CUDA graph may hold
         self._use = GroupUse(team)
         self.watch: WaitCheck | None = self._watch if team.size > 1 else None
         if shares_gpu:
@@ -54,7 +56,7 @@ class NcclTransport:
         groups = {each.members for each in transfers if isinstance(each, Collective)}
         if any(self._team.allgather_checked(lambda: any(isinstance(each, Exchange) for each in transfers))):
             groups.add(self._everyone)
-        surplus = self._use.surplus(self._communicators)
+        surplus = self._use.surplus(set(self._communicators) - self._in_graphs)
 
         def join_all() -> None:
             try:
@@ -121,6 +123,9 @@ class NcclTransport:
         self._use.add(launch, members)
         return launch
 
+    def keep_for_graphs(self, transfers: Sequence[Transfer]) -> None:
+        self._in_graphs.update(each.members if isinstance(each, Collective) else self._everyone for each in transfers)
+
     def _watch(self, waited: float, phase: str = "a transfer over NCCL") -> None:
         """Aborts before it raises, which ends the kernels that the caller's operands would otherwise not outlive."""
         try:
@@ -140,9 +145,17 @@ class NcclTransport:
         )
 
     def close(self) -> None:
-        """Destroying lets data that is on its way arrive. Aborting never waits for another rank."""
-        communicators = [self._communicators.pop(members) for members in sorted(self._communicators)]
+        """Destroying lets data that is on its way arrive. Aborting never waits for another rank.
+
+        Both wait for the end of every graph that holds the communicator, so such a one is left to the end of the
+        process. After a failure it is revoked, which stops its kernels.
+        """
+        held, self._communicators = sorted(self._communicators.items()), {}
+        communicators = [each for members, each in held if members not in self._in_graphs]
         if self._team.failure:
+            for each in (each for members, each in held if members in self._in_graphs):
+                with suppress(nccl.NCCLError):
+                    nccl.comm_revoke(each, 0)
             _abort(communicators)
         else:
             for communicator in communicators:

@@ -27,6 +27,9 @@ class StagedTransport:
     def connect(self, transfers: Sequence[Transfer]) -> None:
         self._host.connect(transfers)
 
+    def keep_for_graphs(self, transfers: Sequence[Transfer]) -> None:
+        pass
+
     def close(self) -> None:
         self._host.close()
 

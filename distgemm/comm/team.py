@@ -1,7 +1,9 @@
 """Agreement between the ranks of a communicator, with a deadline on every wait."""
 
+import hashlib
 import os
 import pickle
+import struct
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +19,7 @@ from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, Me
 from distgemm.problem.operands import name_ranks
 
 _Value = TypeVar("_Value")
+_DIGEST_ONES = (1 << 128) - 1
 _PATIENCE = 0.02  # seconds of polling before a rank that waits for the others starts to sleep
 _FAILURES = Kind.FAILED, Kind.EXITING
 _THEN = "\0"  # between a symptom and its remedy in a notice
@@ -209,17 +212,19 @@ class Team:
 
     def intersect(self, bits: int, nbytes: int, phase: str) -> int:
         """The bitwise AND of all ranks' bits. `nbytes` is a multiple of 8."""
+        if self.size == 1:
+            return bits
         mine, combined = bits.to_bytes(nbytes, "little"), bytearray(nbytes)
         request = self._begin().Iallreduce([mine, self._word], [combined, self._word], self._and)
         self.wait([request], phase, buffers=(mine, combined))
         return int.from_bytes(combined, "little")
 
-    def all_equal(self, words: Sequence[int], phase: str) -> bool:
-        """Whether every rank has the same 64-bit words. A bit that differs is 0 in both ANDs."""
-        count = 64 * len(words)
-        bits, ones = sum(word << 64 * place for place, word in enumerate(words)), (1 << count) - 1
-        combined = self.intersect(bits << count | bits ^ ones, count // 4, phase)
-        return (combined | combined >> count) & ones == ones
+    def all_same(self, words: Sequence[int], phase: str) -> bool:
+        """Whether every rank has the same few 64-bit words. A bit of their digests that differs is 0 in both ANDs."""
+        packed = struct.pack(f"{len(words)}Q", *words)
+        bits = int.from_bytes(hashlib.blake2b(packed, digest_size=16).digest())
+        combined = self.intersect(bits << 128 | bits ^ _DIGEST_ONES, 32, phase)
+        return (combined | combined >> 128) & _DIGEST_ONES == _DIGEST_ONES
 
     def check(self, work: Callable[[], _Value], phase: str = "planning") -> _Value:
         """This rank's result of `work`. Any rank's error is raised on all, for one short message."""

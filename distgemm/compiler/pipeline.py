@@ -3,7 +3,7 @@
 Live calls, the dry run and the tests' simulator all compile here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, singledispatch
 
@@ -57,13 +57,26 @@ def compile(
     config = kernel_config(problem, target, alignments or {})
     rules = (rules_of or partial(rules_for, target.machine))(config)
     lowered = lower(problem, schedule, rank)
+    others = max(moving_bytes - lowered.workspace_bytes, 0)
+    program = fit(lowered, problem, target, schedule.largest_tile, config, rules, others)
+    return Compilation(schedule, lowered, program, config, rules)
+
+
+def fit(
+    lowered: Program,
+    problem: Problem,
+    target: Target,
+    tile: Sequence[int],
+    config: KernelConfig,
+    rules: Rules,
+    others: int = 0,
+) -> Program:
+    """The last pass, where a template's program joins. `others` is bytes of the limit to leave free."""
 
     def refusal(buffers: int) -> Exception:
-        return need_of(problem, schedule.largest_tile, target).refusal(buffers)
+        return need_of(problem, tuple(tile), target).refusal(buffers)
 
-    set_aside = config.workspace + max(moving_bytes - lowered.workspace_bytes, 0)
-    program = legalize(lowered, rules, target.memory_limit, set_aside, refusal)
-    return Compilation(schedule, lowered, program, config, rules)
+    return legalize(lowered, rules, target.memory_limit, config.workspace + others, refusal)
 
 
 @singledispatch

@@ -1,5 +1,6 @@
 """An emulated product's executable: the guard runs first, and selects the program that suits the call's data."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -25,9 +26,9 @@ _GUARD_TEMPORARIES = 2 << 20
 _FALLBACK = "the guard chose a native product, for NaN, infinity or data of wide range"
 
 
-def compile_emulated(planner: Planner, problem: Problem, target: Target, call: Call) -> Executable:
+def compile_emulated(planner: Planner, problem: Problem, target: Target, calls: Sequence[Call]) -> Executable:
     """Collective. The executable of the product for ordinary data, which selects another where the guard says so."""
-    team, prepared = planner.team, prepare(problem, target)
+    team, prepared, call = planner.team, prepare(problem, target), calls[planner.team.rank]
     summations = [planner.compile_redistribution(each, prepared.target, call) for each in prepared.summations]
     guard = team.check(lambda: _bind_guard(planner, prepared, summations, call))
     guard_bytes = max(team.allgather_checked(lambda: guard.peak_bytes))
@@ -36,7 +37,7 @@ def compile_emulated(planner: Planner, problem: Problem, target: Target, call: C
     @lru_cache(maxsize=_VARIANTS_KEPT)
     def variant(exactness: Exactness | None) -> Executable:
         product = EmulatedProblem.of(prepared.native, exactness) if exactness else prepared.native
-        executable = planner.compile_product(product, prepared.target, call, bind_custom)
+        executable = planner.compile_product(product, prepared.target, calls, True, bind_custom)
         stats = _with_guard(executable.report.stats, summations, prepared.target.kept_bytes, guard_bytes)
         executable.report = replace(executable.report, stats=replace(stats, kernel="emulated") if exactness else stats)
         if not exactness:

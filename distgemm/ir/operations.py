@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from distgemm.layout.indices import Region
@@ -66,7 +67,7 @@ class EpilogTerms:
     b_scale: Ref | None = None
     d_scale: Ref | None = None
 
-    @property
+    @cached_property
     def refs(self) -> dict[str, Ref]:
         return {name: ref for name in EPILOG_OPERANDS if (ref := getattr(self, name))}
 

@@ -33,7 +33,7 @@ class Program:
     @property
     def workspace_bytes(self) -> int:
         """The peak in the engine's memory. No two buffers share a place."""
-        return sum(buffer.nbytes for buffer in self.buffers.values() if not buffer.on_host)
+        return sum([buffer.nbytes for buffer in self.buffers.values() if not buffer.on_host])
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -62,9 +62,10 @@ class Program:
 def add_waits(program: Program) -> None:
     """Makes each instruction wait for those on other queues whose data it reads or overwrites."""
     instructions = program.instructions
-    fork = next((number for number, each in enumerate(instructions) if each.operation is None), None)
-    if fork is None:
+    are_forks = [each.operation is None for each in instructions]
+    if True not in are_forks:
         return
+    fork = are_forks.index(True)
     Zone = tuple[str, int]
     writers: dict[Zone, int] = {}
     readers: dict[Zone, dict[Queue, int]] = {}

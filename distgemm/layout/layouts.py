@@ -67,6 +67,10 @@ class Layout(ABC):
         """The part of the layout that every rank must pass alike."""
         return self
 
+    def _fits_any_shape(self, ranks: int) -> bool:
+        """Whether pieces of any size lie alike under it, so that a program for one size can serve as a template."""
+        return False
+
     def _local_shape(self, shape: Shape, rank: int, ranks: int) -> Shape:
         return lengths(self._distribute(shape, [self] * ranks).region(rank))
 
@@ -75,6 +79,9 @@ class Layout(ABC):
 class Replicated(Layout):
     """Every rank holds the whole array."""
 
+    def _fits_any_shape(self, ranks: int) -> bool:
+        return True
+
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         return Distribution.everywhere(shape, len(everyone), Holding.REPLICAS)
 
@@ -82,6 +89,9 @@ class Replicated(Layout):
 @dataclass(frozen=True)
 class Partial(Layout):
     """Every rank holds one addend of the whole array."""
+
+    def _fits_any_shape(self, ranks: int) -> bool:
+        return True
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         return Distribution.everywhere(shape, len(everyone), Holding.ADDENDS)
@@ -98,6 +108,9 @@ class Root(Layout):
 
     def _global_shape(self, pieces: Pieces) -> Shape:
         return _commonest(pieces[self.rank : self.rank + 1] if any(pieces[self.rank :][:1]) else pieces)
+
+    def _fits_any_shape(self, ranks: int) -> bool:
+        return ranks == 1
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         if self.rank >= len(everyone):
@@ -143,6 +156,9 @@ class Sharded(Layout):
     def _global_shape(self, pieces: Pieces) -> Shape:
         axis, extent = int(self.axis), sum(self.sizes or ())
         return _commonest((*piece[:axis], extent, *piece[axis + 1 :]) for piece in pieces if piece)
+
+    def _fits_any_shape(self, ranks: int) -> bool:
+        return self.sizes is None
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         axis, ranks = int(self.axis), len(everyone)
@@ -203,6 +219,9 @@ class BlockCyclic(Layout):
             extents.append(longest.total())
         filled = [piece for piece in pieces if piece and prod(piece)] or pieces
         return (*_commonest(piece[:-2] for piece in filled if piece), *extents)
+
+    def _fits_any_shape(self, ranks: int) -> bool:
+        return ranks == 1
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         ranks = len(everyone)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from distgemm.layout.indices import Shape
@@ -32,28 +33,37 @@ class View(NamedTuple):
     @property
     def span(self) -> tuple[int, int]:
         """The lowest offset that the view touches, and one past the highest."""
-        if not self.size:
-            return self.offset, self.offset
-        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
-        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.offset + low, self.offset + high + 1
+        offset, shape, strides = self
+        low = high = offset
+        for extent, stride in zip(shape, strides):
+            if not extent:
+                return offset, offset
+            if stride > 0:
+                high += (extent - 1) * stride
+            else:
+                low += (extent - 1) * stride
+        return low, high + 1
 
     @property
     def order(self) -> Order:
         """The axes by falling stride. An axis whose stride says nothing keeps its row-major place."""
-        telling = [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.strides[axis]]
-        ranked = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(ranked) if axis in telling else axis for axis in range(len(self.shape)))
+        _, shape, strides = self
+        telling = [axis for axis, extent in enumerate(shape) if extent > 1 and strides[axis]]
+        order = list(range(len(shape)))
+        for place, axis in zip(telling, sorted(telling, key=lambda axis: -abs(strides[axis]))):
+            order[place] = axis
+        return tuple(order)
 
     def is_dense(self, order: Order) -> bool:
         expected = View.dense(self.shape, order).strides
         return all(n == 1 or have == want for n, have, want in zip(self.shape, self.strides, expected))
 
     def permute(self, axes: Sequence[int]) -> "View":
-        return View(self.offset, tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
+        offset, shape, strides = self
+        return View(offset, tuple([shape[i] for i in axes]), tuple([strides[i] for i in axes]))
 
     def window(self, starts: Sequence[int], shape: Shape) -> "View":
-        return View(self.offset + sum(i * s for i, s in zip(starts, self.strides)), shape, self.strides)
+        return View(self.offset + sum(map(mul, starts, self.strides)), shape, self.strides)
 
     def broadcast(self, shape: Shape) -> "View":
         """The view repeated along its axes of extent 1 and along new leading axes."""

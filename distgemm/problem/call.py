@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from distgemm.errors import ArgumentError
@@ -56,6 +57,17 @@ class Settings:
     out_layout: Layout = field(default_factory=Replicated)
     options: MatmulOptions = field(default_factory=MatmulOptions)
     split: Split = "auto"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.__reduce__())
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Without the hash, which holds for one process only."""
+        return Settings, (self.a_layout, self.b_layout, self.c_layout, self.out_layout, self.options, self.split)
 
     def layout(self, role: str) -> Layout:
         layout: Layout = getattr(self, f"{role}_layout", Replicated())

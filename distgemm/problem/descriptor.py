@@ -1,5 +1,6 @@
 """`GemmDesc`, and the strided views that it describes in flat buffers."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from distgemm.errors import ArgumentError
@@ -64,7 +65,7 @@ def stored_shape(desc: GemmDesc, role: str) -> Shape:
 
 
 def describe(
-    desc: GemmDesc, settings: Settings, specs: tuple[ArraySpec | None, ...], rank: int, ranks: int
+    desc: GemmDesc, settings: Settings, specs: Sequence[ArraySpec | None], rank: int, ranks: int
 ) -> tuple[Settings, ByRole[ArraySpec]]:
     """A `gemm` call as the `matmul` call on three-axis views that it stands for."""
     options = settings.options

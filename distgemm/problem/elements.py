@@ -121,6 +121,7 @@ def element_type(spec: Any, what: str = "the type") -> ElementType:
     return _BY_NAME[name]
 
 
+@cache
 def narrowest_holding(*types: ElementType) -> ElementType:
     return next(wide for wide in NARROWEST_FIRST if all(wide.holds(type_) for type_ in types))
 

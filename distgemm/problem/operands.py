@@ -37,6 +37,7 @@ class Operand:
     conjugate: bool = False
     snapshots: frozenset[int] = frozenset()  # ranks whose output would overwrite their piece
     scales: tuple["Operand", ...] = ()  # that go wherever its tiles do
+    passed_axes: tuple[int | None, ...] = ()  # the caller's axis for each of its own; None where it was added
 
     @cached_property
     def order(self) -> Order:
@@ -60,7 +61,9 @@ class Operand:
             return View(view.offset, (1,) * added + view.shape, (0,) * added + view.strides).permute(order)
 
         changed = {ref: ref and ref.seen_as(reshape(ref.view)) for ref in set(self.refs)}
-        return replace(self, distribution=distribution, refs=tuple(changed[ref] for ref in self.refs))
+        origins = (None,) * added + (self.passed_axes or tuple(range(len(old.shape))))
+        refs, passed_axes = tuple(changed[ref] for ref in self.refs), tuple(origins[axis] for axis in order)
+        return replace(self, distribution=distribution, refs=refs, passed_axes=passed_axes)
 
     def without_repeats(self) -> "Operand":
         """The operand with extent 1 on each batch axis that no rank cuts and that has stride 0 on all."""

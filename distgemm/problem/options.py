@@ -127,3 +127,7 @@ class MatmulOptions:
                 settled[field] = element_type(getattr(self, field), field).dtype
         for field, value in settled.items():
             object.__setattr__(self, field, value)
+
+    def __hash__(self) -> int:
+        """Every call hashes its options, so this takes only the fields that differ most often."""
+        return hash((self.transpose_a, self.conjugate_transpose_a, self.transpose_b, self.blocking, self.epilog))

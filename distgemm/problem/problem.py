@@ -38,6 +38,7 @@ class Problem:
     options: MatmulOptions
     grid: tuple[int, ...] | None  # the forced ranks along batch, m, n and k
     c_is_out: frozenset[int]  # ranks that update C in place
+    unread: tuple[Operand, ...]  # that were passed, and whose shapes had to fit
 
     @property
     def d(self) -> Operand:

@@ -126,7 +126,8 @@ class _Reader:
         epilog = self._epilog(isinstance(layouts[0], Partial))
         precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilog)
 
-        extras = self._extras(shape, extents, precision)
+        passed, unread = self._extras(shape, extents, precision), self._unread_roles(extents)
+        extras = {role: operand for role, operand in passed.items() if role not in unread}
         with about("out"):
             layouts = self._result_layouts(layouts, a, b)
             if pinned and not self._is_passed("out"):
@@ -156,6 +157,7 @@ class _Reader:
             self.options,
             _forced_grid(self.calls[0].settings.split, len(self.calls)),
             c_is_out if "c" in extras else frozenset(),
+            tuple(operand for role, operand in passed.items() if role in unread),
         )
 
     def _precision(
@@ -210,10 +212,13 @@ class _Reader:
                             f"{precision.d.complex}"
                         )
                 extras[role] = operand.along(range(self.inner_ndim), extents)
+        return extras
+
+    def _unread_roles(self, extents: Shape) -> list[str]:
         unread = ["c"] * bool(self.scalars.beta_is_zero)
         if self.scalars.alpha_is_zero or not extents[-1]:
             unread += "a_scale", "b_scale"
-        return {role: operand for role, operand in extras.items() if role not in unread}
+        return unread
 
     def _addend(self, shape: Shape) -> Operand:
         ndim = axis_count([call.spec("c") for call in self.calls]) or 0

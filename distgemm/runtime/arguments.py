@@ -15,7 +15,6 @@ from distgemm.runtime.adapters import ADAPTERS, current_streams
 from distgemm.runtime.adapters.base import NeedsCopy, Reading
 
 _FIRST_SCALE = ROLES.index("a_scale")
-_NO_SCALES = None, None, None
 
 
 class Keywords(NamedTuple):
@@ -35,31 +34,31 @@ class Keywords(NamedTuple):
 class Arguments:
     """The lists are by role. Scales that are plain numbers become part of alpha and of the gain.
 
-    With `is_reproducible` they become arrays instead, so that they round as the same scales in a GPU's memory do.
+    Under `reproducible` they become arrays instead, so that they round as the same scales in a GPU's memory do.
     """
 
-    __slots__ = ("addresses", "alpha", "beta", "gain", "has_scales", "irregular_out", "owners", "scales", "specs")
+    gain: complex = 1
+    has_scales = False
+    scales: tuple[complex | None, ...] = None, None, None  # the numbers that became arrays
+    irregular_out: Any = None  # the caller's `out`, if the result goes to a copy of it first
 
-    def __init__(
-        self, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any, engine: Engine, is_reproducible: bool
-    ) -> None:
-        self.alpha: complex = alpha if type(alpha) is float else read_scalar(alpha, "alpha", stream, engine)
+    def __init__(self, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any, engine: Engine, options: Any) -> None:
+        self.alpha: complex = read_scalar(alpha, "alpha", stream, engine)
         self.beta: complex | None = None if beta is None else read_scalar(beta, "beta", stream, engine)
-        self.gain: complex = 1
-        self.has_scales = False
-        self.scales: tuple[complex | None, ...] = _NO_SCALES  # the numbers that became arrays
-        self.irregular_out: Any = None  # the caller's `out`, if the result goes to a copy of it first
         self.specs: list[ArraySpec | None] = [None] * len(ROLES)
         self.addresses = [0] * len(ROLES)
         self.owners: list[Any] = [None] * len(ROLES)  # keep the addresses valid
+        self.places: list[int] = []  # of the roles that have an array
         specs, addresses, owners = self.specs, self.addresses, self.owners
         for place, array in enumerate(arrays):
             if array is None:
                 continue
             if place >= _FIRST_SCALE and is_host_scalar(array):
+                is_reproducible = getattr(options, "reproducible", False)
                 array = self._take_scale(place, as_scalar(array, ROLES[place]), is_reproducible)
                 if array is None:
                     continue
+            self.places.append(place)
             try:
                 specs[place], addresses[place], owners[place] = ADAPTERS[type(array)].read(array)
             except NeedsCopy as irregular:
@@ -103,14 +102,14 @@ def _copied(irregular: NeedsCopy, stream: Any, engine: Engine) -> Reading:
 
 def read_scalar(value: Any, name: str, stream: Any, engine: Engine) -> complex:
     """A value in a GPU's memory is read after the work on the call's stream."""
+    if type(value) is float or (type(value) is int and -(2**63) < value < 2**63):
+        return value
     if stream is not None and not is_host_scalar(value):
         engine.wait_for_stream(engine.stream_handle(stream))
     return as_scalar(value, name)
 
 
 def as_scalar(value: Any, name: str) -> complex:
-    if type(value) is float or (type(value) is int and -(2**63) < value < 2**63):
-        return value
     with about(name):
         ADAPTERS[type(value)]  # refuses a mask or a unit
     try:

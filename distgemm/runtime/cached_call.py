@@ -6,10 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 from distgemm.backends.protocols import Engine
+from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import BUFFER_ALIGNMENT
 from distgemm.layout.overlap import share_memory
-from distgemm.problem.call import OUT, ROLES, ArraySpec, ByRole, Call, checked_layout, checked_settings
+from distgemm.layout.view import View
+from distgemm.problem.call import OUT, ROLES, ArraySpec, ByRole, Call, Settings, checked_layout, checked_settings
 from distgemm.problem.descriptor import GemmDesc, describe
 from distgemm.runtime.adapters import adapter_for
 from distgemm.runtime.adapters.cupy_arrays import CUPY
@@ -23,26 +25,28 @@ _C = ROLES.index("c")
 _geometry_of = attrgetter(*(field.name for field in fields(GemmDesc) if field.name not in ("alpha", "beta")))
 
 
-def keywords_key(keywords: Keywords) -> Hashable:
-    split, desc = keywords.split, keywords.desc
-    if type(split) is str and desc is None:
-        return keywords
-    return keywords._replace(
-        split=tuple(split.items()) if isinstance(split, dict) else split,
-        desc=_geometry_of(desc) if isinstance(desc, GemmDesc) else desc,
-    )
+def keywords_key(keywords: Keywords) -> tuple[Hashable, ...]:
+    """Of all but the descriptor. It may turn out not to be hashable."""
+    a, b, c, out, options, split, _, is_gemm, is_redistribution = keywords
+    return a, b, c, out, options, tuple(split.items()) if isinstance(split, dict) else split, is_gemm, is_redistribution
 
 
-def call_key(keywords: Hashable, arguments: Arguments) -> Hashable:
-    """Equal for calls with one `CachedCall`. That keeps its specs alive, so their ids stand for them."""
+def settings_of(keywords: Keywords) -> Settings:
+    if keywords.is_redistribution:
+        checked_layout(keywords.a_layout, "src")
+        checked_layout(keywords.out_layout, "dst")
+    return checked_settings(*keywords[:6])
+
+
+def call_key(settings: Settings | None, desc: Any, arguments: Arguments) -> Hashable:
+    """Equal for calls with one `CachedCall`. That keeps its settings and specs alive, so their ids stand for them."""
     alpha, beta = arguments.alpha, arguments.beta
-    key = [keywords, alpha == 0, alpha == 1, None if beta is None else beta == 0, arguments.gain == 1]
-    key.append(arguments.has_scales)
-    for spec, address in zip(arguments.specs, arguments.addresses):
-        if spec is None:
-            key.append(0)
-        else:
-            key += id(spec), spec.device is None or address % BUFFER_ALIGNMENT
+    key: list[Hashable] = [id(settings), alpha == 0, alpha == 1, None if beta is None else beta == 0]
+    key += arguments.gain == 1, arguments.has_scales, isinstance(desc, GemmDesc) and _geometry_of(desc)
+    specs, addresses = arguments.specs, arguments.addresses
+    for place in arguments.places:
+        spec = specs[place]
+        key += place, id(spec), spec.device is None or addresses[place] % BUFFER_ALIGNMENT  # type: ignore[union-attr]
     return tuple(key)
 
 
@@ -50,60 +54,64 @@ class CachedCall:
     """Only the addresses and the scalars' values are left to vary."""
 
     def __init__(
-        self, keywords: Keywords, arguments: Arguments, engine: Engine, rank: int, ranks: int, keeps_offsets: bool
+        self, keywords: Keywords, settings: Settings, arguments: Arguments, engine: Engine, team: Team, is_planned: bool
     ) -> None:
-        """Unless `keeps_offsets`, a descriptor's offsets count as part of the addresses, so one plan serves all."""
-        if keywords.is_redistribution:
-            checked_layout(keywords.a_layout, "src")
-            checked_layout(keywords.out_layout, "dst")
-        settings, desc = checked_settings(*keywords[:6]), keywords.desc
-        if keywords.is_gemm and not isinstance(desc, GemmDesc):
-            raise ArgumentError(f"desc is {desc!r}; pass a GemmDesc")
-        self.passed = specs = tuple(arguments.specs)
-        _check_locations(specs, engine)
-        if desc:
-            settings, specs = describe(desc, settings, specs, rank, ranks)
+        """Without a plan, a descriptor's offsets count as part of the addresses, so that one program serves all."""
+        self._passed = settings, arguments.specs
+        specs: Specs = arguments.specs
+        _check_locations(specs, arguments.places, engine)
+        stated_sizes = None
+        if keywords.is_gemm:
+            if not isinstance(desc := keywords.desc, GemmDesc):
+                raise ArgumentError(f"desc is {desc!r}; pass a GemmDesc")
+            settings, specs = describe(desc, settings, specs, team.rank, team.size)
+            stated_sizes = desc.m, desc.n, desc.k, desc.batch_count
 
+        self.specs = specs  # with their offsets
         self.shifts: list[tuple[int, str, int]] = []  # for each array: its place, its role, and bytes to skip
-        viewed, alignments = list(specs), []
-        for place, spec in enumerate(specs):
-            if spec is None:
+        shifted, alignments, libraries = list(specs), [], {}
+        for place in arguments.places:
+            if (spec := specs[place]) is None:
                 continue
-            shift = 0 if keeps_offsets else spec.view.offset * spec.itemsize
+            dtype, itemsize, (offset, shape, strides), library, device, *facts = spec
+            shift = 0 if is_planned else offset * itemsize
             if shift:
-                viewed[place] = spec._replace(view=spec.view._replace(offset=0))
+                shifted[place] = ArraySpec(dtype, itemsize, View(0, shape, strides), library, device, *facts)
             self.shifts.append((place, ROLES[place], shift))
-            if spec.device is not None:
+            if device is not None:
                 address = (arguments.addresses[place] + shift) | BUFFER_ALIGNMENT
                 alignments.append((ROLES[place], address & -address))
+                libraries[adapter_for(spec)] = True
+            elif library == "torch":  # whose host tensors may be pinned
+                libraries.setdefault(adapter_for(spec), False)
         self.call = Call(
             settings,
-            ByRole(*viewed),
+            ByRole(*shifted),
             arguments.kinds,
-            stated_sizes=desc and (desc.m, desc.n, desc.k, desc.batch_count),
+            stated_sizes=stated_sizes,
             alignments=tuple(alignments),
             is_redistribution=keywords.is_redistribution,
         )
-        self.specs = specs  # with their offsets
-        self.windows = _overlap_windows(specs)
+        self.windows = _overlap_windows(specs, arguments.places)
         self.blocking = settings.options.blocking
         self.plans: dict[Aliasing, Any] = {}  # the plan cache's entries
-
-        on_device = [adapter_for(spec) for spec in specs if spec and spec.device is not None]
-        on_host = [adapter_for(spec) for spec in specs if spec and spec.library == "torch"]  # may be pinned
-        self._libraries = list(dict.fromkeys(on_device + on_host)) if engine.device is not None else None
-        self._follows_imports = DLPACK in on_device
+        self._libraries = libraries if engine.device is not None else None  # whether each has an array on the device
         out = specs[OUT]
         self.out_adapter = out and adapter_for(out)
-        self.writes_to_host = out is not None and out.device is None and out.view.size > 0
+        self.writes_to_host = out is not None and out.device is None and 0 not in out.view.shape
 
     def streams(self, stream: Any, engine: Engine) -> list[int]:
         """The stream for the call's work, then any others that it must follow."""
+        libraries = self._libraries
         if stream is not None:
-            return [engine.stream_handle(stream), *([DLPACK.current_stream() or 0] if self._follows_imports else [])]
-        if self._libraries is None:
+            handle = engine.stream_handle(stream)
+            return [handle, DLPACK.current_stream() or 0] if libraries and libraries.get(DLPACK) else [handle]
+        if libraries is None:
             return [0]
-        found = [handle for adapter in self._libraries if (handle := adapter.current_stream()) is not None]
+        found = []
+        for adapter in libraries:
+            if (current := adapter.current_stream()) is not None:
+                found.append(current)
         return found or [CUPY.current_stream() or 0]
 
     def aliasing(self, addresses: Sequence[int]) -> Aliasing:
@@ -131,28 +139,29 @@ def _is_same_array(c: ArraySpec, out: ArraySpec, distance: int) -> bool:
     )
 
 
-def _overlap_windows(specs: Specs) -> list[tuple[int, int, int]]:
+def _overlap_windows(specs: Specs, places: list[int]) -> list[tuple[int, int, int]]:
     """For each input: its place, and between which distances from `out` the two would span common addresses."""
-    out = specs[OUT]
-    if out is None or not out.view.size:
-        return []
-    low, high = (end * out.itemsize for end in out.view.span)
-    windows = []
-    for place, spec in enumerate(specs):
-        if spec and place != OUT and spec.view.size:
-            first, last = spec.view.span
-            windows.append((place, low - last * spec.itemsize, high - first * spec.itemsize))
+    windows: list[tuple[int, int, int]] = []
+    if (out := specs[OUT]) is None:
+        return windows
+    low, high = out.view.span
+    for place in places if low < high else ():
+        if place != OUT and (spec := specs[place]):
+            first, last = (low, high) if spec is out else spec.view.span
+            if first < last:
+                size = spec.itemsize
+                windows.append((place, low * out.itemsize - last * size, high * out.itemsize - first * size))
     return windows
 
 
-def _check_locations(specs: Specs, engine: Engine) -> None:
-    for role, spec in zip(ROLES, specs):
-        if spec and spec.device not in (None, engine.device) and spec.view.size:
+def _check_locations(specs: Specs, places: list[int], engine: Engine) -> None:
+    for place in places:
+        if (spec := specs[place]) and spec.device not in (None, engine.device) and spec.view.size:
             if engine.device is None:
-                raise ArgumentError(f"{role} is on a GPU, but the back end is cpu; copy it to the host")
+                raise ArgumentError(f"{ROLES[place]} is on a GPU, but the back end is cpu; copy it to the host")
             raise ArgumentError(
-                f"{role} is on GPU {spec.device}, but this rank's context uses GPU {engine.device}; allocate it "
-                f"on the context's `device`, or pass comm=Context(device={spec.device})"
+                f"{ROLES[place]} is on GPU {spec.device}, but this rank's context uses GPU {engine.device}; allocate "
+                f"it on the context's `device`, or pass comm=Context(device={spec.device})"
             )
 
 

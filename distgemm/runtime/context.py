@@ -3,13 +3,15 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from distgemm.backends.protocols import Engine
+from distgemm.backends.protocols import Engine, Transport
 from distgemm.cluster import launcher
 from distgemm.cluster.machine import Machine, load_machine
 from distgemm.comm import lifetime
@@ -185,7 +187,24 @@ def _assemble(team: Team, requests: list[_Requested], device: int | None, engine
     node_numbers = np.unique(nodes, return_inverse=True)[1].astype(np.int64)
     if requests[0].machine is None:
         machine = selection.with_transport(machine, transport.name)
-    return Planner(team, engine, transport, machine, node_numbers, sharers, min(limits, default=None))
+    may_use_cpu = mine.backend == "auto" and engine.name == "cuda"
+    on_host = _host_planners(team, threads, neighbours) if may_use_cpu else None
+    return Planner(team, engine, transport, machine, node_numbers, sharers, min(limits, default=None), on_host)
+
+
+def _host_planners(team: Team, threads: int, neighbours: int) -> Callable[[Planner], Planner]:
+    """Gives the CPU's planner for a GPU's. The CPU's engine starts when it is first needed."""
+
+    @cache
+    def parts() -> tuple[Engine, Transport]:
+        engine = selection.make_engine("cpu", None, 0, threads)
+        return engine, selection.make_transport("mpi", team, engine, [])
+
+    def on_host(gpu: Planner) -> Planner:
+        engine, transport = parts()
+        return Planner(team, engine, transport, engine.machine, gpu.nodes, neighbours, gpu.memory_limit)
+
+    return on_host
 
 
 _attribute_keys: list[int] = []  # a communicator carries its own default context, and closes it when it is freed

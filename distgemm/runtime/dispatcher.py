@@ -1,4 +1,4 @@
-"""The path of a call: read the arguments, agree with the other ranks, find the plan, and run it."""
+"""The path of a call: read the arguments, agree with the other ranks, find the executable, and run it."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,18 +13,21 @@ from distgemm.problem.descriptor import C_LIBRARY
 from distgemm.problem.result import PinnedResult
 from distgemm.runtime import mappings
 from distgemm.runtime.adapters import adapter_for, allocate
-from distgemm.runtime.adapters.dlpack_arrays import DLPACK
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import APART, CachedCall
+from distgemm.runtime.capture import check_capturable
 from distgemm.runtime.executable import Executable
 from distgemm.runtime.executor import Executor
-from distgemm.runtime.plan_cache import PlanCache
-from distgemm.runtime.planner import Planner
+from distgemm.runtime.plan_cache import Entry, PlanCache
+from distgemm.runtime.planner import Planner, Purpose
 from distgemm.runtime.replicas import check_replicas
 
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
 _C = ROLES.index("c")
+_START = "the start of a call"
 _Value = TypeVar("_Value")
+# A call's arguments, what they come to, its streams, its executable, and whether its first stream is being captured.
+_Found = tuple[Arguments, CachedCall, list[int], Executable, bool]
 
 
 class Dispatcher:
@@ -52,11 +55,11 @@ class Dispatcher:
 
         def prepare() -> PlanCache:
             cache = PlanCache(keywords)
-            arguments, _, _, executable = self._find(cache, keywords, arrays, alpha, beta, stream)
+            arguments, _, _, executable, _ = self._find(cache, keywords, arrays, alpha, beta, stream)
             self._plans_made += 1
-            cache.serial, cache.planned = self._plans_made, arguments.specs
+            cache.serial, cache.planned, result = self._plans_made, arguments.specs, executable.report.result
             if not keywords.is_gemm:
-                cache.pinned = PinnedResult(executable.report.result.layouts, executable.report.result.operand.type)
+                cache.pinned = PinnedResult(result.layouts, result.operand.type)
             return cache
 
         return self._collectively("planning", prepare)
@@ -64,79 +67,12 @@ class Dispatcher:
     def together(self, work: Callable[[], _Value]) -> list[_Value]:
         """Every rank's result of `work`, as a step of its own between calls. An error is raised on every rank."""
 
-        def share() -> list[_Value]:
+        def gather() -> list[_Value]:
             if self.team.size > 1:
                 self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
-            return self.team.allgather_checked(work, "the start of a call")
+            return self.team.allgather_checked(work, _START)
 
-        return self._collectively("a call", share)
-
-    def _collectively(self, phase: str, work: Callable[..., _Value], *arguments: Any) -> _Value:
-        """Runs what all ranks do together, with the context locked and its device current."""
-        self._callers.append(None)
-        try:
-            if len(self._callers) > 1 and self.team.size > 1:
-                self._flags |= agreement.CALLS_OVERLAPPED
-            with self._lock:
-                previous = self._enter()
-                try:
-                    if self._agreed & agreement.CALLS_OVERLAPPED:
-                        raise agreement.overlap_error()
-                    return work(*arguments)
-                except BaseException as error:
-                    self._break_off(error, phase)
-                    raise
-                finally:
-                    self.engine.leave(previous)
-        finally:
-            self._callers.pop()
-
-    def _call(
-        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
-    ) -> Any:
-        try:
-            arguments, cached, streams, executable = self._find(cache, keywords, arrays, alpha, beta, stream)
-            result = self._run(cache, executable, cached, arguments, streams, arrays[OUT])
-        except (MemoryError, MemoryLimitError) as error:
-            cache.clear()  # memory has run short since planning, so the next call plans for what is left
-            if isinstance(error, MemoryLimitError):
-                raise
-            self._break_off(error, "a call")
-            raise MemoryLimitError(f"rank {self.team.rank} ran out of memory: {error}") from error
-        if self._agreed & agreement.OFF_MAIN_THREAD:
-            # If another thread has come meanwhile, this call may have met that one's partner.
-            self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
-        if cached.blocking and not cache.serial:
-            self.trim()
-        return result
-
-    def _launch(self, executor: Executor, operands: Any) -> None:
-        frame = executor.frame
-        launch = None
-        try:
-            for launch in executor.launches:
-                launch(frame)
-        except BaseException as error:
-            if self.team.size > 1:
-                lifetime.keep(operands)
-                self.team.give_up(error, executor.phases[executor.launches.index(launch)] if launch else "a call")
-                self.planner.transport.close()
-            self.engine.abandon()
-            raise
-
-    def _break_off(self, error: BaseException, phase: str) -> None:
-        """Outside a launch, distgemm raises its own errors on all ranks together. Any other is this rank's alone."""
-        if self.team.size > 1 and not isinstance(error, DistGemmError):
-            self.team.give_up(error, phase)
-        if self.team.failure:
-            self.planner.transport.close()
-
-    def _enter(self) -> Any:
-        if self.closed:
-            raise ArgumentError("the context is closed; open another")
-        if self.team.failure:
-            raise self.team.refusal()
-        return self.engine.enter()
+        return self._collectively("a call", gather)
 
     def synchronize(self) -> None:
         with self._lock:
@@ -162,16 +98,67 @@ class Dispatcher:
                 finally:
                     self.engine.leave(previous)
 
+    def _collectively(self, phase: str, work: Callable[..., _Value], *arguments: Any) -> _Value:
+        """Runs what all ranks do together, with the context locked and its device current."""
+        callers = self._callers
+        callers.append(None)
+        try:
+            if len(callers) > 1 and self.team.size > 1:
+                self._flags |= agreement.CALLS_OVERLAPPED
+            with self._lock:
+                previous = self._enter()
+                try:
+                    if self._agreed & agreement.CALLS_OVERLAPPED:
+                        raise agreement.overlap_error()
+                    return work(*arguments)
+                except BaseException as error:
+                    self._break_off(error, phase)
+                    raise
+                finally:
+                    if previous is not None:
+                        self.engine.leave(previous)
+        finally:
+            callers.pop()
+
+    def _enter(self) -> Any:
+        if self.closed:
+            raise ArgumentError("the context is closed; open another")
+        if self.team.failure:
+            raise self.team.refusal()
+        return self.engine.enter()
+
+    def _break_off(self, error: BaseException, phase: str) -> None:
+        """Outside a launch, distgemm raises its own errors on all ranks together. Any other is this rank's alone."""
+        if self.team.size > 1 and not isinstance(error, DistGemmError):
+            self.team.give_up(error, phase)
+        if self.team.failure:
+            self.planner.transport.close()
+
+    def _call(
+        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
+    ) -> Any:
+        try:
+            result = self._run(cache, self._find(cache, keywords, arrays, alpha, beta, stream), arrays[OUT])
+        except (MemoryError, MemoryLimitError) as error:
+            cache.clear()  # memory has run short since planning, so the next call plans for what is left
+            if isinstance(error, MemoryLimitError):
+                raise
+            self._break_off(error, "a call")
+            raise MemoryLimitError(f"rank {self.team.rank} ran out of memory: {error}") from error
+        if self._agreed & agreement.OFF_MAIN_THREAD:
+            # If another thread has come meanwhile, this call may have met that one's partner.
+            self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
+        return result
+
     def _find(
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
-    ) -> tuple[Arguments, CachedCall, list[int], Executable]:
+    ) -> _Found:
         team, engine = self.team, self.engine
-        is_planning = cache.keywords is not None and not cache.serial
         try:
-            is_reproducible = getattr(keywords.options, "reproducible", False)
-            arguments = Arguments(arrays, alpha, beta, stream, engine, is_reproducible)
-            cached = cache.cached_call(keywords, arguments, engine, team.rank, team.size)
+            arguments = Arguments(arrays, alpha, beta, stream, engine, keywords.options)
+            cached = cache.cached_call(keywords, arguments, engine, team)
             streams = cached.streams(stream, engine)
+            is_captured = any(streams) and engine.put_captured_first(streams)
             out_mapping = self._output_mapping(cached, arguments) if cached.writes_to_host else None
             addresses = mappings.addresses_beside(out_mapping, arguments) if out_mapping else arguments.addresses
             entry = cache.entry(cached, cached.aliasing(addresses) if cached.windows else APART)
@@ -181,35 +168,24 @@ class Dispatcher:
             raise
         slot = entry.slots
         if team.size > 1:
-            intent = (
-                Intent.PLANNING if is_planning else Intent.REDISTRIBUTE if keywords.is_redistribution else cache.serial
-            )
+            flags = agreement.HAS_C * (arrays[_C] is not None) | agreement.CAPTURED * is_captured
+            flags |= agreement.SHARED_OUTPUT * (out_mapping is not None)
             values = arguments.alpha, arguments.beta, arguments.gain, *arguments.scales
-            flags = agreement.HAS_C * (arrays[_C] is not None) | agreement.SHARED_OUTPUT * (out_mapping is not None)
-            slot = self._agree(intent, values, flags, slot, None)
+            slot = self._agree(_intent(cache, keywords), values, flags, slot, None)
             if self._agreed & agreement.SHARED_OUTPUT:
-                everyone = team.allgather_checked(
-                    lambda: mappings.file_places(arguments, cached.specs), "the start of a call"
-                )
-                team.allgather_checked(
-                    lambda: mappings.refuse_shared_writes(everyone, team.rank), "the start of a call"
-                )
+                everyone = team.allgather_checked(lambda: mappings.file_places(arguments, cached.specs), _START)
+                team.check(lambda: mappings.refuse_shared_writes(everyone, team.rank), _START)
 
-        if slot:
-            executable = cache.take(slot)
-        else:
-            if self._stands_for_job:
-                launcher.check_layouts(entry.call.settings)
-            executable = self.planner.compile(entry.call, cache.pinned, runs_now=not is_planning)
-            cache.add(entry, executable)
-        cache.latest = executable
+        executable = cache.take(slot) if slot else None
+        if is_captured or self._agreed & agreement.CAPTURED:
+            self._prepare_capture(cache, cached, executable, is_captured)
+        cache.latest = executable = executable or self._compile(cache, entry)
         if (scalars := arguments.scalars) != executable.scalars:
             executable.set_scalars(scalars)
-        new_array = executable.new_array
-        if new_array and stream is None and new_array.device is not None and arrays[0] is None:
+        if arrays[0] is None and stream is None and (new := executable.new_array) and new.device is not None:
             # A rank that passed no A still gets an array of its kind, which belongs on that library's stream.
-            streams = [adapter_for(new_array).current_stream() or 0, *streams]
-        return arguments, cached, streams, executable
+            streams = [adapter_for(new).current_stream() or 0, *streams]
+        return arguments, cached, streams, executable, is_captured
 
     def _output_mapping(self, cached: CachedCall, arguments: Arguments) -> mappings.Mapping | None:
         """Of an output that writes to a file. A lone C caller is spared the search, as BLAS forbids it to alias."""
@@ -233,62 +209,89 @@ class Dispatcher:
             self._flags &= ~agreement.RELEASED_WORKSPACE
         return slots
 
-    def _run(
-        self,
-        cache: PlanCache,
-        executable: Executable,
-        cached: CachedCall,
-        arguments: Arguments,
-        streams: list[int],
-        out: Any,
-    ) -> Any:
-        engine, executor, frame = self.engine, executable.executor, executable.executor.frame
-        owners, new_array = arguments.owners, executable.new_array
+    def _compile(self, cache: PlanCache, entry: Entry) -> Executable:
+        """From the template of an earlier size, or else in full. Both give the same program."""
+        call, is_planned = entry.call, cache.keywords is not None
+        executable = None if is_planned else self.planner.resize(*cache.template_for(call), call)
+        if executable is None:
+            if self._stands_for_job:
+                launcher.check_layouts(call.settings)
+            executable = self.planner.compile(call, Purpose(is_planned, not cache.is_being_made, cache.pinned))
+            cache.keep_template(call, executable.resizable)
+        cache.add(entry, executable)
+        return executable
+
+    def _prepare_capture(
+        self, cache: PlanCache, cached: CachedCall, executable: Executable | None, is_captured: bool
+    ) -> None:
+        """Gives the executable a workspace of its own: a replay may run at any time, beside any other call."""
+
+        def prepare() -> None:
+            check_capturable(executable, cache.serial > 0, cached.blocking, self.check_replicas == "always")
+            assert executable
+            if executable not in cache.captured:
+                cache.captured[executable] = self.engine.workspace_for_graph(executable.executor.workspace_bytes)
+
+        self.team.check(prepare if is_captured else lambda: None, _START)
+        assert executable
+        executable.executor.transport.keep_for_graphs(executable.executor.program.transfers)
+
+    def _run(self, cache: PlanCache, found: _Found, out: Any) -> Any:
+        arguments, cached, streams, executable, is_captured = found
+        executor, owners, new_array = executable.executor, arguments.owners, executable.new_array
+        engine, frame, addresses = executor.engine, executor.frame, arguments.addresses
         for place, role, shift in cached.shifts:
-            frame.addresses[role] = arguments.addresses[place] + shift
-
+            frame.addresses[role] = addresses[place] + shift
+        workspace = cache.captured[executable].address if is_captured else None
         if self.team.size > 1 and (executable.anyone_allocates or executable.epoch != self._epoch):
-            try:
-                self.team.check(lambda: self._provide(executable, owners, streams[0]), "allocation")
-            except DistGemmError:
-                self._epoch += 1
-                raise
-            executable.epoch = self._epoch
+            self._provide_together(executable, owners, streams[0], workspace)
         elif new_array or executor.program.buffers:
-            self._provide(executable, owners, streams[0])
+            _provide(executable, owners, streams[0], workspace)
 
-        engine.begin(frame, streams, executable.has_host_operands)
+        if engine is not self.engine:  # the CPU, after whatever the caller has queued for its host arrays
+            for stream in streams:
+                self.engine.wait_for_stream(stream)
+        if is_captured:
+            engine.begin_captured(frame, streams[0])
+        else:
+            engine.begin(frame, streams, executable.has_host_operands)
         if executable.replicas:
             self._check_replicas(executable, cached, is_planned=cache.serial > 0)
+        executable.has_run = True
         if executable.select:
             cache.latest = self._select(executable, streams[0], owners)
             executor = cache.latest.executor
         if cached.out_adapter:
             cached.out_adapter.note_written(out)
         self._launch(executor, owners)
-        is_exported = new_array is not None and adapter_for(new_array) is DLPACK
-        engine.end(frame, cached.blocking or is_exported, owners, executable.operand_bytes)
 
-        if new_array:
-            return DLPACK.export(owners[OUT], new_array) if is_exported else owners[OUT]
+        exporter = new_array and adapter_for(new_array)
+        if not is_captured:
+            blocking = cached.blocking or bool(exporter and exporter.exports_finished_arrays)
+            engine.end(frame, blocking, owners, executable.operand_bytes)
+        if cached.blocking and not cache.serial:
+            self.trim()
+        if exporter and new_array:
+            return exporter.export(owners[OUT], new_array)
         if arguments.irregular_out is not None:
             arguments.irregular_out[...] = owners[OUT]
         return out
 
-    def _provide(self, executable: Executable, owners: list[Any], stream: int) -> None:
-        """Allocates the result and the workspace."""
-        executor = executable.executor
-        if executable.new_array:
-            owners[OUT], executor.frame.addresses["out"] = allocate(executable.new_array, stream)
-        owners.append(executor.place_buffers(self.engine.reserve(executor.workspace_bytes)))
+    def _provide_together(self, executable: Executable, owners: list[Any], stream: int, workspace: int | None) -> None:
+        try:
+            self.team.check(lambda: _provide(executable, owners, stream, workspace), "allocation")
+        except DistGemmError:
+            self._epoch += 1
+            raise
+        if not self._agreed & agreement.CAPTURED:
+            executable.epoch = self._epoch
 
     def _check_replicas(self, executable: Executable, cached: CachedCall, is_planned: bool) -> None:
-        mode = self.check_replicas
+        mode, executor = self.check_replicas, executable.executor
         is_due = mode == "first" and (not executable.has_run or (cached.blocking and not is_planned))
         if mode == "always" or is_due:
             is_exact = mode == "always" or is_planned
-            check_replicas(executable.replicas, executable.executor.frame, self.engine, self.team, is_exact)
-        executable.has_run = True
+            check_replicas(executable.replicas, executor.frame, executor.engine, self.team, is_exact)
 
     def _select(self, executable: Executable, stream: int, owners: list[Any]) -> Executable:
         """The executable that suits this call's data, ready to be launched."""
@@ -298,3 +301,33 @@ class Dispatcher:
         except MemoryLimitError:
             self._epoch += 1
             raise
+
+    def _launch(self, executor: Executor, operands: Any) -> None:
+        frame = executor.frame
+        launch = None
+        try:
+            for launch in executor.launches:
+                launch(frame)
+        except BaseException as error:
+            if self.team.size > 1:
+                lifetime.keep(operands, executor)
+                self.team.give_up(error, executor.phases[executor.launches.index(launch)] if launch else "a call")
+                self.planner.transport.close()
+            executor.engine.abandon()
+            raise
+
+
+def _intent(cache: PlanCache, keywords: Keywords) -> int:
+    if cache.is_being_made:
+        return Intent.PLANNING
+    return Intent.REDISTRIBUTE if keywords.is_redistribution else cache.serial
+
+
+def _provide(executable: Executable, owners: list[Any], stream: int, workspace: int | None) -> None:
+    """Allocates the result, and unless its address is given the workspace."""
+    executor = executable.executor
+    if executable.new_array:
+        owners[OUT], executor.frame.addresses["out"] = allocate(executable.new_array, stream)
+    if workspace is None:
+        workspace = executor.engine.reserve(executor.workspace_bytes)
+    owners.append(executor.place_buffers(workspace))

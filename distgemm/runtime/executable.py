@@ -33,7 +33,7 @@ class Report:
     explain: Callable[[Stats], str] = str
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Executable:
     executor: Executor
     precision: Precision | None
@@ -45,6 +45,7 @@ class Executable:
     report: Report
     # Where the program depends on the data: collective, given the stream, the call's owners and a way to run others.
     select: "Callable[[int, list[Any], Run], Executable] | None" = None
+    resizable: Any = None  # the planner's means to make one for other sizes
     has_run: bool = False
     epoch: int = -1  # of the workspace, when it was last known to fit on every rank
     scalars: Scalars | None = field(default=None, init=False)  # as last given

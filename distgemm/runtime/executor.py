@@ -1,7 +1,6 @@
 """A program with each operation bound to a launch. Running it decides nothing."""
 
 from collections.abc import Callable
-from itertools import groupby
 
 import numpy as np
 
@@ -29,17 +28,18 @@ class Executor:
         self.launches: list[Launch] = []
         self.phases: list[str] = []  # of each launch
         awaited = {number for instruction in program.instructions for number in instruction.waits}
-        for phase, numbered in groupby(enumerate(program.instructions), lambda each: each[1].phase):
-            bound = [launch for number, each in numbered for launch in self._bind(number, each, number in awaited)]
-            self.launches += engine.annotate(phase, bound)
-            self.phases += [phase] * (len(self.launches) - len(self.phases))
+        for number, instruction in enumerate(program.instructions):
+            for launch in self._bind(number, instruction, number in awaited):
+                if launch:
+                    self.launches.append(engine.annotate(instruction.phase, launch))
+                    self.phases.append(instruction.phase)
         if kernels.buffer_bytes:
             program.reserve_bytes(KERNEL, kernels.buffer_bytes)
         self.workspace_bytes = program.workspace_bytes
         self._workspace: int | None = None
         self._host_buffers = [(name, each.nbytes) for name, each in program.buffers.items() if each.on_host]
 
-    def _bind(self, number: int, instruction: Instruction, is_awaited: bool) -> list[Launch]:
+    def _bind(self, number: int, instruction: Instruction, is_awaited: bool) -> list[Launch | None]:
         operation, queue = instruction.operation, instruction.queue
         launches = [self.engine.wait(earlier, queue) for earlier in instruction.waits]
         if isinstance(operation, Collective | Exchange):
@@ -51,7 +51,7 @@ class Executor:
             launches.append(self.kernels.bind(operation, queue, instruction.overlaps_comm))
         if is_awaited:
             launches.append(self.engine.signal(number, queue))
-        return [launch for launch in launches if launch]
+        return launches
 
     @property
     def peak_bytes(self) -> int:

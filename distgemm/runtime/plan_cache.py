@@ -6,17 +6,30 @@ every rank states is a hit.
 """
 
 from collections.abc import Hashable
+from typing import Any
 
-from distgemm.backends.protocols import Engine
+from distgemm.backends.protocols import Engine, Memory
+from distgemm.comm.team import Team
+from distgemm.compiler.template import template_key
 from distgemm.errors import ArgumentError
-from distgemm.problem.call import Call
+from distgemm.problem.call import Call, Settings
 from distgemm.problem.result import PinnedResult
 from distgemm.runtime.arguments import Arguments, Keywords
-from distgemm.runtime.cached_call import Aliasing, CachedCall, Specs, call_key, check_against_plan, keywords_key
+from distgemm.runtime.cached_call import (
+    APART,
+    Aliasing,
+    CachedCall,
+    Specs,
+    call_key,
+    check_against_plan,
+    keywords_key,
+    settings_of,
+)
 from distgemm.runtime.executable import Executable
+from distgemm.runtime.planner import Resizable
 
 SLOTS = 64
-_CALLS_KEPT = 256
+_KEPT = 256  # of the settings, of the cached calls, and of the templates
 
 
 class Entry:
@@ -36,36 +49,53 @@ class PlanCache:
         self.planned: Specs | None = None  # the arrays that a plan was made for
         self.pinned: PinnedResult | None = None
         self.latest: Executable | None = None
+        self.captured: dict[Executable, Memory] = {}  # into CUDA graphs, each with the workspace that those use
         self.closed = False
+        self._settings: dict[Hashable, Settings] = {}
         self._calls: dict[Hashable, CachedCall] = {}
         self._entries: dict[Call, Entry] = {}
         self._executables: dict[int, tuple[Entry, Executable]] = {}  # by the slot's bit, the least recently used first
+        self._templates: dict[Hashable, tuple[Resizable, int]] = {}  # each with the number of its compilation
+        self._compilations = 0
 
-    def cached_call(
-        self, keywords: Keywords, arguments: Arguments, engine: Engine, rank: int, ranks: int
-    ) -> CachedCall:
+    @property
+    def is_being_made(self) -> bool:
+        return self.keywords is not None and not self.serial
+
+    def cached_call(self, keywords: Keywords, arguments: Arguments, engine: Engine, team: Team) -> CachedCall:
         if self.closed:
             raise ArgumentError("the plan is closed; make another")
-        key: Hashable = call_key(None if self.keywords else keywords_key(keywords), arguments)
+        settings = self._settings_for(keywords)
+        key: Hashable = call_key(settings, None if self.keywords else keywords.desc, arguments)
         try:
-            return self._calls[key]
-        except KeyError:
-            pass
-        except TypeError:  # a keyword that cannot be hashed
+            if cached := self._calls.get(key):
+                return cached
+        except TypeError:  # a descriptor's field that cannot be hashed
             key = None
         if self.planned:
             check_against_plan(arguments.specs, self.planned, is_flat=keywords.is_gemm)
-        cached = CachedCall(keywords, arguments, engine, rank, ranks, keeps_offsets=self.keywords is not None)
+        cached = CachedCall(keywords, settings, arguments, engine, team, is_planned=self.keywords is not None)
         if key is not None:
-            if len(self._calls) >= _CALLS_KEPT:
-                del self._calls[next(iter(self._calls))]
-            self._calls[key] = cached
+            _remember(self._calls, key, cached)
         return cached
+
+    def _settings_for(self, keywords: Keywords) -> Settings:
+        """One object for equal keywords."""
+        key = None if self.keywords else keywords_key(keywords)
+        try:
+            settings = self._settings.get(key)
+        except TypeError:  # a keyword that cannot be hashed
+            return settings_of(keywords)
+        if settings is None:
+            _remember(self._settings, key, settings := settings_of(keywords))
+        return settings
 
     def entry(self, cached: CachedCall, aliasing: Aliasing) -> Entry:
         entry: Entry | None = cached.plans.get(aliasing)
         if entry is None or not entry.slots:
-            call = cached.call._replace(overlapping=aliasing[0], c_is_out=aliasing[1])
+            call = cached.call
+            if aliasing is not APART:
+                call = call._replace(overlapping=aliasing[0], c_is_out=aliasing[1])
             entry = cached.plans[aliasing] = self._entries.get(call) or Entry(call)
         return entry
 
@@ -84,7 +114,28 @@ class PlanCache:
         entry.slots |= slot
         self._entries[entry.call], self._executables[slot] = entry, (entry, executable)
 
+    def template_for(self, call: Call) -> tuple[Resizable | None, int]:
+        """This rank's latest template for calls like this one, and the number by which the ranks know it."""
+        return self._templates.get(template_key(call), (None, 0))
+
+    def keep_template(self, call: Call, resizable: Resizable | None) -> None:
+        """All ranks call this after each compilation in full."""
+        self._compilations += 1
+        if resizable:
+            _remember(self._templates, template_key(call), (resizable, self._compilations))
+
+    def close(self) -> None:
+        self.closed = True
+        self.clear()
+        self.captured.clear()
+
     def clear(self) -> None:
-        """All ranks do this together, or else close the cache."""
-        for table in (self._calls, self._entries, self._executables):
+        """All ranks do this together."""
+        for table in (self._calls, self._entries, self._executables, self._templates):
             table.clear()
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _KEPT:
+        del table[next(iter(table))]
+    table[key] = value

@@ -1,31 +1,55 @@
 """The collective step from every rank's call to this rank's executable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from distgemm.backends.protocols import Engine, KernelConfig, Kernels, Launch, Transport
 from distgemm.backends.rules import Rules
 from distgemm.cluster.machine import Machine
 from distgemm.comm.team import Team
 from distgemm.compiler import pipeline
+from distgemm.compiler.cost.host_trip import is_faster_on_host
 from distgemm.compiler.explain import Stats, explain, local_products
 from distgemm.compiler.lower.redistribution import choose_chunk, lower_redistribution
 from distgemm.compiler.memory import free_limit
 from distgemm.compiler.schedule.search import choose
+from distgemm.compiler.schedule.stationary import stationary_schedule
 from distgemm.compiler.target import Target
+from distgemm.compiler.template import Filled, Template
+from distgemm.errors import DistGemmError
 from distgemm.ir.operations import CustomOperation, Queue
 from distgemm.layout.distribution import Counts, Holding
+from distgemm.layout.indices import Shape, lengths
 from distgemm.problem.call import Call
 from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
 from distgemm.problem.redistribution import Redistribution, build_redistribution
 from distgemm.problem.result import PinnedResult
+from distgemm.quantities import ceil_div
 from distgemm.runtime.adapters import allocate
 from distgemm.runtime.executable import Executable, Report
 from distgemm.runtime.executor import Executor
 
 BindCustom = Callable[[Kernels, KernelConfig, CustomOperation, Queue], Launch]
+
+
+class Purpose(NamedTuple):
+    """What is known of the calls that an executable will serve."""
+
+    is_planned: bool = False  # they are a plan's, so compiling may take its time
+    runs_now: bool = True
+    pinned: PinnedResult | None = None
+
+
+class Resizable(NamedTuple):
+    """What makes an executable for other sizes from the template of one that was compiled in full."""
+
+    template: Template
+    config: KernelConfig
+    first: Executable
+    planner: "Planner"
 
 
 @dataclass(frozen=True)
@@ -37,20 +61,23 @@ class Planner:
     nodes: Counts
     sharers: int  # ranks that draw on this rank's memory
     memory_limit: int | None
+    # Gives the CPU's planner for this one, where host operands may be multiplied there instead of on the GPU.
+    on_host: "Callable[[Planner], Planner] | None" = None
 
-    def compile(self, call: Call, pinned: PinnedResult | None, runs_now: bool) -> Executable:
+    def compile(self, call: Call, purpose: Purpose) -> Executable:
         team, engine, has_device = self.team, self.engine, self.machine.has_device
         calls, available = zip(
             *team.allgather_checked(lambda: (call, engine.free_bytes() // self.sharers + engine.workspace_bytes))
         )
+        if self.on_host and not call.is_redistribution and (host := self._host_planner(calls, purpose)):
+            return host.compile(call, purpose)
         job: Problem | Redistribution
-        job = (
-            build_redistribution(calls, has_device)
-            if call.is_redistribution
-            else build_problem(calls, has_device, pinned)
-        )
+        if call.is_redistribution:
+            job = build_redistribution(calls, has_device)
+        else:
+            job = build_problem(calls, has_device, purpose.pinned)
         new_arrays = job.result.new_arrays
-        if runs_now and max(spec.nbytes if spec else 0 for spec in new_arrays) > min(available):
+        if purpose.runs_now and max(spec.nbytes if spec else 0 for spec in new_arrays) > min(available):
             # Planning a product whose result cannot exist could take minutes.
             team.check(lambda: (own := new_arrays[team.rank]) and allocate(own, 0), "allocation")
         limit = free_limit(available, new_arrays, has_device)
@@ -61,8 +88,48 @@ class Planner:
         if job.precision.is_emulated:
             from distgemm.emulation.executable import compile_emulated
 
-            return compile_emulated(self, job, target, call)
-        return self.compile_product(job, target, call)
+            return compile_emulated(self, job, target, calls)
+        return self.compile_product(job, target, calls, purpose.is_planned)
+
+    def _host_planner(self, calls: Sequence[Call], purpose: Purpose) -> "Planner | None":
+        """The CPU's, if all arrays are on the hosts and the product is priced faster there."""
+        assert self.on_host
+        if any(spec and spec.device is not None for call in calls for spec in call.specs):
+            return None
+        host, problem = self.on_host(self), build_problem(calls, False, purpose.pinned)
+        tile = _local_tile(problem, Target(host.machine, self.nodes, 0), self.team.rank)
+        is_faster = is_faster_on_host(problem, tile, host.machine, self.machine)
+        return host if self.team.intersect(is_faster, 8, "planning") else None
+
+    def resize(self, resizable: Resizable | None, serial: int, call: Call) -> Executable | None:
+        """Collective. The executable from the template with this serial number, if every rank can fill its own in."""
+        filled = executable = None
+        if resizable and (filled := resizable.template.fill(call.specs)):
+            try:
+                executable = self._bind_filled(resizable, filled, call)
+            except DistGemmError:  # compiling in full raises it on every rank
+                executable = None
+        if self.team.size == 1:
+            return executable
+        shared = [filled.extents[axis] for axis in resizable.template.shared_axes] if resizable and filled else []
+        return executable if self.team.all_same((serial, *shared) if executable else (), "planning") else None
+
+    def _bind_filled(self, resizable: Resizable, filled: Filled, call: Call) -> Executable | None:
+        template, config, first, planner = resizable
+        problem = template.problem
+        if planner.engine is not self.engine:
+            tile = problem.axes.by_group(filled.extents)
+            if not is_faster_on_host(problem, tile, planner.machine, self.machine):
+                return None
+        config = KernelConfig(config.precision, config.options, dict(call.alignments), *config[3:])
+        kernels = planner.engine.kernels(config)
+        program = pipeline.fit(filled.lowered, problem, template.target, filled.extents, config, kernels.rules)
+        executor = Executor(program, planner.engine, kernels, planner.transport)
+        replicas = first.replicas and [(role, template.whole(role, call.specs, filled)) for role, _ in first.replicas]
+        nbytes = sum([spec.nbytes for spec in (*call.specs, filled.new_array) if spec])
+        return Executable(
+            executor, first.precision, filled.new_array, first.anyone_allocates, replicas, nbytes, False, first.report
+        )
 
     def compile_redistribution(self, redistribution: Redistribution, target: Target, call: Call) -> Executable:
         chunk = self.team.on_first_rank(lambda: choose_chunk(redistribution, target))
@@ -75,18 +142,26 @@ class Planner:
         return self._executable(redistribution, bind)
 
     def compile_product(
-        self, problem: Problem, target: Target, call: Call, bind_custom: BindCustom | None = None
+        self,
+        problem: Problem,
+        target: Target,
+        calls: Sequence[Call],
+        is_planned: bool,
+        bind_custom: BindCustom | None = None,
     ) -> Executable:
+        rank = self.team.rank
         # One rank searches, so that rounding on unlike processors cannot split the vote.
         schedule, cost = self.team.on_first_rank(lambda: choose(problem, target))
         made: list[Kernels] = []
+        compilations: list[pipeline.Compilation] = []
 
         def rules_of(config: KernelConfig) -> Rules:
-            made.append(self.engine.kernels(config))
+            made.append(self.engine.kernels(config._replace(is_planned=is_planned)))
             return made[0].rules
 
         def bind() -> tuple[Executor, str]:
-            compiled = pipeline.compile(problem, target, self.team.rank, schedule, dict(call.alignments), rules_of)
+            compiled = pipeline.compile(problem, target, rank, schedule, dict(calls[rank].alignments), rules_of)
+            compilations.append(compiled)
             made[0].notes += local_products(compiled.program)
             custom = bind_custom and partial(bind_custom, made[0], compiled.config)
             return Executor(compiled.program, self.engine, made[0], self.transport, custom), compiled.kernel
@@ -94,9 +169,10 @@ class Planner:
         executable = self._executable(problem, bind)
         where = f"{self.engine.name} back end, {self.transport.name} transport"
         describe = partial(explain, problem, schedule, cost, target, where=where, notes=made[0].notes)
-        executable.report = Report(
-            replace(executable.report.stats, split=schedule.split), problem.result, problem, describe
-        )
+        stats = replace(executable.report.stats, split=schedule.split)
+        executable.report = Report(stats, problem.result, problem, describe)
+        if not is_planned and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):
+            executable.resizable = Resizable(template, compilations[0].config, replace(executable), self)
         return executable
 
     def _executable(self, job: Problem | Redistribution, bind: Callable[[], tuple[Executor, str]]) -> Executable:
@@ -129,3 +205,12 @@ class Planner:
             has_host_operands=any(ref.on_host for ref in refs),
             report=Report(stats, job.result),
         )
+
+
+def _local_tile(problem: Problem, target: Target, rank: int) -> Shape:
+    """The rank's tile of (batch, m, n, k) where the operands lie, or else with the longest axis divided evenly."""
+    if schedule := stationary_schedule(problem, target, 1):
+        return problem.axes.by_group(lengths(schedule.tiles.region(rank)))
+    extents = list(problem.axes.by_group(problem.extents))
+    extents[extents.index(max(extents))] = ceil_div(max(extents), problem.ranks)
+    return tuple(extents)

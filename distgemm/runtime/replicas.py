@@ -76,7 +76,7 @@ def check_replicas(
         return values.conj() if ref.conjugated else values
 
     samples = [sample_of(ref) for _, ref in replicas]
-    if team.all_equal([*map(_checksum, samples)], _PHASE):
+    if team.all_same([*map(_checksum, samples)], _PHASE):
         return
     first_ranks = team.allgather_checked(lambda: samples if team.rank == 0 else [], _PHASE)[0]
     types = [ref and ref.type for _, ref in replicas]

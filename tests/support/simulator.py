@@ -35,10 +35,9 @@ from distgemm.layout.view import View
 from distgemm.problem.call import ROLES, ByRole
 from distgemm.problem.product import build_problem
 from distgemm.runtime.arguments import Arguments, Keywords
-from distgemm.runtime.cached_call import CachedCall
+from distgemm.runtime.cached_call import CachedCall, settings_of
 from support.memory import poisoned
 from support.scenarios import exact
-
 
 HOPPER = dg.TensorCoreCapabilities.for_compute_capability(9, 0)
 
@@ -51,8 +50,9 @@ def read_calls(everyone, random=None):
         keywords = Keywords(*layouts, given.get("options", dg.MatmulOptions()), given.get("split", "auto"))
         arrays, host = [given.get(role) for role in ROLES], SimpleNamespace(device=None)
         scalars = given.get("alpha", 1), given.get("beta")
-        arguments = Arguments(arrays, *scalars, None, host, keywords.options.reproducible)
-        cached = CachedCall(keywords, arguments, host, rank, len(everyone), keeps_offsets=True)
+        arguments = Arguments(arrays, *scalars, None, host, keywords.options)
+        team = SimpleNamespace(rank=rank, size=len(everyone))
+        cached = CachedCall(keywords, settings_of(keywords), arguments, host, team, is_planned=True)
         overlapping, c_is_out = cached.aliasing(arguments.addresses)
         call = cached.call._replace(overlapping=overlapping, c_is_out=c_is_out)
         if random:

@@ -12,10 +12,10 @@ from threadpoolctl import ThreadpoolController
 
 from distgemm.backends.cpu.kernels import CpuKernels
 from distgemm.backends.host import Array, gather_on_host
-from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, WaitCheck
+from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, Memory, WaitCheck
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import CPU_CORES
-from distgemm.errors import ArgumentError, MemoryLimitError
+from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
 from distgemm.ir.operations import BUFFER_ALIGNMENT, Queue, Ref
 from distgemm.quantities import round_up
 
@@ -89,6 +89,15 @@ class CpuEngine:
     def end(self, frame: Frame, blocking: bool, operands: Any, nbytes: int) -> None:
         pass
 
+    def put_captured_first(self, streams: list[int]) -> bool:
+        return False
+
+    def workspace_for_graph(self, nbytes: int) -> Memory:
+        raise UnsupportedError("the cpu back end has no CUDA graphs")
+
+    def begin_captured(self, frame: Frame, stream: int) -> None:
+        raise UnsupportedError("the cpu back end has no CUDA graphs")
+
     def abandon(self) -> None:
         pass
 
@@ -98,8 +107,8 @@ class CpuEngine:
     def wait(self, number: int, queue: Queue) -> Launch | None:
         return None
 
-    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
-        return launches
+    def annotate(self, phase: str, launch: Launch) -> Launch:
+        return launch
 
     def gather(self, ref: Ref, offsets: Array, frame: Frame) -> Array:
         return gather_on_host(ref, offsets, frame.addresses[ref.buffer])

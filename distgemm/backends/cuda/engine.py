@@ -14,7 +14,7 @@ from cupy.cuda import driver, nvtx, runtime
 from distgemm.backends.cuda.binder import CudaKernels
 from distgemm.backends.cuda.card import current_card
 from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
-from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use
+from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use, libcuda
 from distgemm.backends.cuda.kernels.elementwise import Gather
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
@@ -25,9 +25,13 @@ from distgemm.ir.operations import Queue, Ref
 
 _RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
+# Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
+_IS_PROFILED = "NVTX_INJECTION64_PATH" in os.environ
 _COMPUTE = Queue.COMPUTE
 # This handle means another stream on each thread, and other threads do part of a call's work.
 _PER_THREAD_STREAM = 2
+_LEGACY_STREAM = 1  # like handle 0, it cannot be captured
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaEngine:
@@ -119,6 +123,25 @@ class CudaEngine:
         if self._stand_in and stream == self._stand_in.ptr:
             self._marker.record(stream).delay(_PER_THREAD_STREAM)
 
+    def put_captured_first(self, streams: list[int]) -> bool:
+        for place, stream in enumerate(streams):
+            if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream):
+                streams.insert(0, streams.pop(place))
+                return True
+        return False
+
+    def workspace_for_graph(self, nbytes: int) -> DeviceMemory:
+        # A capture forbids allocations, unless this thread says that it knows what it is doing.
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            return DeviceMemory(nbytes)
+        finally:
+            libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+    def begin_captured(self, frame: Frame, stream: int) -> None:
+        frame.streams[_COMPUTE] = stream  # an earlier run has set the others
+
     def abandon(self) -> None:
         self._link.quiesce()
         with suppress(runtime.CUDARuntimeError):  # the error that ended the run is the one to report
@@ -144,21 +167,19 @@ class CudaEngine:
 
         return launch
 
-    def annotate(self, phase: str, launches: list[Launch]) -> list[Launch]:
-        # Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
-        if "NVTX_INJECTION64_PATH" not in os.environ:
-            return launches
-        name, push, pop = f"distgemm {phase}", nvtx.RangePush, nvtx.RangePop
+    def annotate(self, phase: str, launch: Launch) -> Launch:
+        if not _IS_PROFILED:
+            return launch
+        name = f"distgemm {phase}"
 
-        def launch(frame: Frame) -> None:
-            push(name)
+        def in_range(frame: Frame) -> None:
+            nvtx.RangePush(name)
             try:
-                for each in launches:
-                    each(frame)
+                launch(frame)
             finally:
-                pop()
+                nvtx.RangePop()
 
-        return [launch] if launches else []
+        return in_range
 
     def _finish(self, work: Event | futures.Future[Any]) -> None:
         """Waits on the host, and lets the transport end the wait if a transfer has failed or is overdue."""

@@ -7,12 +7,18 @@ from distgemm.layout.view import View, merge_axes
 def simplify(product: Multiply) -> Multiply:
     """The same product with as few and as large matrices as its strides allow, and at least one batch axis."""
     product = merge_batch(product)
+    if product.dest.view.shape[0] == 1:
+        return product
     for axis in reversed(range(len(product.extents) - 3)):
         product = fold(product, axis, into_rows=True) or fold(product, axis, into_rows=False) or product
     return merge_batch(product)
 
 
 def merge_batch(product: Multiply) -> Multiply:
+    """The same product with as few batch axes as its strides allow. A batch of one has stride 0."""
+    _, shape, strides = product.dest.view
+    if len(shape) == 3 and (shape[0] > 1 or not (strides[0] or product.a.view.strides[0] or product.b.view.strides[0])):
+        return product
     views = [ref.view for ref in (*product.results, product.a, product.b)]
     batches = merge_axes([View(view.offset, view.shape[:-2], view.strides[:-2]) for view in views])
     *results, a, b = (

@@ -51,7 +51,8 @@ def legalize(lowered: Program, rules: Rules, limit: int, set_aside: int, refusal
     legalizer = _Legalizer(program, rules, limit, set_aside, refusal)
     for instruction in lowered.instructions:
         for operation in legalizer.fitted(instruction.operation):
-            program.instructions.append(Instruction(operation, *instruction[1:]))
+            is_same = operation is instruction.operation
+            program.instructions.append(instruction if is_same else Instruction(operation, *instruction[1:]))
     add_waits(program)
     return program
 
@@ -84,17 +85,18 @@ class _Legalizer:
 
     def rewrite(self, product: Multiply, start: int) -> list[Operation]:
         """`start` is the first free byte of the packing buffer."""
-        if self.rules.keeps_batch(merged := merge_batch(product)):
-            return [merged]
-        product = simplify(product)
-        packing = self.rules.packing(product.a.type, product.b.type)
-        extents = product.extents
-        if max(extents[-3:]) > _LARGEST_EXTENT:
-            return self._halves(product, extents.index(max(extents[-3:]), len(extents) - 3), packing, start)
+        product, rules = merge_batch(product), self.rules
+        if product.dest.view.shape[0] > 1:
+            if rules.keeps_batch(product):
+                return [product]
+            product = simplify(product)
+        packing, sides = rules.packing(product.a.type, product.b.type), product.extents[-3:]
+        if max(sides) > _LARGEST_EXTENT:
+            return self._halves(product, len(product.extents) - 3 + sides.index(max(sides)), packing, start)
         if folding_order(product) is None:
-            if in_parts := self._in_parts(product, packing, start):
+            if (parts := rules.k_parts(product)) > 1 and (in_parts := self._in_parts(product, parts, packing, start)):
                 return in_parts
-            if self.rules.accepts(product):
+            if rules.accepts(product):
                 return [product]
 
         plans = [
@@ -114,10 +116,10 @@ class _Legalizer:
             "widen the operands with type_a and type_b"
         )
 
-    def _in_parts(self, product: Multiply, packing: Packing, start: int) -> list[Operation]:
+    def _in_parts(self, product: Multiply, wanted: int, packing: Packing, start: int) -> list[Operation]:
         """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
         *batch, m, n, k = product.extents
-        length = ceil_div(k, self.rules.k_parts(product) * _PART_GRANULE) * _PART_GRANULE
+        length = ceil_div(k, wanted * _PART_GRANULE) * _PART_GRANULE
         count, rest = divmod(k, length)
         if count + bool(rest) < 2 or packing.sums.size < 4:
             return []

@@ -49,11 +49,11 @@ class Rewrite(NamedTuple):
 
 def folding_order(product: Multiply) -> Order | None:
     """An order for the destination in which thin products with a shared operand would fold into one."""
-    if len(product.extents) != 4:
+    if len(shape := product.dest.view.shape) != 3 or shape[0] == 1:
         return None
-    batch, m, n, k = product.extents
+    _, m, n, k = product.extents
     for shared, other, side, thin, wide in ((product.b, product.a, 1, m, n), (product.a, product.b, 2, n, m)):
-        if batch > 1 and not shared.view.strides[0] and thin < _THIN and k >= 4 * _THIN and wide > 1:
+        if not shared.view.strides[0] and thin < _THIN and k >= 4 * _THIN and wide > 1:
             slow, fast = other.view.permute((0, side)).order
             pair = [(0, side)[slow], (0, side)[fast]]
             if thin == 1 or other.view.strides[pair[0]] == other.view.strides[pair[1]] * other.view.shape[pair[1]]:

@@ -27,6 +27,7 @@ class Schedule:
     granule: int  # matrix axes are cut at multiples of this where they can be
     overlap: bool = False  # whether the next step's transfers run beside this step's product
     lone_output: bool = False  # D's chunk has no second buffer: its way out is not hidden, but it can be larger
+    is_stationary: bool = False  # the closed form, which no search has chosen
 
     @property
     def split(self) -> dict[str, int]:

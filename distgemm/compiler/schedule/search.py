@@ -10,6 +10,7 @@ from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price, tile_se
 from distgemm.compiler.memory import MOST_STEPS, move_budget, need_of
 from distgemm.compiler.schedule import grids
 from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.compiler.schedule.stationary import stationary_schedule
 from distgemm.compiler.schedule.step_counts import StepEstimates
 from distgemm.compiler.target import Target
 from distgemm.errors import MemoryLimitError, UnsupportedError
@@ -40,6 +41,10 @@ def choose(problem: Problem, target: Target) -> PricedSchedule:
     """The best schedule whose buffers fit the budget for moves, priced exactly."""
     budget = move_budget(problem, target)
     search = _Search(problem, target, budget)
+    if stationary := stationary_schedule(problem, target, search.granule):
+        closed_form = PricedSchedule(stationary, price(problem, stationary, target))
+        if closed_form.memory <= budget:
+            return closed_form
     starts = search.starts()
     while True:
         schedule, cost = best = search.best(starts)

@@ -61,7 +61,7 @@ ADAPTERS = _ByClass()  # looking up a class whose meaning would be lost raises U
 
 
 def adapter_for(spec: ArraySpec) -> Adapter:
-    return _BY_LIBRARY[spec.library.partition(":")[0]]
+    return _BY_LIBRARY.get(spec.library, DLPACK)
 
 
 def current_streams() -> list[int]:

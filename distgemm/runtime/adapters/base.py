@@ -18,6 +18,7 @@ class Adapter:
     """
 
     library = ""  # the name in its specs
+    exports_finished_arrays = False  # whether `export` must wait for the call's work
 
     def claims(self, kind: type) -> bool:
         """Whether arrays of this class are this adapter's. It must not import the library."""

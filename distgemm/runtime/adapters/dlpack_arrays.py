@@ -19,6 +19,7 @@ class DlpackAdapter(Adapter):
     """A spec's library is "dlpack:" and the module of the array's API namespace, if it has one."""
 
     library = "dlpack"
+    exports_finished_arrays = True
 
     def claims(self, kind: type) -> bool:
         return True  # the protocols may be attributes of the object

@@ -1,0 +1,220 @@
+"""A lowered program with its extents, offsets and strides left open, so that a new shape skips the early passes.
+
+Under the stationary schedule every ref is a whole array: a caller's, or a dense buffer of an operand's shape. What
+building the problem, choosing and lowering decide then depends only on what `template_key` holds. So filling in
+the numbers gives the very program that those passes would.
+"""
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from distgemm.compiler.memory import move_budget
+from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.compiler.schedule.stationary import is_too_small_to_search
+from distgemm.compiler.target import Target
+from distgemm.ir.operations import ApplyEpilog, Collective, Copy, EpilogTerms, Multiply, Operation, Ref
+from distgemm.ir.program import Instruction, Program
+from distgemm.layout.overlap import overlaps_itself
+from distgemm.layout.view import Order, View
+from distgemm.problem.call import OUT, ROLES, ArraySpec, Call
+from distgemm.problem.problem import Problem
+
+Specs = Sequence[ArraySpec | None]  # by role
+_NONE = -1  # as an axis: the lists that it indexes end with an extent of 1, or a stride of 0
+
+
+def template_key(call: Call) -> Hashable:
+    """The call without its sizes. Each axis shows only whether it is empty, single, repeating or contiguous."""
+    key: list[Hashable] = [call.settings, call.scalars, call.overlapping, call.c_is_out, call.is_redistribution]
+    for spec in call.specs:
+        if spec is None:
+            key.append(None)
+        else:
+            dtype, _, (_, shape, strides), *facts = spec
+            kinds = [n if n < 2 else 2 + (stride if 0 <= stride < 2 else 2) for n, stride in zip(shape, strides)]
+            key.append((dtype, *facts, *kinds))
+    return tuple(key)
+
+
+class _Source(NamedTuple):
+    """Where an array's strides come from."""
+
+    place: int | None  # of the caller's array among the roles; None for a dense buffer
+    axes: tuple[int, ...]  # for each axis of the operand: the array's own, or for a buffer the product's
+    order: Order  # of a buffer
+
+
+class _OpenRef(NamedTuple):
+    ref: Ref
+    source: _Source
+    axes: tuple[int, ...]  # the product's, which give its extents
+    moving: tuple[int, ...] | None  # for each axis the source's, or _NONE where it repeats; None for a flat run
+
+    def filled(self, specs: Specs, extents: list[int]) -> Ref:
+        (buffer, type_, _, conjugated, on_host, zone, is_packed), source, axes, moving = self
+        shape = tuple([extents[axis] for axis in axes])
+        if source.place is None:
+            offset, _, strides = View.dense(tuple([extents[axis] for axis in source.axes]), source.order)
+        else:
+            offset, _, strides = specs[source.place].view  # type: ignore[union-attr]
+        if moving is None:
+            view = View(offset, (prod(shape),), (1,))
+        else:
+            strides = (*strides, 0)
+            view = View(offset, shape, tuple([strides[axis] for axis in moving]))
+        return Ref(buffer, type_, view, conjugated, on_host, zone, is_packed)
+
+
+class Filled(NamedTuple):
+    lowered: Program
+    extents: list[int]  # of this rank's tile
+    new_array: ArraySpec | None
+
+
+class Template:
+    def __init__(self, problem: Problem, target: Target, schedule: Schedule, lowered: Program, call: Call) -> None:
+        self.problem, self.target, self._lowered = problem, target, lowered
+        self.shared_axes = [axis for axis, count in enumerate(schedule.grid) if count == 1]  # whole on every rank
+        self._budget, self._new_array = move_budget(problem, target), problem.result.new_arrays[lowered.rank]
+        self._operands = {each.name: each for each in (*problem.inputs, *problem.unread, problem.d)}
+        self._passed = {role: spec for role, spec in zip(ROLES, call.specs) if spec}
+        self._ties = [(ROLES.index(role), self._tied_axes(role)) for role in self._passed]
+        # Buffers follow the order of an operand's axes in memory, and a collective uses a dense array in place.
+        self._arrangements = [
+            (ROLES.index(role), _arrangement(spec.view)) for role, spec in self._passed.items() if lowered.buffers
+        ]
+        self._refs = [[self._opened(*each) for each in self._labelled_refs(op)] for op, *_ in lowered.instructions]
+
+    @staticmethod
+    def of(
+        problem: Problem, target: Target, schedule: Schedule, lowered: Program, calls: Sequence[Call]
+    ) -> "Template | None":
+        """None unless other sizes would be lowered alike."""
+        operands = *problem.inputs, *problem.unread, problem.d
+        layouts = (calls[0].settings.layout(operand.name) for operand in operands)
+        passed = {role for role, spec in zip(ROLES, calls[lowered.rank].specs) if spec}
+        precision = problem.precision
+        may_widen = precision.a.is_integer and precision.b.is_integer and not precision.d.is_integer  # for a long k
+        is_open = (
+            schedule.is_stationary
+            and all(layout._fits_any_shape(problem.ranks) for layout in layouts)
+            and passed <= {operand.name for operand in operands}
+            and all(len({ref.view.order for ref in operand.refs if ref}) == 1 for operand in operands)
+            and not may_widen
+            and all(_is_whole(instruction.operation) for instruction in lowered.instructions)
+        )
+        return Template(problem, target, schedule, lowered, calls[lowered.rank]) if is_open else None
+
+    def _tied_axes(self, role: str) -> list[tuple[int, int]]:
+        """The array's axes that are longer than 1, each with the product's. A repeated batch axis keeps its place."""
+        operand, shape = self._operands[role], self._passed[role].view.shape
+        return [
+            (own, place if axis is None else axis)
+            for place, (own, axis) in enumerate(zip(operand.passed_axes, operand.axes))
+            if own is not None and shape[own] > 1
+        ]
+
+    def _labelled_refs(self, operation: Operation | None) -> list[tuple[Ref, tuple[int, ...] | None]]:
+        """An operation's refs, each with the product's axes that it spans, or None for those of its operand."""
+        axes = self.problem.axes
+        outer, outputs = tuple(range(len(axes))[axes.outer]), tuple(range(len(axes))[axes.outputs])
+        match operation:
+            case Multiply():
+                factors = (operation.a, (*outer, axes.m, axes.k)), (operation.b, (*outer, axes.k, axes.n))
+                return [*factors, *((ref, outputs) for ref in operation.results)]
+            case ApplyEpilog(sums=Ref() as sums):
+                return [(ref, outputs) for ref in (sums, operation.dest, *operation.epilog.refs.values())]
+            case Copy():
+                return [(operation.source, None), (operation.dest, None)]
+            case Collective(send=Ref() as send, receive=Ref() as receive):
+                return [(send, None), (receive, None)]
+        raise TypeError(operation)
+
+    def _opened(self, ref: Ref, spanned: tuple[int, ...] | None) -> _OpenRef:
+        buffer = self._lowered.buffers.get(ref.buffer)
+        operand = self._operands[buffer.id.operand if buffer else ref.buffer]
+        own_axes = _or_none(operand.axes)
+        if buffer or ref.buffer not in self._passed:
+            source = _Source(None, own_axes, operand.order if buffer else tuple(range(len(own_axes))))
+            origins: Sequence[int] = range(len(own_axes))
+        else:
+            origins = _or_none(operand.passed_axes)
+            source = _Source(ROLES.index(ref.buffer), origins, ())
+        moving = tuple(origin if stride else _NONE for origin, stride in zip(origins, ref.view.strides))
+        return _OpenRef(ref, source, spanned or own_axes, moving if len(ref.view.shape) > 1 else None)
+
+    def fill(self, specs: Specs) -> Filled | None:
+        """This rank's program for arrays with the template's key. None if it takes the early passes to tell.
+
+        That includes all wrong arguments. The ranks have yet to compare their extents along the shared axes.
+        """
+        problem, extents = self.problem, [1] * (len(self.problem.axes) + 1)
+        for place, ties in self._ties:
+            shape = specs[place].view.shape  # type: ignore[union-attr]
+            for own, axis in ties:
+                if extents[axis] == 1:
+                    extents[axis] = shape[own]
+                elif extents[axis] != shape[own]:
+                    return None
+        if (out := specs[OUT]) and overlaps_itself(out.view):
+            return None
+        if any(_arrangement(specs[place].view) != known for place, known in self._arrangements):  # type: ignore[union-attr]
+            return None
+        tile = problem.ranks > 1 and problem.axes.by_group(extents)
+        if tile and not is_too_small_to_search(problem, self.target.machine, tile):
+            return None
+
+        program, buffers = Program(self._lowered.rank), self._lowered.buffers
+        for (operation, queue, phase, *_), open_refs in zip(self._lowered.instructions, self._refs):
+            refs = [each.filled(specs, extents) for each in open_refs]
+            program.instructions.append(Instruction(_with_refs(operation, refs), queue, phase))
+            for ref in refs if buffers else ():
+                if ref.buffer in buffers:
+                    program.reserve(buffers[ref.buffer].id, ref)
+        # The search goes by a bound, which counts an operand at most three times.
+        if buffers and 3 * program.workspace_bytes > self._budget:
+            return None
+        return Filled(program, extents[:-1], self._new_array and self._resized(self._new_array, extents))
+
+    def whole(self, role: str, specs: Specs, filled: Filled) -> Ref:
+        """The ref to all of this rank's piece of an input."""
+        ref = self._operands[role].refs[self._lowered.rank]
+        assert ref is not None
+        return self._opened(ref, None).filled(specs, [*filled.extents, 1])
+
+    def _resized(self, result: ArraySpec, extents: list[int]) -> ArraySpec:
+        shape = tuple(extents[self.problem.axes.outputs][-len(result.view.shape) :])
+        return ArraySpec(result.dtype, result.itemsize, View.dense(shape), result.library, result.device)
+
+
+def _or_none(axes: Sequence[int | None]) -> tuple[int, ...]:
+    return tuple(_NONE if axis is None else axis for axis in axes)
+
+
+def _arrangement(view: View) -> tuple[Order, bool]:
+    order = view.order
+    return order, view.is_dense(order)
+
+
+def _is_whole(operation: Operation | None) -> bool:
+    """Whether an operation of a stationary program takes its arrays whole."""
+    if isinstance(operation, Collective):
+        return operation.kind == "all_reduce"
+    return isinstance(operation, Multiply | Copy) or (isinstance(operation, ApplyEpilog) and operation.sums is not None)
+
+
+def _with_refs(operation: Operation | None, refs: list[Ref]) -> Operation:
+    """The refs are in the order of `Template._labelled_refs`."""
+    match operation:
+        case Multiply():
+            return Multiply(refs[0], refs[1], refs[2], _with_terms(operation.epilog, refs[3:]), operation.accumulate)
+        case ApplyEpilog():
+            return ApplyEpilog(refs[0], refs[1], _with_terms(operation.epilog, refs[2:]), operation.accumulate)
+        case Collective():
+            return Collective(operation.kind, operation.members, refs[0], refs[1], operation.root)
+    return Copy(refs[0], refs[1])
+
+
+def _with_terms(epilog: EpilogTerms, refs: list[Ref]) -> EpilogTerms:
+    return epilog.with_refs(dict(zip(epilog.refs, refs))) if refs else epilog

@@ -1,0 +1,103 @@
+"""Programs whose shapes change from call to call."""
+
+import hashlib
+
+import numpy as np
+import pytest
+from support.memory import to_host
+from support.sized_calls import Kind
+
+import distgemm as dg
+from distgemm.runtime.plan_cache import SLOTS
+
+pytestmark = pytest.mark.mpi
+STRIPES = {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k")}
+
+
+@pytest.fixture
+def full_compilations(world, monkeypatch):
+    """A list that grows with each call that takes all of the compiler's passes."""
+    planner, calls = type(world.context._dispatcher.planner), []
+    compile_ = planner.compile
+    monkeypatch.setattr(planner, "compile", lambda *arguments: (calls.append(None), compile_(*arguments))[1])
+    world.context._dispatcher.cache.clear()
+    return calls
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_kind_of_call_in_several_sizes(world, seed):
+    kind = Kind(seed, world.size)
+    for size_seed in range(3):
+        keywords, due = kind.arguments(size_seed, world.rank)
+        arrays = {id(x): world.put(x) if world.on_gpu else x for x in keywords.values() if isinstance(x, np.ndarray)}
+        world.equal(dg.matmul(**{name: arrays.get(id(value), value) for name, value in keywords.items()}), due)
+
+
+def test_a_growing_basis_is_compiled_once(world, full_compilations):
+    v = np.random.default_rng(0).integers(-9, 10, (50 * world.size + 3, 24)).astype(float)
+    mine, options = world.shard(v, 0), dg.MatmulOptions(transpose_a=True)
+    for width in range(4, 21, 4):
+        world.equal(dg.matmul(mine[:, :width], mine[:, 20:], options=options, **STRIPES), v[:, :width].T @ v[:, 20:])
+    assert len(full_compilations) == 1
+
+
+def test_the_updates_of_a_factorisation(world, full_compilations):
+    from mpi4py import MPI
+
+    due = np.random.default_rng(0).integers(-1, 2, (19, 19)).astype(float)
+    a = world.put(due)
+    for i in range(0, 16, 4):
+        j = i + 4
+        dg.matmul(a[j:, i:j], a[i:j, j:], a[j:, j:], alpha=-1, out=a[j:, j:], comm=MPI.COMM_SELF)
+        due[j:, j:] -= due[j:, i:j] @ due[i:j, j:]
+    world.equal(a, due)
+    assert len(full_compilations) <= 1
+
+
+def test_a_block_that_comes_to_overlap_the_output(world):
+    from mpi4py import MPI
+
+    due = np.random.default_rng(0).integers(-2, 3, (12, 12)).astype(float)
+    a = world.put(due)
+    for column in range(7):
+        dg.matmul(a[6:, column : column + 3], a[:3, 6:], out=a[6:, 6:], comm=MPI.COMM_SELF)
+        due[6:, 6:] = due[6:, column : column + 3] @ due[:3, 6:]
+        world.equal(a, due)
+
+
+def test_wrong_shapes_after_a_right_one(world):
+    ones = lambda *shape: world.put(np.ones(shape))  # noqa: E731
+    world.equal(dg.matmul(ones(3, 9), ones(9, 4), out=ones(3, 4), **STRIPES), 9 * world.size)
+    for pattern, a, b, out in (
+        ("k is", (3, 9 + world.is_last), (9, 4), (3, 4)),
+        ("passed shape", (3, 9), (9, 4), (3, 4 + world.is_last)),
+        *[("passed shape", (3 + world.is_last, 9), (9, 4), (3 + world.is_last, 4))] * (world.size > 1),
+    ):
+        kept = ones(*out)
+        world.refuses(dg.ArgumentError, pattern, dg.matmul, ones(*a), ones(*b), out=kept, **STRIPES)
+        world.equal(kept, 1)
+    k = 9 + 5 * world.is_last
+    world.equal(dg.matmul(ones(3, k), ones(k, 4), out=ones(3, 4), **STRIPES), 9 * world.size + 5)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((37, 301, 29), np.float32), ((300, 5, 7, 6), np.complex128)])
+def test_bits_do_not_depend_on_earlier_calls(world, shape, dtype):
+    def digest(*extents):
+        *batch, m, k, n = extents
+        random = np.random.default_rng(world.rank)
+        a, b = (
+            world.put(random.normal(size=(*batch, *each)) * (1 + 1j if "complex" in str(dtype) else 1), dtype)
+            for each in ((m, k), (k, n))
+        )
+        return hashlib.sha256(to_host(dg.matmul(a, b, alpha=0.3, **STRIPES)).tobytes()).hexdigest()
+
+    cache = world.context._dispatcher.cache
+    cache.clear()
+    first = digest(*shape)
+    assert digest(*shape) == first
+    cache.clear()
+    digest(*(extent + 1 for extent in shape))
+    assert digest(*shape) == first  # from the other size's template
+    for more in range(SLOTS + 1 if world.size < 3 else 0):
+        digest(*shape[:-2], shape[-2] + 1 + more % 9, shape[-1] + more // 9)
+    assert digest(*shape) == first  # after eviction
