@@ -12,6 +12,7 @@ from distgemm.problem.operands import about
 
 MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
 C_LIBRARY = "c"  # of a form that stands for a pointer
+_CHOICES = ("trans_a", ("N", "T", "C")), ("trans_b", ("N", "T", "C")), ("order", ("row", "col"))
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,21 @@ class GemmDesc:
     def __post_init__(self) -> None:
         # The other fields differ from rank to rank, so the call checks them, where all hear of an error.
         for field in ("m", "n", "k", "batch_count"):
-            object.__setattr__(self, field, whole_number(getattr(self, field), field))
-        for field, choices in (("trans_a", "N T C"), ("trans_b", "N T C"), ("order", "row col")):
             value = getattr(self, field)
-            matches = [choice for choice in choices.split() if choice.lower() == str(value).lower()]
-            if not matches:
-                raise ArgumentError(f"{field} is {value!r}; use one of {', '.join(choices.split())}")
-            object.__setattr__(self, field, matches[0])
+            if type(value) is not int or not 0 <= value < 2**63:
+                object.__setattr__(self, field, whole_number(value, field))
+        for field, choices in _CHOICES:
+            value = getattr(self, field)
+            if type(value) is not str or value not in choices:
+                object.__setattr__(self, field, _choice(value, field, choices))
+
+
+def _choice(value: object, field: str, choices: tuple[str, ...]) -> str:
+    """The choice that `value` spells, in either case."""
+    for choice in choices:
+        if choice.lower() == str(value).lower():
+            return choice
+    raise ArgumentError(f"{field} is {value!r}; use one of {', '.join(choices)}")
 
 
 def stored_shape(desc: GemmDesc, role: str) -> Shape:
