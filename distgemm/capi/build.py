@@ -22,6 +22,8 @@ _NEEDS_DEVELOPMENT_FILES = (
 
 
 class Built(NamedTuple):
+    """What `build` has installed, and the compilers that it used."""
+
     files: list[str]  # under the prefix
     c_compiler: list[str]
     fortran_compiler: list[str] | None
@@ -91,8 +93,10 @@ def _compile(stage: Path, cc: list[str], fc: list[str] | None) -> None:
     files = [src / name for name in ("distgemm.c", "embed.c", "devices.c")]
     _run([*c, f"-I{headers}", *files, *_link_flags(core.name, libpython), "-Wl,-z,nodelete", "-ldl", "-lm"], work)
     _run([*c, src / "quda.c", *_link_flags("libdistgemm_quda.so", core)], work)
-    lazily = "-fplt", "-Wl,-z,lazy", "-ldl"
-    _run([*c, src / "scalapack.c", *_link_flags("libdistgemm_scalapack.so", core), *lazily], work)
+    # ScaLAPACK and MPI are bound on first use, and MPI keeps pointers to this library's callbacks.
+    files = [src / name for name in ("scalapack.c", "grids.c", "cost.c")]
+    binding = "-fplt", "-Wl,-z,lazy", "-Wl,-z,nodelete"
+    _run([*c, *files, *_link_flags("libdistgemm_scalapack.so", core), *binding, "-ldl", "-lm"], work)
     if fc:
         # Compilers name the folder for modules in different ways, but all default to the current one.
         fortran = [*fc, "-O2", "-fPIC", *_flags("FFLAGS"), "distgemm.f90"]
@@ -101,7 +105,7 @@ def _compile(stage: Path, cc: list[str], fc: list[str] | None) -> None:
 
 
 def _install(stage: Path, prefix: Path) -> list[str]:
-    """Each file is replaced in one step, which leaves the old one to any program that is running."""
+    """Copies the staged files and returns their names. Each replacement is atomic, so running programs go on."""
     files = sorted(str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file())
     for name in files:
         (prefix / name).parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +119,7 @@ def _install(stage: Path, prefix: Path) -> list[str]:
 
 
 def build(prefix: Path, c_compiler: str | None = None, fortran_compiler: str | None = None) -> Built:
-    """Nothing is installed unless everything has compiled."""
+    """Compiles the libraries and installs them under `prefix`. Nothing is installed unless all has compiled."""
     cc, fc = _compiler(c_compiler, "CC", _C_COMPILERS), _compiler(fortran_compiler, "FC", _FORTRAN_COMPILERS)
     if cc is None:
         raise UnsupportedError(f"there is no C compiler ({', '.join(_C_COMPILERS)}); name one with --cc")

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
@@ -9,14 +10,14 @@ from typing import Any, TypeVar
 from distgemm import api, errors
 from distgemm.capi import host, structs
 from distgemm.capi.host import end_job
-from distgemm.capi.pblas import pgemm
+from distgemm.capi.pblas import open_grid, pgemm
 from distgemm.capi.products import Pointers, Product
 from distgemm.capi.quda import quda_gemm, quda_setup
 from distgemm.capi.structs import choice, not_null, unless_unset
 from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.runtime.context import Context
 
-__all__ = ["end_job", "pgemm", "quda_gemm", "quda_setup"]
+__all__ = ["end_job", "open_grid", "pgemm", "quda_gemm", "quda_setup"]
 
 STATUSES = {
     errors.ArgumentError: 1,
@@ -26,34 +27,38 @@ STATUSES = {
     errors.CommunicationError: 4,
     BaseException: 6,
 }
-_Held = TypeVar("_Held")
+_Object = TypeVar("_Object")
 
 
 @dataclass
 class _Plan:
+    """What a `distgemm_plan` stands for."""
+
     context: Context
     product: Product
     planned: api.GemmPlan
     text: ctypes.Array[ctypes.c_char] | None = None  # the caller points into it
 
 
-class _Handles(dict[int, _Held]):
+class _Handles(dict[int, _Object]):
+    """The objects that the caller holds, by the ids in its handles."""
+
     _ids = count(1)
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
 
-    def __missing__(self, key: int) -> _Held:
+    def __missing__(self, key: int) -> _Object:
         raise ArgumentError(f"the {self.kind} (id {key}) was never created, or has been destroyed")
 
-    def add(self, held: _Held, address: int) -> None:
-        self[key := next(self._ids)] = held
+    def add(self, item: _Object, address: int) -> None:
+        self[key := next(self._ids)] = item
         ctypes.c_int64.from_address(address).value = key
 
-    def remove(self, key: int) -> _Held:
-        held = self[key]
+    def remove(self, key: int) -> _Object:
+        item = self[key]
         del self[key]
-        return held
+        return item
 
 
 _contexts: _Handles[Context] = _Handles("context")
@@ -61,6 +66,7 @@ _plans: _Handles[_Plan] = _Handles("plan")
 
 
 def failure(error: BaseException) -> tuple[int, bytes]:
+    """The `distgemm_status` and the message that an exception becomes."""
     status = next(status for kind, status in STATUSES.items() if isinstance(error, kind))
     message = str(error) if isinstance(error, DistGemmError) else f"{type(error).__name__}: {error}"
     return status, message.replace("\0", "").encode(errors="replace")
@@ -103,8 +109,8 @@ def context_destroy(key: int) -> None:
 
 def context_info(key: int, *results: int) -> None:
     context = _contexts[key]
-    backend = next(number for number, name in structs.BACKENDS.items() if name == context.backend)
-    transport = next(number for number, name in structs.TRANSPORTS.items() if name == context.transport)
+    backend = structs.number_of(context.backend, structs.BACKENDS)
+    transport = structs.number_of(context.transport, structs.TRANSPORTS)
     for address, value in zip(results, (backend, transport, -1 if context.device is None else context.device)):
         if address:
             ctypes.c_int64.from_address(address).value = value
@@ -116,22 +122,31 @@ def local_shape(key: int, desc: int, operand: int, result: int) -> None:
     (ctypes.c_int64 * 3).from_address(not_null(result, "shape"))[:] = list(shape)
 
 
+def _call(
+    function: Callable[..., _Object], context: Context, product: Product, pointers: Pointers, stream: int
+) -> _Object:
+    """Calls `gemm` or `plan_gemm`, which take the same arguments."""
+    operands, queue = product.operands(pointers), host.stream_for(context, stream)
+    return function(product.desc, *operands, **product.keywords, **product.vectors, stream=queue, comm=context)
+
+
 def gemm(key: int, desc: int, pointers: Pointers, stream: int) -> None:
     context = _contexts[key]
-    product = host.together(context, lambda: Product(desc, context.size))
-    keywords = product.keywords | product.vectors
-    api.gemm(
-        product.desc, *product.operands(pointers), **keywords, stream=host.stream_for(context, stream), comm=context
-    )
+    try:
+        product = Product(desc, context.size)
+    except Exception as error:
+        context._dispatcher.refuse(error)
+    _call(api.gemm, context, product, pointers, stream)
 
 
 def plan_create(key: int, desc: int, pointers: Pointers, result: int) -> None:
     context = _contexts[key]
-    product, _ = host.together(context, lambda: (Product(desc, context.size), not_null(result, "plan")))
-    keywords = product.keywords | product.vectors
-    stream = host.stream_for(context, 0)
-    planned = api.plan_gemm(product.desc, *product.operands(pointers), **keywords, stream=stream, comm=context)
-    _plans.add(_Plan(context, product, planned), result)
+    try:
+        product = Product(desc, context.size)
+        not_null(result, "plan")
+    except Exception as error:
+        context._dispatcher.refuse(error)
+    _plans.add(_Plan(context, product, _call(api.plan_gemm, context, product, pointers, 0)), result)
 
 
 def plan_execute(key: int, pointers: Pointers, alpha: int, beta: int, stream: int) -> None:

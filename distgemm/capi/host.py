@@ -22,6 +22,7 @@ _handlers_lock = threading.Lock()
 
 
 def _mpi_library() -> ctypes.CDLL | None:
+    """The MPI library that the host has loaded, if any."""
     if hasattr(everything := ctypes.CDLL(None), "MPI_Initialized"):
         return everything
     # It may have come with a plug-in. mpi4py takes the MPI whose symbols are global, so they are made so.
@@ -60,7 +61,7 @@ def mpi() -> Any:
 
 @contextmanager
 def _errors_returned() -> Iterator[None]:
-    """MPI reports a bad handle to one of these two communicators, which as a rule ends the job."""
+    """Makes MPI return errors meanwhile. It reports a bad handle to one of these two, which as a rule ends the job."""
     handlers = [(comm, comm.Get_errhandler()) for comm in (mpi().COMM_WORLD, mpi().COMM_SELF)]
     for comm, _ in handlers:
         comm.Set_errhandler(mpi().ERRORS_RETURN)
@@ -73,7 +74,7 @@ def _errors_returned() -> Iterator[None]:
 
 
 def communicator(handle: int) -> Any:
-    """None for this process alone."""
+    """The mpi4py communicator of a Fortran handle, or None for this process alone."""
     if handle == NO_COMM:
         return None
     if not runs_mpi():
@@ -86,7 +87,7 @@ def communicator(handle: int) -> Any:
 
 
 def open_context(comm: Any, current_device: int, **keywords: Any) -> Context:
-    """A host that has chosen a GPU for this thread keeps it, unless the keywords say otherwise."""
+    """A new context on `comm`. It takes the GPU that the host has chosen for this thread, unless keywords object."""
     backend = keywords.get("backend", "auto")
     is_on_cpu = (os.environ.get("DISTGEMM_BACKEND", "").lower() if backend == "auto" else backend) == "cpu"
     if keywords.get("device") is None and current_device >= 0 and not is_on_cpu:
@@ -103,7 +104,7 @@ def open_context(comm: Any, current_device: int, **keywords: Any) -> Context:
     return context
 
 
-def together(context: Context, work: Callable[[], _Value], **common: Any) -> _Value:
+def run_on_all_ranks(context: Context, work: Callable[[], _Value], **common: Any) -> _Value:
     """This rank's result of `work`. If that fails anywhere, or `common` differs, every rank raises the error."""
     results = []
 
@@ -118,12 +119,12 @@ def together(context: Context, work: Callable[[], _Value], **common: Any) -> _Va
 
 
 def stream_for(context: Context, stream: int) -> int | None:
-    """NULL is CUDA's default stream, whatever CuPy's current one is, and on the CPU it is no stream."""
+    """A `cudaStream_t` as `stream=`. NULL is CUDA's default stream, not CuPy's current one, and none on the CPU."""
     return stream if stream or context.device is not None else None
 
 
 def note(text: str) -> None:
-    """In one write, so that the ranks' lines do not mix."""
+    """Prints a line to standard error, in one write, so that the ranks' lines do not mix."""
     with suppress(OSError):
         os.write(2, f"distgemm: {text}\n".encode(errors="replace"))
 

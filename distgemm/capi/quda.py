@@ -30,6 +30,8 @@ def _from_environment(variable: str, choices: Mapping[int, _Value]) -> _Value | 
 
 
 class _Setup:
+    """The settings of `distgemm_quda_setup`, and the contexts that calls have opened."""
+
     def __init__(self) -> None:
         self.struct_size: int | None = None
         self.stride_unit: str | None = None
@@ -51,6 +53,7 @@ class _Setup:
         return self.shared[0 if is_native else -1]
 
     def read(self, address: int) -> tuple[QudaBLASParam, str | None]:
+        """The caller's struct, and what its strides count if that has been stated."""
         size: int | None = ctypes.c_size_t.from_address(structs.not_null(address, "param")).value
         if size in _UNSET_SIZES:
             size = self.struct_size or _from_environment("DISTGEMM_QUDA_STRUCT_SIZE", _SIZES)
@@ -85,7 +88,7 @@ def quda_setup(handle: int, struct_size: int, stride_unit: int, current_device: 
     comm = host.communicator(handle)
     shared = [_open_shared(comm, current_device)] if comm else []
     try:
-        _setup.struct_size, _setup.stride_unit = host.together(shared[0], read) if shared else read()
+        _setup.struct_size, _setup.stride_unit = host.run_on_all_ranks(shared[0], read) if shared else read()
         _setup.shared, shared = shared, _setup.shared
     finally:
         for context in shared:  # the earlier ones, or after an error the new one
@@ -97,7 +100,7 @@ def quda_gemm(pointers: Pointers, use_native: int, address: int, current_device:
     if _setup.shared:
         asked = _setup.stride_unit or os.environ.get(_UNIT_VARIABLE, "").lower() or "matrices"
         common = {"use_native": bool(use_native), "stride_unit": asked}
-        param, unit = host.together(_setup.shared[0], lambda: _setup.read(address), **common)
+        param, unit = host.run_on_all_ranks(_setup.shared[0], lambda: _setup.read(address), **common)
         context = _setup.shared_context(bool(use_native))
     else:
         param, unit = _setup.read(address)

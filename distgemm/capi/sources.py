@@ -47,7 +47,7 @@ Libs: -L${{libdir}} -Wl,-rpath,${{libdir}} {libraries}
 
 
 def fingerprint() -> str:
-    """The C side and the Python side have a private contract, so they must be of one release."""
+    """A hash of the C sources. They have a private contract with the Python side, so both must be of one release."""
     files = sorted([*HOME.glob("include/*.h"), *HOME.glob("src/*.[ch]")])
     return hashlib.blake2b(b"".join(path.read_bytes() for path in files), digest_size=8).hexdigest()
 

@@ -43,13 +43,17 @@ def _fields(names: str, kind: Any = c_int64) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+def scalar_value(re: float, im: float) -> complex:
+    """A `distgemm_scalar` as a number, which is a float unless it has an imaginary part."""
+    return complex(re, im) if im else re
+
+
 class Scalar(ctypes.Structure):
     _fields_ = _fields("re im", c_double)
 
     @property
     def value(self) -> complex:
-        value: complex = complex(self.re, self.im) if self.im else self.re
-        return value
+        return scalar_value(self.re, self.im)
 
 
 class Config(ctypes.Structure):
@@ -94,12 +98,14 @@ def struct_at(kind: type[_Struct], address: int) -> _Struct:
     """A copy of the caller's struct, with 0 in the fields that its header did not have yet."""
     name, due = kind.__name__.lower(), ctypes.sizeof(kind)
     size = c_int64.from_address(not_null(address, name)).value
+    if size == due:
+        return kind.from_buffer_copy(kind.from_address(address))
     if size > due:
         raise ArgumentError(
             f"{name}.struct_size is {size}, but this library's is {due}; if the program was compiled with a newer "
             f"distgemm.h, upgrade distgemm and run build-c again, and otherwise start from distgemm_{name}_init()"
         )
-    if size != due and size not in kind.released_sizes:
+    if size not in kind.released_sizes:
         raise ArgumentError(
             f"{name}.struct_size is {size}, which no release of distgemm.h has; start from distgemm_{name}_init()"
         )
@@ -115,10 +121,16 @@ def not_null(address: int, name: str) -> int:
 
 
 def choice(number: int, choices: Mapping[int, _Choice], name: str) -> _Choice:
+    """What one of distgemm.h's constants stands for. `name` is the field that holds it."""
     if number not in choices:
         known = ", ".join(f"{key} ({value})" for key, value in list(choices.items())[:12])
         raise ArgumentError(f"{name} is {number}; use distgemm.h's constant for one of {known}")
     return choices[number]
+
+
+def number_of(value: str, choices: Mapping[int, str]) -> int:
+    """The constant of distgemm.h that stands for `value`."""
+    return next(number for number, each in choices.items() if each == value)
 
 
 def unless_unset(number: int) -> int | None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from distgemm.cluster import launcher
 from distgemm.comm import agreement, lifetime
@@ -70,6 +70,12 @@ class Dispatcher:
             return self.team.allgather_checked(work, "the start of a call")
 
         return self._collectively("a call", share)
+
+    def refuse(self, error: Exception) -> NoReturn:
+        """Raises `error` on every rank. It takes the place of a call whose arguments this rank could not read."""
+        if self.team.size > 1:
+            self._collectively("a call", self._agree, Intent.CHECK, agreement.NO_VALUES, 0, 0, error)
+        raise error
 
     def _collectively(self, phase: str, work: Callable[..., _Value], *arguments: Any) -> _Value:
         """Runs what all ranks do together, with the context locked and its device current."""

@@ -126,6 +126,21 @@ def test_random_products(context, put, seed):
     np.testing.assert_array_equal(to_host(buffers[name]), embed(desc, name, due[mine], RANK))
 
 
+def test_a_descriptor_that_is_changed_between_calls(context, put):
+    """Equal bytes of a layout stand for other layouts, when the sizes that they point to or the extents change."""
+    random, sizes = np.random.default_rng(3), (c_int64 * SIZE)()
+    rows = layout("sharded", axis=constant("axis_m"), sizes=sizes)
+    desc = new_desc(float, 0, 2, 3, a_layout=rows, d_layout=layout("box", start=(0, 0, 0), shape=(1, 0, 0)))
+    for turn in range(4):
+        sizes[:] = [(rank + turn) % 3 + turn for rank in range(SIZE)]
+        desc.m, desc.a_offset, first = sum(sizes), turn, sum(sizes[:RANK])
+        desc.d_layout.shape[:] = (1, desc.m, 2) if IS_LAST else (1, 0, 0)
+        a, b, d = integers(random, (desc.m, 3), float), integers(random, (3, 2), float), np.full((desc.m, 2), np.nan)
+        mine = np.concatenate([np.full(turn, np.nan), a[first : first + sizes[RANK]].ravel()])
+        C.gemm(context, desc, put(mine), put(b), result := put(d), None, None)
+        np.testing.assert_array_equal(to_host(result), a @ b if IS_LAST else d)
+
+
 def test_a_plan_takes_other_pointers_scalars_and_overlaps(put):
     """On one rank, where repeated calls take a short path."""
     alone, random = open_context(NO_COMM), np.random.default_rng(0)

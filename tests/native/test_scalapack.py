@@ -5,10 +5,11 @@ import re
 import numpy as np
 import pytest
 from support.jobs import launch
-from toolchain import missing, scalapack
+from toolchain import PROGRAMS, missing, scalapack
 
 LOG = {"DISTGEMM_SCALAPACK_LOG": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
 FORWARD_BELOW = "DISTGEMM_SCALAPACK_FORWARD_BELOW"
+BY_DISTGEMM = LOG | {FORWARD_BELOW: "0"}
 
 
 @pytest.fixture
@@ -51,7 +52,8 @@ def test_netlibs_tester(built, tripwire, tmp_path, letter, is_varied):
     (tester, text), routine = stock_input(letter), f"P{letter.upper()}GEMM"
     (tmp_path / f"P{letter.upper()}BLAS3TST.dat").write_text(varied(text) if is_varied else text)
     libraries = preload(built.lib / "libdistgemm_scalapack.so", tripwire)
-    done, cases = launch(*libraries, tester, ranks=4, environment=LOG, cwd=tmp_path), 8 if is_varied else 32
+    done = launch(*libraries, tester, ranks=4, environment=BY_DISTGEMM, cwd=tmp_path)
+    cases = 8 if is_varied else 32
     # The tester exits with 0 whatever it finds. Its summary counts all tests, then the passed, failed and skipped.
     assert re.search(rf"{routine}\s+{cases}\s+{cases}\s+0\s+0\s", done.stdout), done.stdout
     assert "Error-exit tests completed" in done.stdout and not re.search(
@@ -69,7 +71,15 @@ def test_the_tripwire_catches_scalapack(tripwire, tmp_path):
 
 def test_random_submatrices_on_several_grids(built, tripwire):
     libraries = preload(built.lib / "libdistgemm_scalapack.so", tripwire)
-    assert built.run_on_ranks("pgemm_on_ranks.py", 4, *libraries, SCALAPACK=str(scalapack())) == 3
+    variables = {"SCALAPACK": str(scalapack()), FORWARD_BELOW: "0"}
+    assert built.run_on_ranks("pgemm_on_ranks.py", 4, *libraries, **variables) == 3
+
+
+def test_netlibs_tester_with_no_variable_set(built, tmp_path):
+    tester, text = stock_input("z")
+    (tmp_path / "PZBLAS3TST.dat").write_text(text)
+    done = launch(*preload(built.lib / "libdistgemm_scalapack.so"), tester, ranks=4, environment=LOG, cwd=tmp_path)
+    assert re.search(r"PZGEMM\s+32\s+32\s+0\s+0\s", done.stdout) and done.stderr.count("by ScaLAPACK: priced") == 32
 
 
 @pytest.fixture
@@ -80,7 +90,7 @@ def solver(built):
 
 
 def test_relinking_serves_scalapacks_own_calls(solver, tripwire):
-    done = launch(*preload(tripwire), solver, ranks=2, environment=LOG)
+    done = launch(*preload(tripwire), solver, ranks=2, environment=BY_DISTGEMM)
     assert done.stdout == "solved\n" and done.stderr.count("PDGEMM NN") == done.stderr.count("back end") == 4
 
 
@@ -91,10 +101,69 @@ def test_forwarding_tiny_products(solver, tripwire):
     launch(*preload(tripwire), solver, ranks=2, status=77, environment={FORWARD_BELOW: "845"})
 
 
-def test_bad_settings_end_the_job(solver):
-    assert f"{FORWARD_BELOW} is 'few'" in launch(solver, ranks=2, status=1, environment={FORWARD_BELOW: "few"}).stderr
-    done = launch("env", f"{FORWARD_BELOW}=1e9", solver, ":", "-n", 1, solver, ranks=1, status=1)
-    assert f"disagree on {FORWARD_BELOW}" in done.stderr
+def test_small_products_start_neither_python_nor_cuda(solver, driver):
+    done = launch(solver, ranks=2, environment=LOG | driver | {"GPU": "first", "LD_DEBUG": "files"})
+    assert done.stdout == "solved\n" and done.stderr.count("by ScaLAPACK: priced at") == 4
+    assert "libcuda.so.1" in done.stderr and "numpy" not in done.stderr and "driver has started" not in done.stderr
+
+
+def test_without_scalapacks_own_routine_distgemm_takes_everything(built, tripwire):
+    flags = PROGRAMS / "static_scalapack.c", "-rdynamic", *built.pkg_config("distgemm-scalapack"), scalapack()
+    solver = built.compile("solver.f90", *flags, compiler="mpifort", libraries=())
+    done = launch(*preload(tripwire), solver, ranks=2, environment=LOG)
+    assert done.stdout == "solved\n" and done.stderr.count("back end: no shared ScaLAPACK") == 4
+    assert "needs a shared" in launch(solver, ranks=2, status=1, environment={FORWARD_BELOW: "9"}).stderr
+
+
+@pytest.fixture
+def driver(built, tmp_path):
+    library = built.compile("inventory.c", "-shared", "-fPIC", compiler="cc", libraries=())
+    (tmp_path / "libcuda.so.1").symlink_to(library)
+    return {"LD_LIBRARY_PATH": str(tmp_path)}
+
+
+LARGE, LU_UPDATE = (8192, 8192, 8192, 1), (30000, 30000, 64, 1)
+NO_GPU, OWN_GPUS = ([], []), (["GPU=first"], ["GPU=second"])
+FORWARDED, REFUSED = 77, 1  # the statuses with which routes.c ends in ScaLAPACK and in distgemm
+
+
+@pytest.mark.parametrize(
+    ("product", "variables", "status", "message"),
+    [
+        (LARGE, NO_GPU, FORWARDED, "by ScaLAPACK: priced"),
+        ((30000, 30000, 30000, 1), NO_GPU, REFUSED, "by the cpu back end: priced"),
+        ((30000, 30000, 30000, 1), (["GPU=first"], []), REFUSED, "by the cpu back end: priced"),
+        ((30000, 30000, 30000, 0), NO_GPU, 70, "by ScaLAPACK: priced at 0 s"),
+        (LARGE, OWN_GPUS, REFUSED, "cuDeviceGetPCIBusId"),  # the first question that only Python asks
+        (LARGE, (["GPU=first"], []), FORWARDED, "by ScaLAPACK: priced"),
+        (LARGE, ([], ["GPU=first"]), FORWARDED, "by ScaLAPACK: priced"),
+        (LARGE, (["GPU=first"], ["GPU=second", "DISTGEMM_BACKEND=cpu"]), FORWARDED, "by ScaLAPACK: priced"),
+        ((5000, 5000, 5000, 1), OWN_GPUS, REFUSED, "cuDeviceGetPCIBusId"),
+        ((5000, 5000, 5000, 1), (["GPU=first"], ["GPU=first"]), FORWARDED, "by ScaLAPACK: priced"),
+        (LU_UPDATE, OWN_GPUS, FORWARDED, "by ScaLAPACK: priced"),
+        ((99, 99, 99, 1), ([], ["ON_GPU=1"]), REFUSED, "back end: an operand is on a GPU"),
+    ],
+)
+def test_all_ranks_take_the_cheaper_route(built, tripwire, driver, product, variables, status, message):
+    program = built.compile("routes.c", scalapack(), compiler="cc", libraries=())
+    start = *preload(built.lib / "libdistgemm_scalapack.so", tripwire), "DISTGEMM_BACKEND=", "OMP_NUM_THREADS=1"
+    first, second = ((*start, *own, program, *product) for own in variables)
+    done = launch(*first, ":", "-n", 1, *second, ranks=1, status=status, environment=LOG | driver)
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "setting", [(FORWARD_BELOW, "few"), (FORWARD_BELOW, "nan"), (FORWARD_BELOW, "-1"), ("DISTGEMM_SCALAPACK_LOG", "on")]
+)
+def test_one_ranks_bad_setting_ends_the_job(solver, setting):
+    done = launch(solver, ":", "-n", 1, "env", "=".join(setting), solver, ranks=1, status=1)
+    assert "{} is '{}'".format(*setting) in done.stderr
+
+
+@pytest.mark.parametrize(("first", "second"), [("1e9", ""), ("", "0"), ("1e-20", "0")])
+def test_ranks_that_disagree_on_the_threshold_end_the_job(solver, first, second):
+    commands = [("env", f"{FORWARD_BELOW}={value}", solver) for value in (first, second)]
+    assert f"disagree on {FORWARD_BELOW}" in launch(*commands[0], ":", "-n", 1, *commands[1], ranks=1, status=1).stderr
 
 
 def test_a_bad_argument_is_reported_as_scalapack_does(built, solver):

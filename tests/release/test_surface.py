@@ -63,7 +63,7 @@ def test_the_variables_of_a_context():
     ("folder", "pattern", "variables"),
     [
         ("distgemm", "*.py", ["DISTGEMM_QUDA_STRUCT_SIZE", "DISTGEMM_QUDA_STRIDE_UNIT"]),
-        ("distgemm", "*.py", ["DISTGEMM_SCALAPACK_FORWARD_BELOW", "DISTGEMM_SCALAPACK_LOG"]),
+        ("distgemm", "*.[ch]", ["DISTGEMM_SCALAPACK_FORWARD_BELOW", "DISTGEMM_SCALAPACK_LOG"]),
         ("distgemm", "*.py", ['"CC"', '"FC"', '"CFLAGS"', '"FFLAGS"', '"LDFLAGS"']),
         ("slurm", "*.sbatch", ["DISTGEMM_SLURM"]),
     ],

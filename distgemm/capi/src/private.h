@@ -17,7 +17,20 @@ int distgemm_private_device_of(const void *pointer);
 /* The GPU of this thread's CUDA context, or -1 if it has none. */
 int distgemm_private_current_device(void);
 
-/* The last words of a drop-in, whose original has no status: to return would leave a wrong result behind. */
+/* Whether anything in this process has started the CUDA driver. */
+int distgemm_private_is_cuda_started(void);
+
+/* The GPUs that this process sees. The last two fields are those of the first. */
+typedef struct {
+    int count;
+    int float64_slowdown; /* float32's rate over float64's */
+    char first_uuid[16];
+} visible_gpus;
+
+/* Starts the CUDA driver, but makes no CUDA context. A driver that does not start has no GPUs. */
+visible_gpus distgemm_private_visible_gpus(void);
+
+/* Prints why a drop-in ends the job. Its original has no status, so to return would leave a wrong result behind. */
 static inline void announce_end(const char *routine, const char *message) {
     fprintf(stderr, "distgemm: %s: %s\n", routine, message);
     fflush(NULL);

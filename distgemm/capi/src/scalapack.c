@@ -2,14 +2,14 @@
 #include <ctype.h>
 #include <dlfcn.h>
 #include <link.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "pblas.h"
 #include "private.h"
 
-/* Bound on first use, so that the library can be preloaded into processes that have no ScaLAPACK. */
 void Cblacs_gridinfo(int context, int *rows, int *columns, int *row, int *column);
-void Cblacs_abort(int context, int status);
 void blacs_get_(const int *context, const int *what, int *value);
 void PB_CargFtoC(int i, int j, const int *given, int *row, int *column, int *descriptor);
 void PB_Cchkmat(int context, const char *routine, const char *name, int rows, int rows_place, int columns,
@@ -17,7 +17,7 @@ void PB_Cchkmat(int context, const char *routine, const char *name, int rows, in
 void PB_Cwarn(int context, int line, const char *routine, const char *format, ...);
 void PB_Cabort(int context, const char *routine, int info);
 
-enum { CONTEXT = 1, DESCRIPTOR_LENGTH = 11, GRID_COMMUNICATOR = 10 };
+enum { GRID_COMMUNICATOR = 10 }; /* what BLACS_GET is asked for */
 /* Places in P?GEMM's list of arguments, by which PBLAS names a bad one. */
 enum { AT_TRANSA = 1, AT_TRANSB, AT_M, AT_N, AT_K, AT_DESCA = 10, AT_DESCB = 14, AT_DESCC = 19 };
 
@@ -28,18 +28,40 @@ enum { AT_TRANSA = 1, AT_TRANSB, AT_M, AT_N, AT_K, AT_DESCA = 10, AT_DESCB = 14,
 #define ARGUMENTS transa, transb, m, n, k, alpha, a, ia, ja, desca, b, ib, jb, descb, beta, c, ic, jc, descc
 typedef void pgemm(PARAMETERS);
 
-/* pblas.py reads these two, as ints in this order. */
 typedef struct {
-    int row, column, descriptor[DESCRIPTOR_LENGTH];
-} submatrix;
+    const char *name, *symbol;
+    int is_double, is_complex;
+    pgemm *scalapacks; /* NULL if ScaLAPACK is linked statically, so that ours has taken its place */
+} pgemm_routine;
 
+enum { PSGEMM, PDGEMM, PCGEMM, PZGEMM, ROUTINES };
+static pgemm_routine routines[ROUTINES] = {
+    {"PSGEMM", "psgemm_", 0, 0, NULL},
+    {"PDGEMM", "pdgemm_", 1, 0, NULL},
+    {"PCGEMM", "pcgemm_", 0, 1, NULL},
+    {"PZGEMM", "pzgemm_", 1, 1, NULL},
+};
+
+/* Which library multiplies, and for the log why: a reason, or else the two costs. */
 typedef struct {
-    int comm, grid[2], place[2], m, n, k;
-    submatrix a, b, c;
-} product;
+    int is_forwarded;
+    const char *reason;
+    double scalapack_seconds, distgemm_seconds;
+} route;
 
 static void *scalapack;
+static int can_forward;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+static void find_routines(const void *scalapack_base) {
+    can_forward = 1;
+    for (pgemm_routine *routine = routines; routine < routines + ROUTINES; routine++) {
+        void *symbol = dlsym(scalapack, routine->symbol);
+        Dl_info home;
+        if (symbol && dladdr(symbol, &home) && home.dli_fbase == scalapack_base) routine->scalapacks = (pgemm *)symbol;
+        can_forward &= routine->scalapacks != NULL;
+    }
+}
 
 /* Makes ScaLAPACK's symbols global, which they are not if it came with a plug-in or a Python extension. */
 static void find_scalapack(void) {
@@ -52,16 +74,11 @@ static void find_scalapack(void) {
         if (symbol && dladdr(symbol, &home)) {
             scalapack = dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
             if (!scalapack) scalapack = handle; /* it is part of the executable */
+            find_routines(home.dli_fbase);
         } else if (handle) {
             dlclose(handle);
         }
     }
-}
-
-static void end_job(int context, const char *routine, const char *message) {
-    announce_end(routine, message);
-    if (scalapack) Cblacs_abort(context, EXIT_FAILURE);
-    exit(EXIT_FAILURE);
 }
 
 static void check_factor(int context, const char *routine, const char *name, int trans, const int extents[2],
@@ -74,7 +91,7 @@ static void check_factor(int context, const char *routine, const char *name, int
 /* PBLAS's INFO: 0, or minus the place of the first bad argument. */
 static int check(int context, const char *routine, const char trans[2], const product *p) {
     int info = 0;
-    if (p->grid[0] == -1) return -(100 * AT_DESCA + CONTEXT + 1);
+    if (p->grid.rows == -1) return -(100 * AT_DESCA + CONTEXT + 1);
     for (int side = 0; side < 2 && !info; side++) {
         if (!memchr("NTC", trans[side], 3)) {
             PB_Cwarn(context, -1, routine, "Illegal TRANS%c = %c\n", "AB"[side], trans[side]);
@@ -87,9 +104,86 @@ static int check(int context, const char *routine, const char trans[2], const pr
     return info;
 }
 
-static void multiply(const char *routine, const char *symbol, pgemm *own, PARAMETERS) {
+static int is_zero(const pgemm_routine *routine, const void *scalar) {
+    for (int part = 0; part <= routine->is_complex; part++) {
+        double value = routine->is_double ? ((const double *)scalar)[part] : ((const float *)scalar)[part];
+        if (value != 0) return 0;
+    }
+    return 1;
+}
+
+static workload workload_of(const pgemm_routine *routine, const product *p, const void *alpha) {
+    return (workload){
+        .m = p->m,
+        .n = p->n,
+        .k = is_zero(routine, alpha) ? 0 : p->k,
+        .ranks = p->grid.rows * p->grid.columns,
+        .block = fmin(fmin(p->a.descriptor[ROW_BLOCK], p->b.descriptor[ROW_BLOCK]), p->c.descriptor[ROW_BLOCK]),
+        .is_double = routine->is_double,
+        .is_complex = routine->is_complex,
+    };
+}
+
+static route cheaper_route(grid_state *state, const workload *work) {
+    const gpu_resources no_gpu = {0, 0}, best_gpu = {1, 1};
+    double theirs = scalapack_seconds(work, state->cores);
+    double ours = fmin(distgemm_seconds(work, state->cores, no_gpu), distgemm_seconds(work, state->cores, best_gpu));
+    double to_beat = 0.95 * theirs; /* the rates are nominal, so a near tie leaves the program as it was */
+    /* To look for GPUs starts the CUDA driver, which takes time too, so it waits for a product that might win. */
+    if (ours < to_beat) ours = distgemm_seconds(work, state->cores, gpus_of_grid(state));
+    return (route){.is_forwarded = ours >= to_beat, .scalapack_seconds = theirs, .distgemm_seconds = ours};
+}
+
+/* It reads only global arguments and what the ranks have agreed on, so all take the same route. */
+static route choose_route(grid_state *state, const pgemm_routine *routine, const product *p, const void *alpha) {
+    if (!state->can_forward) return (route){.reason = "no shared ScaLAPACK library has this routine"};
+    if (!state->has_threshold) {
+        workload work = workload_of(routine, p, alpha);
+        return cheaper_route(state, &work);
+    }
+    if ((double)p->m * p->n * p->k < state->threshold)
+        return (route){.is_forwarded = 1, .reason = "m·n·k is below " FORWARD_BELOW};
+    return (route){.reason = "m·n·k is not below " FORWARD_BELOW};
+}
+
+/* Whether any rank has an operand that ScaLAPACK cannot read. Only programs that use CUDA pay for the message. */
+static int has_device_operand(const grid_state *state, const char *routine, const void *a, const void *b,
+                              const void *c) {
+    int is_on_device =
+        distgemm_private_device_of(a) >= 0 || distgemm_private_device_of(b) >= 0 || distgemm_private_device_of(c) >= 0;
+    if (state->uses_cuda) return on_any_rank(state, is_on_device);
+    if (is_on_device)
+        end_job(state->context, routine,
+                "an operand is on a GPU, but CUDA had not been started at this grid's first product; start it "
+                "sooner, or set " FORWARD_BELOW "=0");
+    return 0;
+}
+
+static void open_context(grid_state *state, const char *routine) {
+    /* The context must be the one that was priced, although some ranks may see a GPU. */
+    int is_priced_on_cpu = state->can_forward && !state->has_threshold && !gpus_of_grid(state).share;
+    if (distgemm_private_call("open_grid", "(KiiK)", ADDRESS(&state->grid), is_priced_on_cpu,
+                              distgemm_private_current_device(), ADDRESS(&state->backend)))
+        end_job(state->context, routine, distgemm_last_error());
+}
+
+static void log_route(const grid_state *state, const char *routine, const char *trans, const product *p, route taken) {
+    const char *backend = state->backend == DISTGEMM_BACKEND_CUDA ? "the cuda back end" : "the cpu back end";
+    char costs[128];
+    snprintf(costs, sizeof costs, "priced at %.3g s in ScaLAPACK, and %.3g s in distgemm with its start",
+             taken.scalapack_seconds, taken.distgemm_seconds);
+    fprintf(stderr, "distgemm: %s %s, %d x %d x %d on a %d x %d grid, by %s: %s\n", routine, trans, p->m, p->n, p->k,
+            p->grid.rows, p->grid.columns, taken.is_forwarded ? "ScaLAPACK" : backend,
+            taken.reason ? taken.reason : costs);
+}
+
+static void multiply(const pgemm_routine *routine, PARAMETERS) {
+    const char *name = routine->name;
     pthread_once(&once, find_scalapack);
-    if (!scalapack) end_job(0, routine, "no ScaLAPACK is loaded; link one after libdistgemm_scalapack.so");
+    if (!scalapack) {
+        announce_end(name, "no ScaLAPACK is loaded; link one after libdistgemm_scalapack.so");
+        exit(EXIT_FAILURE);
+    }
 
     product p = {.m = *m, .n = *n, .k = *k};
     PB_CargFtoC(*ia, *ja, desca, &p.a.row, &p.a.column, p.a.descriptor);
@@ -97,29 +191,31 @@ static void multiply(const char *routine, const char *symbol, pgemm *own, PARAME
     PB_CargFtoC(*ic, *jc, descc, &p.c.row, &p.c.column, p.c.descriptor);
     const char trans[] = {(char)toupper((unsigned char)*transa), (char)toupper((unsigned char)*transb), 0};
     int context = p.a.descriptor[CONTEXT];
-    Cblacs_gridinfo(context, &p.grid[0], &p.grid[1], &p.place[0], &p.place[1]);
-    int info = check(context, routine, trans, &p);
+    Cblacs_gridinfo(context, &p.grid.rows, &p.grid.columns, &p.grid.row, &p.grid.column);
+    int info = check(context, name, trans, &p);
     if (info) {
-        PB_Cabort(context, routine, info);
+        PB_Cabort(context, name, info);
         return;
     }
     if (!p.m || !p.n) return;
 
-    int forwards = 0;
-    blacs_get_(&context, &(int){GRID_COMMUNICATOR}, &p.comm);
-    if (distgemm_private_call("pgemm", "(ssK(KiKiKi)KKiK)", routine, trans, ADDRESS(&p), OPERAND(a), OPERAND(b),
-                              OPERAND(c), ADDRESS(alpha), ADDRESS(beta), distgemm_private_current_device(),
-                              ADDRESS(&forwards)))
-        end_job(context, routine, distgemm_last_error());
-    if (forwards) {
-        pgemm *theirs = (pgemm *)dlsym(scalapack, symbol);
-        if (!theirs || theirs == own)
-            end_job(context, routine, "DISTGEMM_SCALAPACK_FORWARD_BELOW needs a shared ScaLAPACK library; unset it");
-        theirs(ARGUMENTS);
+    blacs_get_(&context, &(int){GRID_COMMUNICATOR}, &p.grid.comm);
+    grid_state *state = state_of_grid(context, &p.grid, can_forward, name);
+    route taken = choose_route(state, routine, &p, alpha);
+    if (taken.is_forwarded && has_device_operand(state, name, a, b, c))
+        taken = (route){.reason = "an operand is on a GPU"};
+    if (!taken.is_forwarded && !state->backend) open_context(state, name);
+    if (state->logs && !p.grid.row && !p.grid.column) log_route(state, name, trans, &p, taken);
+
+    if (taken.is_forwarded) {
+        routine->scalapacks(ARGUMENTS);
+    } else if (distgemm_private_call("pgemm", "(ssK(KiKiKi)KK)", name, trans, ADDRESS(&p), OPERAND(a), OPERAND(b),
+                                     OPERAND(c), ADDRESS(alpha), ADDRESS(beta))) {
+        end_job(context, name, distgemm_last_error());
     }
 }
 
-void psgemm_(PARAMETERS) { multiply("PSGEMM", __func__, psgemm_, ARGUMENTS); }
-void pdgemm_(PARAMETERS) { multiply("PDGEMM", __func__, pdgemm_, ARGUMENTS); }
-void pcgemm_(PARAMETERS) { multiply("PCGEMM", __func__, pcgemm_, ARGUMENTS); }
-void pzgemm_(PARAMETERS) { multiply("PZGEMM", __func__, pzgemm_, ARGUMENTS); }
+void psgemm_(PARAMETERS) { multiply(&routines[PSGEMM], ARGUMENTS); }
+void pdgemm_(PARAMETERS) { multiply(&routines[PDGEMM], ARGUMENTS); }
+void pcgemm_(PARAMETERS) { multiply(&routines[PCGEMM], ARGUMENTS); }
+void pzgemm_(PARAMETERS) { multiply(&routines[PZGEMM], ARGUMENTS); }
