@@ -20,7 +20,12 @@ from distgemm.runtime.selection import visible_gpus
 
 # By section of the manual's page, then by module.
 SECTIONS = {
-    "cpu": {"cpu": ("cpu", "pdgemm", "auto-cpu"), "planning": ("cube",), "c_call": ("c-call",)},
+    "cpu": {
+        "cpu": ("cpu", "pdgemm", "auto-cpu"),
+        "lu_cpu": ("lu-cpu",),
+        "planning": ("cube",),
+        "c_call": ("c-call",),
+    },
     "gpu": {
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),

@@ -30,7 +30,7 @@ class Roofline:
 def _line(row, roofline, problem=None):
     goal = f"{row.target:.3g}×" + ", **missed**" * (row.ratio < row.target)
     times = format_seconds(row.seconds), row.peer, format_seconds(row.peer_seconds)
-    return [row.name, problem or row.problem, *times, f"{row.ratio:.2f}×", goal, roofline.allgather_checked(row)]
+    return [row.name, problem or row.problem, *times, f"{row.ratio:.2f}×", goal, roofline.share(row)]
 
 
 def _lines(rows, roofline):
