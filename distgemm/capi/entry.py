@@ -10,14 +10,15 @@ from typing import Any, TypeVar
 from distgemm import api, errors
 from distgemm.capi import host, structs
 from distgemm.capi.host import end_job
-from distgemm.capi.pblas import open_grid, pgemm
+from distgemm.capi.legacy import pgemm
+from distgemm.capi.pblas import multiply_submatrices, open_grid
 from distgemm.capi.products import Pointers, Product
 from distgemm.capi.quda import quda_gemm, quda_setup
 from distgemm.capi.structs import choice, not_null, unless_unset
 from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.runtime.context import Context
 
-__all__ = ["end_job", "open_grid", "pgemm", "quda_gemm", "quda_setup"]
+__all__ = ["end_job", "multiply_submatrices", "open_grid", "pgemm", "quda_gemm", "quda_setup"]
 
 STATUSES = {
     errors.ArgumentError: 1,

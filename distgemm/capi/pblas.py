@@ -26,18 +26,18 @@ _TYPES = {f"P{letter}GEMM": element_type(letter) for letter in "SDCZ"}
 _SCALARS = {"PSGEMM": ctypes.c_float, "PDGEMM": ctypes.c_double}
 _COMPLEX_SCALARS: dict[str, Any] = {"PCGEMM": ctypes.c_float * 2, "PZGEMM": ctypes.c_double * 2}
 
-_contexts: dict[int, Context] = {}  # by the Fortran handle of the grid's communicator
+contexts: dict[int, Context] = {}  # by the Fortran handle of the grid's communicator
 
 
 @cache
 def _attribute_key() -> int:
     """The key of an MPI attribute that closes a grid's context when BLACS_GRIDEXIT frees its communicator."""
-    key: int = host.mpi().Comm.Create_keyval(delete_fn=lambda comm, key, handle: _contexts.pop(handle).close())
+    key: int = host.mpi().Comm.Create_keyval(delete_fn=lambda comm, key, handle: contexts.pop(handle).close())
     return key
 
 
 def open_grid(grid: int, is_priced_on_cpu: int, current_device: int, backend: int) -> None:
-    """Opens the context of the `process_grid` at address `grid`, and writes its back end's number at `backend`."""
+    """Opens the context of the `process_grid` at address `grid`, and writes its back end at `backend`, if given."""
     handle, rows, columns, row, column = _GRID.unpack(ctypes.string_at(grid, _GRID.size))
     comm = host.communicator(handle)
     if comm.size != rows * columns or comm.rank != row * columns + column:
@@ -46,9 +46,10 @@ def open_grid(grid: int, is_priced_on_cpu: int, current_device: int, backend: in
             f"{comm.rank} of {comm.size}; use netlib's BLACS, or one that numbers a grid by rows as it does"
         )
     is_on_cpu = is_priced_on_cpu and os.environ.get("DISTGEMM_BACKEND", "").lower() in ("", "auto")
-    context = _contexts[handle] = host.open_context(comm, current_device, backend="cpu" if is_on_cpu else "auto")
+    context = contexts[handle] = host.open_context(comm, current_device, backend="cpu" if is_on_cpu else "auto")
     comm.Set_attr(_attribute_key(), handle)
-    ctypes.c_int.from_address(backend).value = structs.number_of(context.backend, structs.BACKENDS)
+    if backend:
+        ctypes.c_int.from_address(backend).value = structs.number_of(context.backend, structs.BACKENDS)
 
 
 class _Part(NamedTuple):
@@ -105,10 +106,12 @@ def _scalar_at(address: int, routine: str) -> complex:
     return value
 
 
-def pgemm(routine: str, trans: str, product: int, pointers: Pointers, alpha_address: int, beta_address: int) -> None:
+def multiply_submatrices(
+    routine: str, trans: str, product: int, pointers: Pointers, alpha_address: int, beta_address: int
+) -> None:
     """Multiplies the `product` at that address, on a grid that `open_grid` has opened."""
     fields = _PRODUCT.unpack(ctypes.string_at(product, _PRODUCT.size))
-    context, grid, place, (m, n, k) = _contexts[fields[0]], fields[1:3], fields[3:5], fields[5:8]
+    context, grid, place, (m, n, k) = contexts[fields[0]], fields[1:3], fields[3:5], fields[5:8]
     type_, alpha, beta = _TYPES[routine], _scalar_at(alpha_address, routine), _scalar_at(beta_address, routine)
     if not k or not alpha:
         if beta == 1:

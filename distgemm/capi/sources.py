@@ -29,7 +29,7 @@ if owns_python or (sys.version_info[:2] == {series} and not importlib.util.find_
 if owns_python:
     sys.path[:] = dict.fromkeys(paths + sys.path)
 from distgemm.capi import entry, sources
-if sources.fingerprint() != {fingerprint!r}:
+if sources.source_hash() != {source_hash!r}:
     raise ImportError("its C sources have changed since the library was built")
 """
 
@@ -47,6 +47,11 @@ Libs: -L${{libdir}} -Wl,-rpath,${{libdir}} {libraries}
 
 
 def fingerprint() -> str:
+    """The hash of 0.1.0's C sources. Libraries built from them check for it, and entry.py still serves their calls."""
+    return "3972e2808ca362b4"
+
+
+def source_hash() -> str:
     """A hash of the C sources. They have a private contract with the Python side, so both must be of one release."""
     files = sorted([*HOME.glob("include/*.h"), *HOME.glob("src/*.[ch]")])
     return hashlib.blake2b(b"".join(path.read_bytes() for path in files), digest_size=8).hexdigest()
@@ -62,7 +67,7 @@ def environment_header() -> str:
     first, *others = paths = [os.path.abspath(path) for path in sys.path]
     if not sys.flags.safe_path and Path(first).resolve() != HOME.parents[1].resolve():
         paths = others
-    bootstrap = _BOOTSTRAP.format(paths=paths, series=sys.version_info[:2], fingerprint=fingerprint())
+    bootstrap = _BOOTSTRAP.format(paths=paths, series=sys.version_info[:2], source_hash=source_hash())
     return f"#define PYTHON_EXECUTABLE {_c_string(sys.executable)}\n#define BOOTSTRAP {_c_string(bootstrap)}\n"
 
 

@@ -4,8 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from support.jobs import launch
+from support.jobs import ROOT, launch
 from toolchain import PROGRAMS, missing, scalapack
+
+from distgemm.capi import sources
+from distgemm.capi.build import python_files
 
 LOG = {"DISTGEMM_SCALAPACK_LOG": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
 FORWARD_BELOW = "DISTGEMM_SCALAPACK_FORWARD_BELOW"
@@ -164,6 +167,19 @@ def test_one_ranks_bad_setting_ends_the_job(solver, setting):
 def test_ranks_that_disagree_on_the_threshold_end_the_job(solver, first, second):
     commands = [("env", f"{FORWARD_BELOW}={value}", solver) for value in (first, second)]
     assert f"disagree on {FORWARD_BELOW}" in launch(*commands[0], ":", "-n", 1, *commands[1], ranks=1, status=1).stderr
+
+
+def test_libraries_that_the_first_release_built(built, tmp_path):
+    release, (headers, libpython) = ROOT / "tests" / "release" / "0.1.0", python_files()
+    check = f"source_hash() != '{sources.source_hash()}'", "fingerprint() != '3972e2808ca362b4'"
+    assert check[0] in sources.environment_header()
+    (tmp_path / "environment.h").write_text(sources.environment_header().replace(*check))
+    includes = (f"-I{folder}" for folder in (tmp_path, headers, release / "include"))
+    flags = "-shared", "-fPIC", "-D_GNU_SOURCE", *includes, libpython, f"-Wl,-rpath,{libpython.parent}", "-lm"
+    launch("cc", *release.glob("src/*.c"), *flags, "-o", library := tmp_path / "old.so")
+    solver = built.compile("solver.f90", scalapack(), compiler="mpifort", libraries=())
+    done = launch(*preload(library), solver, ranks=2, environment=LOG | {FORWARD_BELOW: "845"})
+    assert done.stdout == "solved\n" and re.findall(r"by (\w+)", done.stderr) == ["the"] * 2 + ["ScaLAPACK"] * 2
 
 
 def test_a_bad_argument_is_reported_as_scalapack_does(built, solver):

@@ -209,8 +209,8 @@ static void multiply(const pgemm_routine *routine, PARAMETERS) {
 
     if (taken.is_forwarded) {
         routine->scalapacks(ARGUMENTS);
-    } else if (distgemm_private_call("pgemm", "(ssK(KiKiKi)KK)", name, trans, ADDRESS(&p), OPERAND(a), OPERAND(b),
-                                     OPERAND(c), ADDRESS(alpha), ADDRESS(beta))) {
+    } else if (distgemm_private_call("multiply_submatrices", "(ssK(KiKiKi)KK)", name, trans, ADDRESS(&p), OPERAND(a),
+                                     OPERAND(b), OPERAND(c), ADDRESS(alpha), ADDRESS(beta))) {
         end_job(context, name, distgemm_last_error());
     }
 }
