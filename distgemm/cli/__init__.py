@@ -12,10 +12,10 @@ from typing import Any
 
 from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
-from distgemm.cli.watch import say
 from distgemm.cluster.launcher import is_first_rank
 from distgemm.comm.lifetime import deliver_output, has_failed
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, UnsupportedError
+from distgemm.outofcore.supervisor import say
 
 _SECONDS_TO_AGREE = 5
 

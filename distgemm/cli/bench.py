@@ -9,10 +9,9 @@ import numpy as np
 
 from distgemm.backends.host import store
 from distgemm.cli import flags
-from distgemm.cli.job import headline, host_bytes_each, precision_of, run_product
 from distgemm.cli.report import Report, table
-from distgemm.cli.verify import Piece
 from distgemm.compiler.dry_run import distribution_of
+from distgemm.diagnostics.benchmark import headline, host_bytes_each, precision_of, run_product
 from distgemm.errors import MemoryLimitError
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape, lengths
@@ -20,6 +19,7 @@ from distgemm.problem.call import Settings
 from distgemm.problem.elements import ElementType
 from distgemm.quantities import format_bytes, parse_scalar
 from distgemm.runtime.context import Context
+from distgemm.verify.freivalds import Piece
 
 _BLOCK_ELEMENTS = 1 << 20
 

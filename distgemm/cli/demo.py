@@ -6,8 +6,8 @@ from math import isqrt
 
 from distgemm.cli import flags
 from distgemm.cli.bench import random_inputs
-from distgemm.cli.job import headline, run_product
 from distgemm.cli.report import Report, table
+from distgemm.diagnostics.benchmark import headline, run_product
 from distgemm.problem.call import Settings, Split
 from distgemm.problem.elements import FLOAT32
 

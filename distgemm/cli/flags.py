@@ -8,9 +8,9 @@ from typing import IO, Any, NoReturn
 
 from distgemm.cluster.launcher import is_first_rank
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.files.stored import checked_shape
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.outofcore.files.arrays import checked_shape
 from distgemm.problem.call import Settings, checked_settings
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.options import TYPE_FIELDS, ComputeType, Epilog, MatmulOptions

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from distgemm.cli import flags
-from distgemm.cli.diagnosis import Finding, Wish, diagnose
-from distgemm.cli.measure import measure
 from distgemm.cli.report import Report, table
-from distgemm.cli.survey import Setup, survey
 from distgemm.cluster.cublas_bugs import BUGS, Bug
 from distgemm.cluster.launcher import load_mpi
 from distgemm.cluster.machine import Machine, save_machine
 from distgemm.cluster.topology import format_list
+from distgemm.diagnostics.calibration import measure
+from distgemm.diagnostics.findings import Finding, Wish, diagnose
+from distgemm.diagnostics.inspection import Setup, survey
 from distgemm.errors import DistGemmError
 from distgemm.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from distgemm.cli import flags
-from distgemm.cli.job import precision_of
 from distgemm.cli.report import Report, table
 from distgemm.cluster.machine import load_machine, nominal_machine
 from distgemm.compiler.dry_run import DryRun, dry_run, imagined_calls
 from distgemm.compiler.explain import format_grid
+from distgemm.diagnostics.benchmark import precision_of
 from distgemm.errors import ArgumentError
 from distgemm.problem.call import ScalarKinds
 from distgemm.quantities import format_bytes, format_seconds, parse_bytes, parse_scalar

@@ -10,22 +10,31 @@ from math import prod
 from pathlib import Path
 
 from distgemm.cli import flags
-from distgemm.cli.bus_errors import naming_bus_errors
-from distgemm.cli.check_file import check_file
-from distgemm.cli.cuts import elements_in, parts_of
-from distgemm.cli.inputs import RAW_FIELDS, RAW_ROLES, ROLES, Input, add_raw_flags, notes_on, open_inputs, parse_order
-from distgemm.cli.job import Outcome, headline
-from distgemm.cli.parts import FileProduct
 from distgemm.cli.report import Report, table
-from distgemm.cli.unchanged import Snapshot
-from distgemm.cli.watch import STYLES, Stopped, Watch, noted_signals
+from distgemm.diagnostics.benchmark import Outcome, headline
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError
-from distgemm.files.formats import Address, parse_address, target_for
-from distgemm.files.output import Output, output_lock
-from distgemm.files.record import Job
-from distgemm.files.shared_file import SharedFile, check_room
-from distgemm.files.stored import Array, Box, Encoded, Plain, reading, writing
 from distgemm.layout.indices import Shape
+from distgemm.outofcore.bus_errors import naming_bus_errors
+from distgemm.outofcore.files.arrays import Array, Box, Encoded, Plain, reading, writing
+from distgemm.outofcore.files.registry import Address, parse_address, target_for
+from distgemm.outofcore.inputs import (
+    RAW_FIELDS,
+    RAW_ROLES,
+    ROLES,
+    Input,
+    add_raw_flags,
+    notes_on,
+    open_inputs,
+    parse_order,
+)
+from distgemm.outofcore.parts import elements_in, parts_of
+from distgemm.outofcore.product import FileProduct
+from distgemm.outofcore.resume.output import Output, output_lock
+from distgemm.outofcore.resume.record import Job
+from distgemm.outofcore.resume.snapshot import Snapshot
+from distgemm.outofcore.shared_file import SharedFile, check_room
+from distgemm.outofcore.supervisor import STYLES, Stopped, Watch, noted_signals
+from distgemm.outofcore.verification import check_file
 from distgemm.problem.operands import unanimous
 from distgemm.problem.options import TYPE_FIELDS
 from distgemm.quantities import format_bytes, parse_scalar

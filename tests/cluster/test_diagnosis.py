@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from support.jobs import distgemm
 
-from distgemm.cli.diagnosis import Wish, diagnose
-from distgemm.cli.survey import Setup
 from distgemm.cluster.gpus import Gpu
+from distgemm.diagnostics.findings import Wish, diagnose
+from distgemm.diagnostics.inspection import Setup
 
 ALL, LEFT, RIGHT = frozenset(range(16)), frozenset(range(8)), frozenset(range(8, 16))
 CARDS = tuple(Gpu(f"uuid{number}", f"bus{number}", "H100") for number in range(4))

@@ -51,8 +51,9 @@ def test_files_with_every_kind_of_flag(tmp_path):
 # Each write takes a while, so that the job is still running when the test acts, however fast the machine is.
 SLOWLY = """
 import os, sys, time
-from distgemm.cli import main, watch
-from distgemm.files.stored import Plain
+from distgemm.cli import main
+from distgemm.outofcore import supervisor as watch
+from distgemm.outofcore.files.arrays import Plain
 write, watch._QUIET_SECONDS = Plain.write, 0
 def slowly(*arguments):
     with open("writers", "a") as file:

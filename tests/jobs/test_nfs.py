@@ -19,7 +19,7 @@ RECORDING = """
 import fcntl, os, pickle, socket, sys, time
 from mpi4py import MPI
 from distgemm.cli import main, run
-from distgemm.files.stored import Plain
+from distgemm.outofcore.files.arrays import Plain
 node = MPI.COMM_WORLD.rank % int(sys.argv[1])
 socket.gethostname, run._LOADED_BYTES, events = lambda: f"node{node}", 0, []
 pwrite, fadvise, map_ = os.pwrite, os.posix_fadvise, Plain.map
@@ -100,7 +100,7 @@ def test_one_node_keeps_its_cache(tmp_path):
 WITHOUT_FALLOCATE = """
 import ctypes, errno, os, struct, sys
 from distgemm.cli import main, run
-from distgemm.files.stored import Plain
+from distgemm.outofcore.files.arrays import Plain
 LOAD, IF_EQUAL, RETURN, FAIL, ALLOW = 0x20, 0x15, 6, 5 << 16 | errno.ENOTSUP, 0x7FFF << 16
 NO_NEW_PRIVILEGES, SECCOMP, FILTER = 38, 22, 2
 steps = [(LOAD, 0, 0, 0), (IF_EQUAL, 0, 1, int(sys.argv[1])), (RETURN, 0, 0, FAIL), (RETURN, 0, 0, ALLOW)]

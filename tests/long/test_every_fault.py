@@ -160,7 +160,7 @@ def test_the_command_line_ends_the_job_when_one_rank_fails(tmp_path, module, fun
 @pytest.mark.parametrize("target", ["the launcher", "one rank"])
 def test_ctrl_c_ends_the_job(tmp_path, target):
     code = """
-import os, pathlib, sys, distgemm.cli, distgemm.cli.job as job
+import os, pathlib, sys, distgemm.cli, distgemm.diagnostics.benchmark as job
 plan = job.plan
 job.plan = lambda **keywords: (plan(**keywords), pathlib.Path(f"{os.getpid()}.rank").touch())[0]
 sys.exit(distgemm.cli.main("bench --m 200 --n 200 --k 200 --split k --repeats 100000000 --timeout 600".split()))

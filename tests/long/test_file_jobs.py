@@ -11,7 +11,7 @@ import pytest
 from support.file_jobs import run
 from support.jobs import ROOT, facts, launch, python
 
-from distgemm.files.stored import Plain
+from distgemm.outofcore.files.arrays import Plain
 
 
 @pytest.mark.parametrize(("ranks", "seeds"), [(2, (0, 40)), (3, (40, 70))])

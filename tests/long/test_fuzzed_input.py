@@ -15,13 +15,13 @@ from support.file_jobs import integers
 import distgemm as dg
 from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
-from distgemm.cli.inputs import open_inputs
-from distgemm.files import record
-from distgemm.files.formats import parse_address, target_for
-from distgemm.files.output import Output
-from distgemm.files.raw import parse_dtype, parse_shape
-from distgemm.files.samples import surroundings_sample
-from distgemm.files.stored import Plain
+from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.raw import parse_dtype, parse_shape
+from distgemm.outofcore.files.registry import parse_address, target_for
+from distgemm.outofcore.inputs import open_inputs
+from distgemm.outofcore.resume import record
+from distgemm.outofcore.resume.output import Output
+from distgemm.outofcore.resume.samples import surroundings_sample
 from distgemm.problem.elements import element_type
 from distgemm.quantities import parse_bytes, parse_scalar
 

@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.file_jobs import hidden_files, run
 
-from distgemm.cli import parts
-from distgemm.files.stored import Plain, slices
+from distgemm.outofcore import product as parts
+from distgemm.outofcore.files.arrays import Plain, slices
 
 DATA = Path(__file__).with_name("0.1.0") / "jobs"
 JOBS = {

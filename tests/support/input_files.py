@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from distgemm.cli import run as command
-from distgemm.files import npy
+from distgemm.outofcore.files import npy
 from support.file_jobs import attempt, hidden_files, integers, run
 
 A, B = integers(13, 7), integers(7, 11)
@@ -32,7 +32,7 @@ def any_size(request, monkeypatch):
         monkeypatch.setattr(command, "_LOADED_BYTES", 0)
         monkeypatch.setattr(npy, "_ALWAYS_DECODED", 0)
         for name, module in list(sys.modules.items()):
-            if name.startswith("distgemm.files.") and hasattr(module, "BLOCK_ELEMENTS"):
+            if name.startswith("distgemm.outofcore.files.") and hasattr(module, "BLOCK_ELEMENTS"):
                 monkeypatch.setattr(module, "BLOCK_ELEMENTS", 10)
 
 

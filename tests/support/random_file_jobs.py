@@ -10,8 +10,10 @@ import h5py
 import numpy as np
 from mpi4py import MPI
 
-from distgemm.cli import check_file, main, parts, run
+from distgemm.cli import main, run
 from distgemm.comm.team import Team
+from distgemm.outofcore import product as parts
+from distgemm.outofcore import verification as check_file
 
 TEAM = Team(MPI.COMM_WORLD, 120)
 LAYOUTS = ["replicated", f"root:{TEAM.size - 1}", "sharded:-1", "sharded:-2", "partial", "block-cyclic:auto:2x3"]

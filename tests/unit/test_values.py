@@ -13,11 +13,11 @@ import distgemm as dg
 from distgemm.backends.cuda.cublaslt import tuning_cache
 from distgemm.cluster.launcher import check_world, device_for, place_on_node
 from distgemm.cluster.machine import H100_NODES, load_machine
-from distgemm.files.npy import open_npy
 from distgemm.layout.indices import IndexSet
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.layout.view import View
+from distgemm.outofcore.files.npy import open_npy
 from distgemm.problem import elements as el
 from distgemm.problem.precision import resolve_precision
 from distgemm.quantities import parse_bytes, parse_scalar

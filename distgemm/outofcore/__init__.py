@@ -1,0 +1,1 @@
+"""Products of files that may exceed memory, computed part by part, and able to stop and resume."""

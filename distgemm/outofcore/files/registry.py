@@ -1,0 +1,154 @@
+"""From a name such as `file.h5:group/name` to a format's reader or writer."""
+
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.outofcore.files import hdf5, matlab, matrix_market, netcdf3, npy, raw, safetensors
+from distgemm.outofcore.files import unsupported as foreign
+from distgemm.outofcore.files.arrays import Plain, Stored, described, listing, reading
+from distgemm.outofcore.files.decoding import as_complex, complex_type
+from distgemm.outofcore.files.interface import HEAD_BYTES, Format
+from distgemm.outofcore.files.raw import Raw
+
+# The first that recognises a file reads it.
+_FORMATS = (
+    npy.NPY,
+    npy.NPZ,
+    safetensors.FORMAT,
+    hdf5.FORMAT,
+    matlab.FORMAT,
+    netcdf3.FORMAT,
+    matrix_market.FORMAT,
+    *foreign.FORMATS,
+    raw.FORMAT,
+)
+_BY_EXTENSION = {extension: each for each in _FORMATS for extension in each.extensions}
+_DEFAULT_NAME = "D"
+
+
+class Address(NamedTuple):
+    """A file, and the name of an array in it."""
+
+    path: Path
+    name: str | None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.name is None else f"{self.path}:{self.name}"
+
+    @property
+    def format(self) -> Format | None:
+        """The one that the extension stands for."""
+        return _BY_EXTENSION.get(self.path.suffix.lower())
+
+
+def parse_address(text: str) -> Address:
+    """Paths and names may both hold colons. The one that parts them follows a file, or a known extension."""
+    if not text or "\0" in text:
+        raise ArgumentError(f"{text!r} is not the name of a file")
+    if not os.path.isfile(text):
+        for colon in re.finditer(":", text):
+            address = Address(Path(os.path.expanduser(text[: colon.start()])), text[colon.end() :] or None)
+            is_folder = os.path.isdir(address.path)
+            if _recognised(address.path) if is_folder else os.path.isfile(address.path) or address.format:
+                return address
+    if text.endswith("/") and not os.path.isdir(text):  # Path would drop the slash, and name a file
+        raise ArgumentError(f"{text!r} is not the name of a file; leave out the last slash")
+    return Address(Path(os.path.expanduser(text)), None)
+
+
+def _recognised(path: Path) -> Format | None:
+    """The format that a file's contents show."""
+    with reading(path, "readable"):
+        mode, head = path.stat().st_mode, b""
+        if stat.S_ISREG(mode):
+            with path.open("rb") as file:
+                head = file.read(HEAD_BYTES)
+        elif not stat.S_ISDIR(mode):  # opening a pipe would wait for ever
+            return None
+        return next((each for each in _FORMATS if each.recognises(path, head)), None)
+
+
+def _check_nameless(address: Address, kind: Format) -> None:
+    if address.name is not None and not kind.has_names:
+        raise ArgumentError(f"{address}: a {kind.name} file holds one array, without a name; leave out :{address.name}")
+
+
+def open_array(address: Address, flags: Raw | None = None) -> Stored:
+    """The array as its writer meant it, from the headers alone. `flags` is None if the user cannot describe it."""
+    path, found = address.path, _recognised(address.path)
+    if not path.is_file() and not found:
+        raise ArgumentError(f"cannot read {path}: it is not a regular file")
+    kind = found or address.format or raw.FORMAT
+    if flags and (kind is raw.FORMAT or flags.is_raw):
+        if address.format not in (None, raw.FORMAT) or path.is_dir():
+            raise ArgumentError(f"{path} states its own shape and type; leave out {flags}, which are for raw files")
+        _check_nameless(address, raw.FORMAT)
+        return raw.open_raw(path, flags, found and found.name)
+    _check_nameless(address, kind)
+    stored = kind.open(path, address.name)
+    return _paired(stored, address, kind, flags) if flags else stored
+
+
+def _paired(stored: Stored, address: Address, kind: Format, flags: Raw) -> Stored:
+    """Only the user can tell whether an unmarked last axis of 2 holds real and imaginary parts."""
+    if flags.dtype is not None:
+        stored = stored if stored.dtype.kind == "c" else as_complex(stored, address)
+        if flags.dtype.name != stored.dtype.name:
+            raise ArgumentError(f"{address} holds {stored.dtype.name}; give that as {flags.prefix}dtype")
+    elif not kind.has_complex and stored.dtype.name in ("float32", "float64") and stored.shape[2:][-1:] == (2,):
+        return described(
+            stored,
+            note=f"{address} is read as real, with the shape {stored.shape}; if its last axis holds real and imaginary "
+            f"parts, {flags.prefix}dtype {complex_type(stored.dtype, address)} reads it as complex",
+        )
+    return stored
+
+
+class Target(NamedTuple):
+    """Where a result goes."""
+
+    address: Address  # with a name if the format has names
+    is_fortran: bool
+    keeps_old: bool  # whether a file of that name holds other things, which have to be carried over
+
+    def create(self, array: Plain) -> int:
+        """Writes all but the elements into an empty file, and returns where those begin."""
+        (path, name), kind = self.address, self.address.format
+        assert kind and kind.writer
+        return kind.writer.create(array, name or "", path if self.keeps_old else None)
+
+
+def target_for(address: Address, dtype: np.dtype[Any], is_fortran: bool) -> Target:
+    path, kind = address.path, address.format
+    if not (kind and kind.writer):
+        extensions = ", ".join(extension for extension, each in _BY_EXTENSION.items() if each.writer)
+        raise UnsupportedError(
+            f"cannot write {address}: the extension tells the format, and must be one of {extensions}"
+        )
+    _check_nameless(address, kind)
+    exists = os.path.exists(path)
+    if exists and not (path.is_file() and os.access(path, os.W_OK)):
+        raise ArgumentError(f"cannot write {path}: it is {'read-only' if path.is_file() else 'not a regular file'}")
+    if not kind.has_names:
+        return Target(address, is_fortran, False)
+    if is_fortran:
+        raise UnsupportedError(f"{path} can only be row-major; leave out --out-order, or write .npy or raw")
+    kind.writer.check(path, dtype)
+
+    try:
+        names = kind.writer.names_in(path) if exists else None
+        found = _recognised(path) if exists and names is None else None
+        if found and found.has_names and found not in foreign.FORMATS:
+            raise ArgumentError(f"{path} is a {found.name} file, whatever its extension")
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}. Arrays in it could be lost, so remove it first, or write elsewhere") from None
+    if address.name is None and names and len(names) > 1:
+        raise ArgumentError(f"the output {path} holds {len(names)} arrays, which are kept: {listing(path, names)}")
+    name = address.name or (names[0] if names else _DEFAULT_NAME)
+    return Target(Address(path, name), False, names is not None)

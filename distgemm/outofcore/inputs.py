@@ -1,0 +1,224 @@
+"""The input files of `run`: their flags, their types, and copies of those that cannot be mapped as they are."""
+
+import argparse
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from distgemm.cli import flags
+from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.outofcore.files.arrays import Array, Block, Plain, Stored, described, slices, writing
+from distgemm.outofcore.files.decoding import transposed
+from distgemm.outofcore.files.raw import Raw, parse_dtype, parse_shape
+from distgemm.outofcore.files.registry import Address, open_array
+from distgemm.outofcore.shared_file import SharedFile, reserve
+from distgemm.outofcore.supervisor import Watch
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType, element_type
+from distgemm.quantities import parse_bytes
+
+ROLES = ("a", "b", "c", "bias", *flags.SCALES)
+RAW_ROLES = ("a", "b", "c", "bias")
+RAW_FIELDS = ("shape", "dtype", "order", "offset")
+_ROUND_SECONDS = 0.2  # between two looks at the other ranks and at signals
+_EXACT_INTEGERS = 2**53
+
+
+def parse_order(text: str) -> str:
+    for order, spellings in (
+        ("row", "c row row-major rowmajor"),
+        ("col", "f fortran col column col-major column-major colmajor"),
+    ):
+        if text.lower().replace("_", "-") in spellings.split():
+            return order
+    raise ArgumentError(f"{text!r} is not an order; use row (or C) or col (or F)")
+
+
+def add_raw_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("raw binary inputs", "The same four flags exist for --b-, --c- and --bias-.")
+    parsers = parse_shape, parse_dtype, parse_order, lambda text: parse_bytes(text, "the offset")
+    helps = (
+        "such as 300x200",
+        "such as f64, int16 or '>f8' (default: --type-a); alone, complex128 or complex64 pairs up a last axis of 2",
+        "row (default) or col (default for a Fortran record)",
+        "bytes to skip",
+    )
+    for role in RAW_ROLES:
+        for field, parse, text in zip(RAW_FIELDS, parsers, helps):
+            shown = text if role == "a" else argparse.SUPPRESS
+            group.add_argument(f"--{role}-{field}", type=flags.value(parse), metavar=field.upper(), help=shown)
+
+
+@dataclass(frozen=True)
+class Input:
+    address: Address
+    stored: Stored
+    type: ElementType  # in which the library gets it
+    is_bits: bool = False  # whether the stored elements are that type under another name
+    rounding_flag: str | None = None  # that would allow integers to be rounded; None if they may be
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.stored.shape) * self.type.size
+
+    @property
+    def is_mappable(self) -> bool:
+        stored = self.stored
+        is_typed = self.is_bits or stored.dtype == self.type.dtype
+        return isinstance(stored, Plain) and is_typed and not stored.offset % self.type.real.size
+
+    def blocks(self, rank: int, ranks: int) -> Iterator[Block]:
+        for starts, values in self.stored.blocks(rank, ranks):
+            if values.dtype.kind in "iu" and values.itemsize == 8 and self.rounding_flag:
+                largest = max(int(values.max()), -int(values.min()))
+                if largest > _EXACT_INTEGERS:
+                    raise ArgumentError(
+                        f"{self.address} holds an integer of magnitude {largest}, beyond the 2^53 up to which float64 "
+                        f"is exact; round it: {self.rounding_flag} float64"
+                    )
+            with np.errstate(all="ignore"):
+                converted = values.view(self.type.dtype) if self.is_bits else values.astype(self.type.dtype, copy=False)
+            yield starts, converted
+
+    def map(self) -> Array:
+        assert isinstance(self.stored, Plain)
+        return replace(self.stored, dtype=self.type.dtype).map()
+
+    def load(self) -> Array:
+        whole = np.empty(self.stored.shape, self.type.dtype, "F" if self.stored.is_fortran else "C")
+        for starts, values in self.blocks(0, 1):
+            whole[slices(starts, values.shape)] = values
+        return whole
+
+    def copy(self, path: Path, watch: Watch, spans_nodes: bool) -> Array:
+        """Collective. Each element is decoded once, into a plain file that all ranks then map."""
+        team, phase = watch.team, f"converting {self.address}"
+        copy = Plain(path, self.stored.shape, self.type.dtype, 0, self.stored.is_fortran)
+        pending = self.blocks(team.rank, team.size)
+
+        def create() -> None:
+            with writing(path), path.open("xb") as file:
+                reserve(file.fileno(), copy.end)
+
+        def convert_some() -> int:
+            count, deadline = 0, time.monotonic() + _ROUND_SECONDS
+            with closing(SharedFile(copy, path, spans_nodes)) as file:
+                for starts, values in pending:
+                    file.write(starts, values)
+                    count += values.size
+                    if time.monotonic() > deadline:
+                        break
+            return count
+
+        watch.on_first_rank(create, phase)
+        done = 0
+        with watch.progress(phase, prod(copy.shape)) as show:
+            # The last round finds nothing to do, and lets each decoder finish its own checks.
+            while count := sum(watch.allgather_checked(convert_some, phase)):
+                show(done := done + count)
+                watch.stop_if_asked()
+        return watch.alone(copy.map, phase)
+
+
+def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -> Raw | None:
+    if role not in RAW_ROLES:
+        return None
+    shape, dtype, order, offset = given = [getattr(options, f"{role}_{field}") for field in RAW_FIELDS]
+    if getattr(options, role) is None and any(each is not None for each in given):
+        raise ArgumentError(f"--{role}-shape, -dtype, -order and -offset describe a file, but there is no --{role}")
+    if dtype is None and declared and shape is not None:
+        dtype = declared.dtype
+    return Raw(f"--{role}-", shape, dtype, None if order is None else order == "col", offset)
+
+
+def _typed(address: Address, stored: Stored, role: str, declared: ElementType | None, flag: str) -> Input:
+    dtype = stored.dtype
+    is_opaque = dtype.type is np.void and not (dtype.fields or dtype.subdtype) and dtype.itemsize in (1, 2)
+    if is_opaque or (dtype == np.uint8 and declared in el.FP8):
+        if not declared or declared.size != dtype.itemsize:
+            raise ArgumentError(f"{address} holds plain bytes, as NumPy stores bfloat16 and fp8; name its type: {flag}")
+        return Input(address, stored, declared, is_bits=True)
+    # The library multiplies int8, and adds int32 to such a product.
+    is_kept = dtype.name == "int8" or (dtype.name == "int32" and role in ("c", "bias"))
+    if (dtype.kind in "biu" and not is_kept) or dtype.name == "float8_e8m0fnu":
+        return Input(address, stored, el.FLOAT64, rounding_flag=None if declared else flag)
+    if dtype.type in (np.longdouble, np.clongdouble):
+        wide = el.COMPLEX128 if dtype.kind == "c" else el.FLOAT64
+        if not declared:
+            raise UnsupportedError(
+                f"{address} holds long doubles ({dtype}), which distgemm does not multiply; round them: {flag} {wide}. "
+                "They are 80 bits on x86 and quad precision elsewhere, so do that on the kind of CPU that wrote them"
+            )
+        return Input(address, stored, wide)
+    return Input(address, stored, element_type(dtype, f"the type of {address}"))
+
+
+def open_inputs(options: argparse.Namespace) -> dict[str, Input]:
+    """From the headers alone."""
+    inputs = {}
+    for role in ROLES:
+        # A bias or a scale in plain bytes is taken to have the result's type.
+        letter = role if role in ("a", "b", "c") else "d"
+        declared, address = getattr(options, f"type_{letter}"), getattr(options, role)
+        raw = _raw(options, role, declared if letter == role else None)
+        if not isinstance(address, Address):
+            continue
+        stored = open_array(address, raw)
+        if len(stored.shape) < 2 and role in ("a", "b"):
+            raise ArgumentError(f"{address} has shape {stored.shape}, but a matrix needs two or more axes")
+        inputs[role] = _typed(address, stored, role, declared, f"--type-{letter}")
+    if "c" not in inputs:
+        flags.refuse_flags_of_c(options, "--c")
+    for role in "ab":
+        if scale := inputs.get(f"{role}_scale"):
+            inputs[f"{role}_scale"] = _oriented(scale, inputs[role], role, getattr(options, f"trans_{role}") != "N")
+    return inputs
+
+
+def _is_array_of(given: Input, other: Input, name: str) -> bool:
+    """Whether `given` is the array of that name in the file of `other`."""
+    is_same_name = (given.address.name or "").strip("/").removesuffix(".npy") == name.strip("/")
+    return is_same_name and os.path.samefile(given.address.path, other.address.path)
+
+
+def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> Input:
+    """A row or a column of scales as the library takes it. Files lay it along the matrix as that is stored."""
+    shape = scale.stored.shape
+    if len(shape) != 2 or shape.count(1) != 1:
+        return scale
+    axis, library_axis = int(shape[0] == 1), int(role == "b")
+    is_along_k = axis != library_axis ^ is_transposed and shape[axis] == matrix.stored.shape[axis - 2]
+    is_its_own = any(_is_array_of(scale, matrix, name) for name in matrix.stored.scales)
+    if is_along_k and (is_its_own or axis != library_axis):
+        raise ArgumentError(
+            f"{scale.address} has the shape {shape}, so it scales the {('rows', 'columns')[axis]} of {matrix.address}, "
+            f"which this product sums over; check --trans-{role}, or if it scales the result's "
+            f"{('rows', 'columns')[library_axis]}, save it with one axis"
+        )
+    if axis == library_axis:
+        return scale
+    return replace(scale, stored=described(transposed(scale.stored), "transposed"))
+
+
+def notes_on(inputs: dict[str, Input]) -> list[str]:
+    """What the user should know about how the files are read."""
+    notes = [note for each in inputs.values() for note in each.stored.notes]
+    for role, each in inputs.items():
+        for name in each.stored.scales:
+            if not any(_is_array_of(other, each, name) for other in inputs.values()):
+                address = each.address._replace(name=name)
+                remedy = f"--{role}-scale {address} multiplies by it" if role in ("a", "b") else "multiply by it first"
+                notes.append(f"{each.address} has the scale {name} beside it, which is not applied; {remedy}")
+    return list(dict.fromkeys(notes))
+
+
+def real_paths(inputs: dict[str, Input]) -> list[Path]:
+    return [
+        Path(os.path.realpath(path)) for each in inputs.values() for path in (each.address.path, *each.stored.paths)
+    ]

@@ -1,0 +1,271 @@
+"""A product of files, one part of the result at a time."""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distgemm.api import Plan, plan, redistribute
+from distgemm.backends.host import block_indices, store
+from distgemm.cli import flags
+from distgemm.compiler.cost.schedules import product_seconds
+from distgemm.compiler.dry_run import distribution_of, imagined_calls
+from distgemm.compiler.explain import Stats
+from distgemm.diagnostics.benchmark import host_bytes_each, is_absent, keywords_of
+from distgemm.errors import MemoryLimitError
+from distgemm.layout.distribution import Distribution, Holding
+from distgemm.layout.indices import Region, Shape, lengths
+from distgemm.layout.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Box, checked_shape, slices, writing
+from distgemm.outofcore.inputs import Input
+from distgemm.outofcore.parts import Footprint, Pace, axes_followed, economic_part, reproducible_part
+from distgemm.outofcore.read_ahead import ReadAhead
+from distgemm.outofcore.shared_file import reserve
+from distgemm.outofcore.supervisor import Watch
+from distgemm.problem.call import ScalarKinds, Settings
+from distgemm.problem.operands import about
+from distgemm.problem.precision import addend_type
+from distgemm.problem.product import build_problem
+from distgemm.quantities import ceil_div, format_bytes, round_up
+from distgemm.runtime.context import Context
+
+_DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache
+_BLAS_EXTENT = 256  # from here on a core multiplies at about its full rate
+_ALWAYS_IN_MEMORY = 1 << 18
+
+
+def consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
+    """The layout that gives each rank long runs of a file, in near-equal shares."""
+    axes = sorted(range(len(shape)), reverse=is_fortran)
+    return Sharded(next((i for i in axes if round_up(shape[i], ranks) <= 1.25 * shape[i]), shape.index(max(shape))))
+
+
+def own_share(whole: Array, distribution: Distribution, rank: int) -> Array:
+    """A view where the layout allows it, so that a memory map is read only as the product needs it."""
+    region = distribution.region(rank)
+    if distribution.holding is Holding.ADDENDS and rank:
+        return np.zeros(lengths(region), whole.dtype)
+    if all(indices.is_interval for indices in region):
+        return whole[slices(_starts(region), lengths(region))]
+    return whole[np.ix_(*(indices.members() for indices in region))]
+
+
+def _starts(region: Region) -> Shape:
+    return tuple(indices.first for indices in region)
+
+
+class FileProduct:
+    """Collective throughout. Making one reads no element."""
+
+    def __init__(
+        self, context: Context, options: argparse.Namespace, inputs: dict[str, Input], watch: Watch, scratch: Path
+    ) -> None:
+        self._context, self._options, self._watch, self._scratch = context, options, watch, scratch
+        self.scalars = {name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES) if name not in inputs}
+        alone = Settings(options=flags.settings_of(options, context.size).options)
+        kinds = ScalarKinds(
+            alpha_is_zero=options.alpha == 0,
+            beta_is_zero=None if options.beta is None else options.beta == 0,
+            has_scales=any(self.scalars.get(name) is not None for name in flags.SCALES),
+        )
+        arrays = {role: (each.stored.shape, each.type) for role, each in inputs.items()}
+        with about(f"{options.a} times {options.b}"):
+            self.problem = build_problem(imagined_calls(arrays, alone, kinds, 1, False), has_device=False)
+        self.shape = self.problem.extents[:-1][-max(len(arrays[role][0]) for role in "ab") :]
+        self.type = self.problem.precision.d
+        checked_shape(self.shape, self.type.size, "the result")
+        self._files = {
+            role: Footprint(
+                shape,
+                axes_followed(role, shape, self.shape, getattr(options, f"trans_{role}", "N") != "N"),
+                type_.size,
+                inputs[role].stored.is_fortran,
+            )
+            for role, (shape, type_) in arrays.items()
+        }
+        self._out = Footprint(self.shape, tuple(range(len(self.shape))), self.type.size, options.out_order == "col")
+
+        planner = context._dispatcher.planner
+        self._planner, self._nodes = planner, len(set(planner.nodes.tolist()))
+        self.host_bytes = host_bytes_each(context)
+        self._room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's share of a part
+        self._plans: dict[Shape, Plan] = {}
+        self._buffer = np.empty(0, np.uint8)
+        self.stats = Stats(dict.fromkeys(("batch", "m", "n", "k"), 1), [], 0, 0, "none")
+        self._reader, self._asked_for = ReadAhead(), dict[str, Box]()
+        self.part = self._choose_part()
+        self._share_limit()
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self._nodes > 1
+
+    @property
+    def _shares_cache(self) -> bool:
+        """On one node's cores the page cache already gives every rank all of a file, without a copy."""
+        return self._nodes == 1 and not self._planner.machine.has_device
+
+    def _settings(self, part: Shape) -> Settings:
+        ranks = self._context.size
+        defaults: dict[str, Layout] = {"out": self._writing(part)}
+        for role in self._files.keys() & {"a", "b", "c"}:
+            file = self._files[role]
+            is_broadcast = role == "c" and file.shape != self.shape
+            sharded = consecutive(file.window_shape(part), ranks, file.is_fortran)
+            defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
+        settings = flags.settings_of(self._options, ranks, defaults)
+        is_default = settings.split == "auto" and all(settings.layout(role) == each for role, each in defaults.items())
+        axis = int(self._writing(part).axis) - len(part)
+        if self._shares_cache and is_default and axis >= -2 and part[axis] >= _BLAS_EXTENT * ranks:
+            # Each rank multiplies what it writes, which takes neither messages nor workspace.
+            return replace(settings, split="mn"[axis])
+        return settings
+
+    def _writing(self, part: Shape) -> Sharded:
+        return consecutive(part, self._context.size, self._out.is_fortran)
+
+    def _needs(self, part: Shape) -> tuple[int, int]:
+        """The bytes that the busiest rank holds of the part, and of inputs that its layouts make it copy."""
+        settings, ranks = self._settings(part), self._context.size
+
+        def share(role: str, shape: Shape) -> int:
+            return int(distribution_of(role, shape, settings, ranks).sizes.max())
+
+        result = share("out", part) * self.type.size
+        if isinstance(settings.out_layout, Partial | BlockCyclic):
+            result = (share("out", part) + ceil_div(prod(part), ranks)) * addend_type(self.problem.precision.sums).size
+        copies = sum(
+            share(role, file.window_shape(part)) * file.itemsize
+            for role, file in self._files.items()
+            if isinstance(settings.layout(role), BlockCyclic)
+        )
+        return result, copies
+
+    def _choose_part(self) -> Shape:
+        machine, ranks, files = self._planner.machine, self._context.size, [*self._files.values(), self._out]
+        if not prod(self.shape):
+            return tuple(max(extent, 1) for extent in self.shape)
+        if self._options.reproducible:
+            part = reproducible_part(self.shape, self.problem.extents[-1])
+        else:
+            is_cached = sum(prod(file.shape) * file.itemsize for file in files[:-1]) < self.host_bytes * ranks / 2
+            pace = Pace(
+                float(product_seconds(self.problem, machine, np.array(self.problem.extents)[:, None])[0]) / ranks,
+                machine.host_bandwidth * ranks if is_cached else _DISK_BANDWIDTH * self._nodes,
+                1 << 10 if is_cached and self._nodes == 1 else 16 << 10,
+            )
+            part = self._watch.on_first_rank(
+                lambda: economic_part(self.shape, files, pace, lambda part: sum(self._needs(part)), self._room),
+                "planning",
+            )
+        if (copies := self._needs(part)[1]) > self.host_bytes // 2:
+            raise MemoryLimitError(
+                f"block-cyclic inputs are copied, which takes {format_bytes(copies)} on a rank that has "
+                f"{format_bytes(self.host_bytes)}; leave their layouts out, or use more nodes"
+            )
+        return part
+
+    def _share_limit(self) -> None:
+        """On the CPU the library's workspace and a part draw on the same memory, so they divide the limit."""
+        limit = self._planner.memory_limit
+        if limit and not self._planner.machine.has_device:
+            rest = limit - min(sum(self._needs(self.part)), limit // 4)
+            self._context._dispatcher.planner = replace(self._planner, memory_limit=rest)
+
+    def _new_result(self, shape: Shape) -> Array:
+        need = prod(shape) * self.type.size
+        if len(self._buffer) < need <= max(self._room, _ALWAYS_IN_MEMORY):
+            self._buffer = np.empty(need, np.uint8)
+        elif len(self._buffer) < need:
+            # The part was not cut to fit, as under --reproducible. The kernel pages a map out as memory demands.
+            with writing(f"a scratch file in {self._scratch}"), tempfile.TemporaryFile(dir=self._scratch) as file:
+                reserve(file.fileno(), need)
+                self._buffer = np.memmap(file, np.uint8, "r+", shape=need)
+        return np.ndarray(shape, self.type.dtype, self._buffer, order="F" if self._out.is_fortran else "C")
+
+    def read_ahead(self, arrays: dict[str, Array], part: Box) -> None:
+        """Local. Each rank asks for the share that the default layouts give it, if that fits its node's cache."""
+        for role, window in self.windows(arrays, part).items():
+            box, ranks = self._files[role].window(part), self._context.size
+            if self._asked_for.get(role) == box or getattr(self._options, f"{role}_layout", None):
+                continue
+            self._asked_for[role], layout = box, consecutive(window.shape, ranks, self._files[role].is_fortran)
+            share = own_share(window, layout._distribute(window.shape, [layout] * ranks), self._context.rank)
+            if share.nbytes < self.host_bytes // 8:
+                self._reader.ask_for(share)
+
+    def multiply(self, arrays: dict[str, Array], part: Box) -> Block:
+        """This rank's share of a part, which is valid until the next call."""
+        context, (origin, shape) = self._context, part
+        settings, rank = self._settings(shape), context.rank
+        is_partial = isinstance(settings.out_layout, Partial)
+        distribution = distribution_of("out", shape, settings, context.size)
+
+        def gather() -> dict[str, Any]:
+            shares: dict[str, Any] = {}
+            for role, array in self.windows(arrays, part).items():
+                share = own_share(array, distribution_of(role, array.shape, settings, context.size), rank)
+                shares[role] = None if is_absent(settings, role, rank) else share
+            if not (is_partial or is_absent(settings, "out", rank)):
+                shares["out"] = self._new_result(lengths(distribution.region(rank)))
+            return shares
+
+        shares = self._watch.alone(gather, "reading the inputs")
+        if shape not in self._plans:
+            self._plans[shape] = self._plan(shares, settings)
+        result = self._plans[shape](**shares)
+        self._count(self._plans[shape].stats)
+
+        region = distribution_of("out", shape, Settings(out_layout=self._writing(shape)), context.size).region(rank)
+        if isinstance(settings.out_layout, Replicated):
+            result = result[slices(_starts(region), lengths(region))]
+        elif isinstance(settings.out_layout, Root | Sharded):
+            region = distribution.region(rank)
+        else:
+            result = self._narrowed(redistribute(result, settings.out_layout, self._writing(shape), comm=context))
+        if result is None:
+            result = np.empty(lengths(region), self.type.dtype)
+        return tuple(map(sum, zip(origin, _starts(region)))), result
+
+    def _plan(self, shares: dict[str, Any], settings: Settings) -> Plan:
+        try:
+            return plan(**shares, **self.scalars, **keywords_of(settings), comm=self._context)
+        except MemoryLimitError as error:
+            if self._context._dispatcher.planner is self._planner:
+                raise
+            raise MemoryLimitError(
+                f"{error}. Up to a quarter of --memory-limit holds the result, so add a third"
+            ) from None
+
+    def _narrowed(self, sums: Array) -> Array:
+        """A Partial result has the accumulator's type."""
+        if sums.dtype == self.type.dtype:
+            return sums
+        values = np.empty(sums.shape, self.type.dtype)
+        with np.errstate(all="ignore"):
+            for index in block_indices(sums.shape, BLOCK_ELEMENTS):
+                store(values[index], self.type, sums[index])
+        return values
+
+    def windows(self, arrays: dict[str, Array], part: Box) -> dict[str, Array]:
+        return {role: array[slices(*self._files[role].window(part))] for role, array in arrays.items()}
+
+    def _count(self, latest: Stats) -> None:
+        total = self.stats
+        self.stats = replace(
+            latest,
+            split=latest.split if total.kernel == "none" else total.split,
+            collectives=list(dict.fromkeys(total.collectives + latest.collectives)),
+            bytes_received=total.bytes_received + latest.bytes_received,
+            peak_workspace_bytes=max(total.peak_workspace_bytes, latest.peak_workspace_bytes),
+        )
+
+    def close(self) -> None:
+        self._reader.close()
+        for each in self._plans.values():
+            each.close()
+        self._buffer = np.empty(0, np.uint8)

@@ -1,0 +1,49 @@
+"""Digests of a bounded part of a file's contents, which show changes that its times do not.
+
+Records hold these digests, so another choice of bytes needs a new version of the record.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from distgemm.outofcore.files.arrays import Plain, Stored
+
+_PIECES = 256
+_PIECE_BYTES = 16 << 10
+
+
+def _pieces(start: int, end: int, count: int) -> Iterator[tuple[int, int]]:
+    """Places and lengths: all of a short range, or else its ends and a piece of each of equal sections."""
+    if end - start <= count * _PIECE_BYTES:
+        yield start, max(end - start, 0)
+        return
+    section = (end - start) // count
+    yield start, _PIECE_BYTES
+    for number in range(count):
+        # Evenly spaced pieces could all fall into the same columns.
+        shift = int.from_bytes(hashlib.sha256(bytes([number])).digest()[:8]) % (section - _PIECE_BYTES + 1)
+        yield start + number * section + shift, _PIECE_BYTES
+    yield end - _PIECE_BYTES, _PIECE_BYTES
+
+
+def _sample(ranges: Iterable[tuple[Path, int, int]], count: int = _PIECES) -> str:
+    digest = hashlib.sha256()
+    for path, start, end in ranges:
+        with path.open("rb", buffering=0) as file:
+            for place, length in _pieces(start, end, count):
+                digest.update(os.pread(file.fileno(), length, place))
+    return digest.hexdigest()[:32]
+
+
+def array_sample(array: Stored) -> str:
+    """For plain elements it does not depend on where they lie, so it also tells an array from others in its file."""
+    if isinstance(array, Plain):
+        return _sample([(array.path, array.offset, array.end)])
+    return _sample([(path, 0, path.stat().st_size) for path in array.paths], max(_PIECES // len(array.paths), 1))
+
+
+def surroundings_sample(array: Plain) -> str:
+    """Of all that the file holds but the array's elements: headers, and other arrays."""
+    return _sample([(array.path, 0, array.offset), (array.path, array.end, array.path.stat().st_size)])

@@ -1,0 +1,52 @@
+"""`run --verify`: the result is checked as its file holds it, so the check covers writing and resuming too."""
+
+from dataclasses import replace
+from math import prod
+
+from distgemm.compiler.dry_run import distribution_of
+from distgemm.layout.indices import Shape
+from distgemm.layout.view import blocks, boxes
+from distgemm.outofcore.files.arrays import Array, slices
+from distgemm.outofcore.product import FileProduct, consecutive, own_share
+from distgemm.outofcore.supervisor import Watch
+from distgemm.problem.call import Settings
+from distgemm.verify.freivalds import Piece, Verdict, verify
+
+_AT_ONCE = 1 << 14
+
+
+def _steps(extents: Shape) -> Shape:
+    """The check keeps vectors along m, n and k. A step as long as the other extents reads little twice."""
+    *batch, m, n, k = extents
+    rows, columns, terms = (
+        max(1, min(own, max(_AT_ONCE, min(others)))) for own, *others in ((m, n, k), (n, m, k), (k, m, n))
+    )
+    matrices = next(blocks(tuple(max(extent, 1) for extent in batch), _AT_ONCE // max(rows, terms)))[1]
+    return *matrices, rows, columns, terms
+
+
+def check_file(product: FileProduct, arrays: dict[str, Array], result: Array, watch: Watch) -> Verdict:
+    """Collective."""
+    team, problem = watch.team, product.problem
+    *step, k_step = _steps(problem.extents)
+    error, done, result = 0.0, 0, result.reshape(problem.extents[:-1], order="A")
+    with watch.progress("verifying", result.size) as show:
+        for starts, shape in boxes(result.shape, tuple(step)):
+            windows = product.windows(arrays, (starts[-len(product.shape) :], shape[-len(product.shape) :]))
+            inputs = {
+                role: Piece(array, distribution_of(role, array.shape, Settings(), team.size))
+                for role, array in windows.items()
+            }
+            layout = consecutive(shape, team.size, result.flags.fnc)
+            shares = distribution_of("out", shape, Settings(out_layout=layout), team.size)
+            piece = Piece(own_share(result[slices(starts, shape)], shares, team.rank), shares)
+            box = replace(problem, extents=(*shape, problem.extents[-1]))
+            verdict = verify(team, box, inputs, piece, product.scalars, k_step)
+            if verdict.failure:
+                return verdict
+            error = max(error, verdict.error)
+            show(done := done + prod(shape))
+            if done < result.size:
+                watch.allgather_checked(lambda: None, "verification")
+                watch.stop_if_asked()
+    return Verdict(error, None)
