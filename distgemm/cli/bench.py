@@ -19,7 +19,7 @@ from distgemm.problem.call import Settings
 from distgemm.problem.elements import ElementType
 from distgemm.quantities import format_bytes, parse_scalar
 from distgemm.runtime.context import Context
-from distgemm.verify.freivalds import Piece
+from distgemm.verify.freivalds import Shard
 
 _BLOCK_ELEMENTS = 1 << 20
 
@@ -33,9 +33,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def random_inputs(
     context: Context, arrays: Mapping[str, tuple[Shape, ElementType]], settings: Settings
-) -> dict[str, Piece]:
+) -> dict[str, Shard]:
     """Each rank draws only its own piece. Replicas draw the same one."""
-    pieces: dict[str, Piece] = {}
+    pieces: dict[str, Shard] = {}
     distributions = {role: distribution_of(role, shape, settings, context.size) for role, (shape, _) in arrays.items()}
     shapes = {role: lengths(each.region(context.rank)) for role, each in distributions.items()}
 
@@ -49,7 +49,7 @@ def random_inputs(
             for start in range(0, len(reals), _BLOCK_ELEMENTS):
                 block = reals[start : start + _BLOCK_ELEMENTS]
                 store(block, type_.real, spread * random.standard_normal(len(block)))
-            pieces[role] = Piece(flat.reshape(shapes[role]), distributions[role])
+            pieces[role] = Shard(flat.reshape(shapes[role]), distributions[role])
 
     context._dispatcher.team.allgather_checked(draw, "generating the inputs")
     return pieces

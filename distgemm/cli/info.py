@@ -14,8 +14,8 @@ from distgemm.cluster.launcher import load_mpi
 from distgemm.cluster.machine import Machine, save_machine
 from distgemm.cluster.topology import format_list
 from distgemm.diagnostics.calibration import measure
-from distgemm.diagnostics.findings import Finding, Wish, diagnose
-from distgemm.diagnostics.inspection import Setup, survey
+from distgemm.diagnostics.findings import Finding, Request, diagnose
+from distgemm.diagnostics.inspection import RankSetup, inspect_rank
 from distgemm.errors import DistGemmError
 from distgemm.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context
@@ -49,7 +49,7 @@ def _model_rows(machine: Machine, unmeasured: list[str]) -> list[tuple[str, str]
     return rows
 
 
-def _place(rank: int, setup: Setup, device: int | None, engine: str) -> dict[str, Any]:
+def _place(rank: int, setup: RankSetup, device: int | None, engine: str) -> dict[str, Any]:
     visible = [gpu.uuid for gpu in setup.gpus]
     where = {"node": setup.node, "cpus": format_list(setup.cpus), "visible_gpus": visible}
     return {"rank": rank, **where, "device": device, "engine": engine}
@@ -73,18 +73,18 @@ def _bug_facts(bug: Bug) -> dict[str, str]:
     return {"id": bug.id, "problem": bug.problem, "avoidance": bug.avoidance, "remedy": bug.remedy}
 
 
-def _wish(options: argparse.Namespace) -> Wish:
+def _wish(options: argparse.Namespace) -> Request:
     backend, transport = (
         os.environ.get(f"DISTGEMM_{name.upper()}", given).lower() if given == "auto" else given
         for name, given in (("backend", options.backend), ("transport", options.transport))
     )
-    return Wish(backend, transport, options.device)
+    return Request(backend, transport, options.device)
 
 
 def execute(options: argparse.Namespace) -> Report:
     """The survey needs no GPU, so that it can explain a context that does not open."""
     with Context(backend="cpu", transport="mpi", timeout=options.timeout) as plain:
-        setups = plain._dispatcher.team.allgather_checked(survey, "the survey of the set-up")
+        setups = plain._dispatcher.team.allgather_checked(inspect_rank, "the survey of the set-up")
     findings = diagnose(setups, _wish(options))
     try:
         with flags.open_context(options) as context:
@@ -95,7 +95,7 @@ def execute(options: argparse.Namespace) -> Report:
         raise
 
 
-def _report(context: Context, file: Path | None, setups: list[Setup], findings: list[Finding]) -> Report:
+def _report(context: Context, file: Path | None, setups: list[RankSetup], findings: list[Finding]) -> Report:
     team, engine = context._dispatcher.team, context._dispatcher.engine
     machine, unmeasured = measure(context)
 

@@ -15,8 +15,8 @@ from distgemm.diagnostics.benchmark import Outcome, headline
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError
 from distgemm.layout.indices import Shape
 from distgemm.outofcore.bus_errors import naming_bus_errors
-from distgemm.outofcore.files.arrays import Array, Box, Encoded, Plain, reading, writing
-from distgemm.outofcore.files.registry import Address, parse_address, target_for
+from distgemm.outofcore.files.arrays import Array, Contiguous, Encoded, Window, reading, writing
+from distgemm.outofcore.files.registry import Locator, destination_for, parse_locator
 from distgemm.outofcore.inputs import (
     RAW_FIELDS,
     RAW_ROLES,
@@ -30,11 +30,11 @@ from distgemm.outofcore.inputs import (
 from distgemm.outofcore.parts import elements_in, parts_of
 from distgemm.outofcore.product import FileProduct
 from distgemm.outofcore.resume.output import Output, output_lock
-from distgemm.outofcore.resume.record import Job
+from distgemm.outofcore.resume.record import Fingerprint
 from distgemm.outofcore.resume.snapshot import Snapshot
 from distgemm.outofcore.shared_file import SharedFile, check_room
-from distgemm.outofcore.supervisor import STYLES, Stopped, Watch, noted_signals
-from distgemm.outofcore.verification import check_file
+from distgemm.outofcore.supervisor import STYLES, Stopped, Supervisor, noted_signals
+from distgemm.outofcore.verification import verify_file
 from distgemm.problem.operands import unanimous
 from distgemm.problem.options import TYPE_FIELDS
 from distgemm.quantities import format_bytes, parse_scalar
@@ -51,25 +51,25 @@ _DECISIVE = (
 )
 
 
-def _number_or_file(text: str) -> complex | Address:
+def _number_or_file(text: str) -> complex | Locator:
     try:
         return parse_scalar(text)
     except ArgumentError:
-        address = parse_address(text)
-        if address.format or os.path.exists(address.path):
-            return address
+        locator = parse_locator(text)
+        if locator.format or os.path.exists(locator.path):
+            return locator
         raise
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    address = flags.value(parse_address)
-    parser.add_argument("a", type=address, metavar="A", help="a file, or FILE:NAME for one of its arrays")
-    parser.add_argument("b", type=address, metavar="B")
+    locator = flags.value(parse_locator)
+    parser.add_argument("a", type=locator, metavar="A", help="a file, or FILE:NAME for one of its arrays")
+    parser.add_argument("b", type=locator, metavar="B")
     parser.add_argument(
-        "-o", "--output", type=address, required=True, metavar="D", help=".npy, .h5, .safetensors or .raw"
+        "-o", "--output", type=locator, required=True, metavar="D", help=".npy, .h5, .safetensors or .raw"
     )
-    parser.add_argument("--c", type=address, metavar="C", help="added times beta, which is then 1 by default")
-    parser.add_argument("--bias", type=address, metavar="FILE", help="a vector of length n")
+    parser.add_argument("--c", type=locator, metavar="C", help="added times beta, which is then 1 by default")
+    parser.add_argument("--bias", type=locator, metavar="FILE", help="a vector of length n")
     parser.add_argument("--verify", action="store_true", help="check the result before it gets its name")
     parser.add_argument("--resume", action="store_true", help="go on from the parts that an earlier run saved, if any")
     parser.add_argument("--progress", type=str.lower, choices=STYLES, default="auto", help="on standard error")
@@ -85,32 +85,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> Report:
     with noted_signals() as signals, flags.open_context(options) as context, ExitStack() as cleanup:
         signals.listen()  # again, because MPICH takes SIGUSR1 as it starts
-        job = _Job(context, options, Watch(context._dispatcher.team, signals, options.progress), cleanup)
+        job = _Job(context, options, Supervisor(context._dispatcher.team, signals, options.progress), cleanup)
         try:
             return job.run()
         except Stopped as reason:
-            job.watch.note(
+            job.supervisor.note(
                 f"stopped by {reason} with {job.finished:.1%} of the result saved; --resume goes on from there"
             )
     raise SystemExit(os.EX_TEMPFAIL)
 
 
 class _Job:
-    def __init__(self, context: Context, options: argparse.Namespace, watch: Watch, cleanup: ExitStack) -> None:
-        self.context, self.options, self.watch, self.cleanup = context, options, watch, cleanup
+    def __init__(
+        self, context: Context, options: argparse.Namespace, supervisor: Supervisor, cleanup: ExitStack
+    ) -> None:
+        self.context, self.options, self.supervisor, self.cleanup = context, options, supervisor, cleanup
         if options.output.format:  # any other output is refused later
-            watch.on_first_rank(lambda: cleanup.enter_context(output_lock(options.output.path)), "locking the output")
-        self.inputs = inputs = watch.alone(lambda: open_inputs(options), "opening the inputs")
+            supervisor.on_first_rank(
+                lambda: cleanup.enter_context(output_lock(options.output.path)), "locking the output"
+            )
+        self.inputs = inputs = supervisor.alone(lambda: open_inputs(options), "opening the inputs")
         # Only the first rank keeps one, since inodes and cached times may differ between nodes.
-        self.snapshot = watch.alone(lambda: None if watch.team.rank else Snapshot(inputs), "opening the inputs")
+        self.snapshot = supervisor.alone(
+            lambda: None if supervisor.team.rank else Snapshot(inputs), "opening the inputs"
+        )
         contents = str({role: (each.stored.shape, each.type) for role, each in inputs.items()})
-        unanimous(watch.allgather_checked(lambda: contents, "opening the inputs"), "what the files hold")
+        unanimous(supervisor.allgather_checked(lambda: contents, "opening the inputs"), "what the files hold")
         for note in notes_on(inputs):
-            watch.note(note)
+            supervisor.note(note)
         self.scratch = options.scratch or Path(os.path.realpath(options.output.path)).parent
-        self.product = FileProduct(context, options, inputs, watch, self.scratch)
+        self.product = FileProduct(context, options, inputs, supervisor, self.scratch)
         cleanup.callback(self.product.close)
-        self.unfinished: list[Box] = []
+        self.unfinished: list[Window] = []
         self.parts = 0
 
     @property
@@ -118,22 +124,22 @@ class _Job:
         return 1 - elements_in(self.unfinished) / max(prod(self.product.shape), 1)
 
     def run(self) -> Report:
-        watch, product, options = self.watch, self.product, self.options
-        opened = watch.on_first_rank(self._open_output, "creating the output")
+        supervisor, product, options = self.supervisor, self.product, self.options
+        opened = supervisor.on_first_rank(self._open_output, "creating the output")
         resumed, seconds, verdict = 1.0, 0.0, None
         if opened is None:
-            if options.verify and not watch.on_first_rank(lambda: self.output.is_verified, "verification"):
+            if options.verify and not supervisor.on_first_rank(lambda: self.output.is_verified, "verification"):
                 raise ArgumentError(
                     f"an earlier run has finished {options.output} without --verify, which checks a result only "
                     "before it gets its name; leave --verify out"
                 )
             done = "finished and verified" if options.verify else "finished"
-            watch.note(f"an earlier run has {done} {options.output}; without --resume it is computed again")
+            supervisor.note(f"an earlier run has {done} {options.output}; without --resume it is computed again")
         else:
             result, self.unfinished, prefix = opened
             if (resumed := self.finished) and prod(product.shape):
-                watch.note(f"resuming with {resumed:.1%} of the result saved")
-            watch.stop_if_asked()
+                supervisor.note(f"resuming with {resumed:.1%} of the result saved")
+            supervisor.stop_if_asked()
             with self._naming_changed_files(result, prefix):
                 arrays = self._read_inputs(prefix)
                 start = time.perf_counter()
@@ -141,11 +147,11 @@ class _Job:
                 seconds = time.perf_counter() - start
                 product.close()
                 if options.verify:
-                    verdict = check_file(product, arrays, watch.alone(result.map, "verification"), watch)
+                    verdict = verify_file(product, arrays, supervisor.alone(result.map, "verification"), supervisor)
                     if verdict.failure:
-                        watch.on_first_rank(lambda: self.output.discard(), "verification")
+                        supervisor.on_first_rank(lambda: self.output.discard(), "verification")
                         raise DistGemmError(f"{verdict.failure}; {options.output} was not written")
-            watch.on_first_rank(self._publish, "writing the output")
+            supervisor.on_first_rank(self._publish, "writing the output")
 
         tflops = product.problem.flops * (1 - resumed) / seconds / 1e12 if seconds else 0.0
         outcome = Outcome(product.stats, product.problem.extents, seconds, tflops, verdict)
@@ -160,29 +166,29 @@ class _Job:
             role: each for role, each in self.inputs.items() if not each.is_mappable and each.nbytes > _LOADED_BYTES
         }
 
-    def _open_output(self) -> tuple[Plain, list[Box], Path] | None:
+    def _open_output(self) -> tuple[Contiguous, list[Window], Path] | None:
         options, product = self.options, self.product
         for each in self.inputs.values():
             if isinstance(each.stored, Encoded) and each.stored.block_bytes > product.host_bytes:
                 raise MemoryLimitError(
-                    f"decoding a chunk of {each.address} takes {format_bytes(each.stored.block_bytes)}, but a rank has "
+                    f"decoding a chunk of {each.locator} takes {format_bytes(each.stored.block_bytes)}, but a rank has "
                     f"{format_bytes(product.host_bytes)}; store it as HDF5 in smaller chunks, or use fewer ranks on "
                     "a node"
                 )
         if options.scratch and not options.scratch.is_dir():
             raise ArgumentError(f"--scratch {options.scratch} is not a folder")
-        target = target_for(options.output, product.type.dtype, options.out_order == "col")
+        destination = destination_for(options.output, product.type.dtype, options.out_order == "col")
         assert self.snapshot is not None
-        job = Job(self._decisive_options(), self.snapshot.files, self.snapshot.sources)
-        result = Plain(target.address.path, product.shape, product.type.dtype, 0, target.is_fortran)
+        job = Fingerprint(self._decisive_options(), self.snapshot.files, self.snapshot.sources)
+        result = Contiguous(destination.locator.path, product.shape, product.type.dtype, 0, destination.is_fortran)
         with reading(options.output.path, "readable"):
-            self.output = Output(target, result, job, self.scratch)
+            self.output = Output(destination, result, job, self.scratch)
         self.cleanup.callback(self.output.close)
         opened = self.output.open(options.resume)
         for note in self.output.notes:
-            self.watch.note(note)
+            self.supervisor.note(note)
         if opened and (copied := self._copied()):
-            what = f"converting {', '.join(str(each.address) for each in copied.values())}"
+            what = f"converting {', '.join(str(each.locator) for each in copied.values())}"
             with writing(self.scratch):
                 check_room(self.scratch, sum(each.nbytes for each in copied.values()), what, "name another --scratch")
         return opened and (*opened, self.output.scratch_prefix)
@@ -192,7 +198,7 @@ class _Job:
         values = vars(self.options) | {"epilog": settled.epilog, "compute_type": settled.compute_type}
         words = {}
         for name in _DECISIVE:
-            if isinstance(value := values[name], Address):
+            if isinstance(value := values[name], Locator):
                 value = value._replace(path=Path(os.path.realpath(value.path)))
             if value is not None and value is not False:
                 words[name.upper() if name in ("a", "b") else flags.flag(name)] = str(value)
@@ -202,23 +208,23 @@ class _Job:
         arrays, copies = {}, dict[tuple[object, ...], Array]()
         for role, each in self.inputs.items():
             if role not in self._copied():
-                arrays[role] = self.watch.alone(each.map if each.is_mappable else each.load, "reading the inputs")
+                arrays[role] = self.supervisor.alone(each.map if each.is_mappable else each.load, "reading the inputs")
                 continue
             # A Gram matrix has one file for both operands.
-            key = (each.address, each.type, each.stored)
+            key = (each.locator, each.type, each.stored)
             if key not in copies:
-                copies[key] = each.copy(path := Path(f"{prefix}{role}"), self.watch, self.product.spans_nodes)
-                self.watch.alone(partial(self._note_copy, path), "reading the inputs")
+                copies[key] = each.copy(path := Path(f"{prefix}{role}"), self.supervisor, self.product.spans_nodes)
+                self.supervisor.alone(partial(self._note_copy, path), "reading the inputs")
             arrays[role] = copies[key]
-        self.watch.on_first_rank(lambda: self._check_unchanged(are_mapped=False), "reading the inputs")
+        self.supervisor.on_first_rank(lambda: self._check_unchanged(are_mapped=False), "reading the inputs")
         return arrays
 
     def _note_copy(self, path: Path) -> None:
         if self.snapshot:
             self.snapshot.add(path)
 
-    def _multiply(self, arrays: dict[str, Array], result: Plain) -> None:
-        watch, product, name, total = self.watch, self.product, self.options.output.path, prod(result.shape)
+    def _multiply(self, arrays: dict[str, Array], result: Contiguous) -> None:
+        supervisor, product, name, total = self.supervisor, self.product, self.options.output.path, prod(result.shape)
         if not self.unfinished:
             return
 
@@ -233,26 +239,26 @@ class _Job:
             file.write(starts, values)
             return time.monotonic() > next_save
 
-        file, next_save = watch.alone(open_result, "creating the output"), time.monotonic() + _SAVE_SECONDS[0]
-        with watch.progress("multiplying", total, total - elements_in(self.unfinished)) as show:
+        file, next_save = supervisor.alone(open_result, "creating the output"), time.monotonic() + _SAVE_SECONDS[0]
+        with supervisor.progress("multiplying", total, total - elements_in(self.unfinished)) as show:
             for part, rest in parts_of(self.unfinished, product.part):
                 product.read_ahead(arrays, part)
                 for starts, extents in rest[:1]:
                     product.read_ahead(arrays, (starts, tuple(map(min, extents, product.part))))
                 is_due = any(
-                    watch.allgather_checked(partial(write, *product.multiply(arrays, part)), "writing the output")
+                    supervisor.allgather_checked(partial(write, *product.multiply(arrays, part)), "writing the output")
                 )
                 self.parts += 1
-                if is_due or watch.stop_reason or not rest:
+                if is_due or supervisor.stop_reason or not rest:
                     start, self.unfinished = time.monotonic(), rest
-                    watch.allgather_checked(file.sync, "writing the output")
-                    watch.on_first_rank(self._save, "saving the record")
+                    supervisor.allgather_checked(file.sync, "writing the output")
+                    supervisor.on_first_rank(self._save, "saving the record")
                     pause = min(max(10 * (time.monotonic() - start), _SAVE_SECONDS[0]), _SAVE_SECONDS[1])
                     next_save = time.monotonic() + pause
                     if rest or self.options.verify:
-                        watch.stop_if_asked()
+                        supervisor.stop_if_asked()
                 show(total - elements_in(rest))
-        watch.allgather_checked(file.close, "writing the output")
+        supervisor.allgather_checked(file.close, "writing the output")
 
     def _check_unchanged(self, *, are_mapped: bool = True, by_contents: bool = False) -> None:
         """On the first rank. A file that is removed or replaced lives on in the ranks' maps."""
@@ -266,7 +272,7 @@ class _Job:
             raise DistGemmError(f"{changed} has changed during the job; {self.options.output} was not written")
 
     @contextmanager
-    def _naming_changed_files(self, result: Plain, prefix: Path) -> Iterator[None]:
+    def _naming_changed_files(self, result: Contiguous, prefix: Path) -> Iterator[None]:
         """A file that changes while it is read is the cause of whichever failure or bus error follows."""
         mapped = [str(each.stored.paths[0]) for each in self.inputs.values()]
         written = {f"{prefix}{role}": each.nbytes for role, each in self._copied().items()}
@@ -274,8 +280,8 @@ class _Job:
             with naming_bus_errors(mapped, written | {str(result.path): result.end}, str(self.options.output)):
                 yield
         except DistGemmError as error:
-            if not isinstance(error, CommunicationError) and not self.watch.team.failure:
-                self.watch.on_first_rank(lambda: self._check_unchanged(by_contents=True), "reading the inputs")
+            if not isinstance(error, CommunicationError) and not self.supervisor.team.failure:
+                self.supervisor.on_first_rank(lambda: self._check_unchanged(by_contents=True), "reading the inputs")
             raise
 
     def _save(self) -> None:

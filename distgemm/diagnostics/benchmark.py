@@ -21,7 +21,7 @@ from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.precision import Precision, resolve_precision
 from distgemm.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context
-from distgemm.verify.freivalds import Piece, Verdict, verify
+from distgemm.verify.freivalds import Shard, Verdict, verify
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def to_device(array: Array, device: int) -> Any:
 
 def run_product(
     context: Context,
-    inputs: Mapping[str, Piece],
+    inputs: Mapping[str, Shard],
     settings: Settings,
     scalars: Mapping[str, Any],
     *,
@@ -140,7 +140,7 @@ def run_product(
         out = np.empty(lengths(distribution.region(team.rank)), problem.precision.d.dtype)
     elif not isinstance(out, np.ndarray):
         out = out.get().view(problem.precision.d.dtype)
-    result = Piece(out.reshape(lengths(distribution.region(team.rank))), distribution)
+    result = Shard(out.reshape(lengths(distribution.region(team.rank))), distribution)
     verdict = verify(team, problem, inputs, result, scalars)
     return Outcome(compiled.report.stats, problem.extents, seconds, problem.flops / seconds / 1e12, verdict)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from distgemm.cluster import gpus, launcher
 from distgemm.cluster.topology import Cpus
-from distgemm.diagnostics.inspection import Setup
+from distgemm.diagnostics.inspection import RankSetup
 from distgemm.problem.operands import name_ranks
 from distgemm.quantities import format_bytes
 
@@ -20,7 +20,7 @@ class Finding(NamedTuple):
     remedy: str
 
 
-class Wish(NamedTuple):
+class Request(NamedTuple):
     """What the command was told to use."""
 
     backend: str = "auto"
@@ -28,17 +28,17 @@ class Wish(NamedTuple):
     device: int | None = None
 
 
-def diagnose(setups: Sequence[Setup], wish: Wish) -> list[Finding]:
+def diagnose(setups: Sequence[RankSetup], request: Request) -> list[Finding]:
     """`setups` are in rank order. What many nodes or ranks have in common is said once."""
-    nodes: dict[str, list[Setup]] = defaultdict(list)
+    nodes: dict[str, list[RankSetup]] = defaultdict(list)
     for setup in setups:
         nodes[setup.node].append(setup)
     on_nodes: dict[Finding, list[str]] = defaultdict(list)
     for node, members in nodes.items():
-        for finding in dict.fromkeys(_of_a_node(members, wish, len(nodes) > 1)):
+        for finding in dict.fromkeys(_of_a_node(members, request, len(nodes) > 1)):
             on_nodes[finding].append(node)
     placed = [Finding(f"{_some(names)}: {each.problem}", each.remedy) for each, names in on_nodes.items()]
-    return [*_of_the_launch(setups, len(nodes)), *_differences(setups, wish), *placed]
+    return [*_of_the_launch(setups, len(nodes)), *_differences(setups, request), *placed]
 
 
 def _some(names: Sequence[str]) -> str:
@@ -51,7 +51,7 @@ def _family(description: str) -> str | None:
     return next((family for family, words in marks.items() if any(word in description for word in words)), None)
 
 
-def _of_the_launch(setups: Sequence[Setup], nodes: int) -> Iterator[Finding]:
+def _of_the_launch(setups: Sequence[RankSetup], nodes: int) -> Iterator[Finding]:
     first = setups[0]
     if first.mpi is None:
         yield Finding(
@@ -77,7 +77,7 @@ def _of_the_launch(setups: Sequence[Setup], nodes: int) -> Iterator[Finding]:
         yield Finding(f"SLURM allocated {tasks} tasks, but this process runs alone", "start it with srun or mpirun")
 
 
-def _differences(setups: Sequence[Setup], wish: Wish) -> Iterator[Finding]:
+def _differences(setups: Sequence[RankSetup], request: Request) -> Iterator[Finding]:
     for name in dict.fromkeys(name for setup in setups for name in setup.versions):
         versions = [setup.versions.get(name, "none") for setup in setups]
         if other := next((version for version in versions if version != versions[0]), None):
@@ -86,23 +86,23 @@ def _differences(setups: Sequence[Setup], wish: Wish) -> Iterator[Finding]:
                 f"{name} is {versions[0]} on rank 0, but {other} on {ranks}", "use one environment on all nodes"
             )
     models = sorted({gpu.name for setup in setups for gpu in setup.gpus})
-    if len(models) > 1 and wish.backend != "cpu":
+    if len(models) > 1 and request.backend != "cpu":
         yield Finding(
-            f"the GPUs differ ({_some(models)}), and all get equal work, so the slowest sets the pace",
+            f"the GPUs differ ({_some(models)}), and all get equal work, so the slowest sets the rates",
             "ask for one kind, as with --gpus-per-node=h100:4",
         )
 
 
-def _of_a_node(members: Sequence[Setup], wish: Wish, has_other_nodes: bool) -> Iterator[Finding]:
+def _of_a_node(members: Sequence[RankSetup], request: Request, has_other_nodes: bool) -> Iterator[Finding]:
     devices: list[int | None] = [None] * len(members)
-    if wish.backend != "cpu":
+    if request.backend != "cpu":
         claims = [gpus.Claim(place, tuple(gpu.uuid for gpu in each.gpus)) for place, each in enumerate(members)]
         devices = gpus.assign(claims)
-        if wish.device is not None:
-            devices = [wish.device if wish.device < len(each.gpus) else None for each in members]
+        if request.device is not None:
+            devices = [request.device if request.device < len(each.gpus) else None for each in members]
         for each in members:
-            yield from _of_the_software(each, wish, has_other_nodes) if each.gpus else _why_no_gpu(each)
-        yield from _of_the_gpus(members, devices, wish)
+            yield from _of_the_software(each, request, has_other_nodes) if each.gpus else _why_no_gpu(each)
+        yield from _of_the_gpus(members, devices, request)
     yield from _of_the_cores(members, devices)
     lockable = members[0].lockable_bytes
     if has_other_nodes and lockable is not None and lockable < _ENOUGH_LOCKABLE_BYTES:
@@ -112,7 +112,7 @@ def _of_a_node(members: Sequence[Setup], wish: Wish, has_other_nodes: bool) -> I
         )
 
 
-def _why_no_gpu(setup: Setup) -> Iterator[Finding]:
+def _why_no_gpu(setup: RankSetup) -> Iterator[Finding]:
     if not setup.installed_gpus:
         return
     problem = f"a rank sees none of the node's {setup.installed_gpus} GPU(s)"
@@ -132,7 +132,7 @@ def _why_no_gpu(setup: Setup) -> Iterator[Finding]:
         yield Finding(f"{problem}, although libcuda.so.1 loads", "see whether nvidia-smi works there")
 
 
-def _of_the_software(setup: Setup, wish: Wish, has_other_nodes: bool) -> Iterator[Finding]:
+def _of_the_software(setup: RankSetup, request: Request, has_other_nodes: bool) -> Iterator[Finding]:
     majors = [major for major in (12, 13) if f"cupy-cuda{major}x" in setup.versions]
     missing = [name for name in ("cupy", "nvmath", "nccl4py") if not any(name in each for each in setup.versions)]
     driver = setup.driver or 0
@@ -147,7 +147,7 @@ def _of_the_software(setup: Setup, wish: Wish, has_other_nodes: bool) -> Iterato
         yield Finding(f"there is a GPU, but no {' and no '.join(missing)}", remedy)
 
     harms = {("CUDA_LAUNCH_BLOCKING", "1"): "transfers cannot overlap products"}
-    if wish.transport != "mpi":
+    if request.transport != "mpi":
         harms["NCCL_P2P_DISABLE", "1"] = "NCCL does not use NVLink"
         harms["NCCL_COMM_BLOCKING", "1"] = "NCCL waits for an absent rank with no deadline"
         if has_other_nodes:
@@ -158,12 +158,12 @@ def _of_the_software(setup: Setup, wish: Wish, has_other_nodes: bool) -> Iterato
             yield Finding(f"{name}={value} is set, so {harm}", "unset it, unless your site needs it")
 
 
-def _of_the_gpus(members: Sequence[Setup], devices: Sequence[int | None], wish: Wish) -> Iterator[Finding]:
+def _of_the_gpus(members: Sequence[RankSetup], devices: Sequence[int | None], request: Request) -> Iterator[Finding]:
     users = Counter(each.gpus[device].uuid for each, device in zip(members, devices) if device is not None)
     first, seen = members[0], {gpu.uuid for each in members for gpu in each.gpus}
     granted = max(len(seen), launcher.number("SLURM_GPUS_ON_NODE", 0, first.environment))
     if users.total() > len(users):
-        if wish.device is not None:
+        if request.device is not None:
             remedy = "leave out --device"
         elif first.started_by == "mpirun" and "SLURM_GPUS_PER_TASK" in first.environment:
             remedy = "mpirun's daemon gets the GPUs of one task, so ask for --gpus-per-node, or use srun"
@@ -174,28 +174,28 @@ def _of_the_gpus(members: Sequence[Setup], devices: Sequence[int | None], wish: 
         yield Finding(f"{users.total()} ranks share {len(users)} GPU(s), which is slow", remedy)
     elif users and granted > len(users) and first.started_by:
         yield Finding(f"{granted - len(users)} of {granted} GPUs are idle", "start one rank for each GPU")
-    if first.is_walled_off and wish.transport != "mpi" and len({each.gpus for each in members}) > 1:
+    if first.is_walled_off and request.transport != "mpi" and len({each.gpus for each in members}) > 1:
         yield Finding(
             "SLURM walls each task off from the others' GPUs, so NCCL may fail with 'invalid device ordinal'",
             "ask for --gpus-per-node, without --gpus-per-task or --gpu-bind",
         )
 
 
-def _of_the_cores(members: Sequence[Setup], devices: Sequence[int | None]) -> Iterator[Finding]:
+def _of_the_cores(members: Sequence[RankSetup], devices: Sequence[int | None]) -> Iterator[Finding]:
     used = Cpus().union(*(each.cpus for each in members))
     granted = used.union(*(each.job_cpus for each in members))
-    overlaps_comm = any(count > len(cpus) for cpus, count in Counter(each.cpus for each in members).items())
+    is_oversubscribed = any(count > len(cpus) for cpus, count in Counter(each.cpus for each in members).items())
     if len(members) > len(granted):
         yield Finding(
             f"{len(members)} ranks share {len(granted)} CPU(s), so each waits for its turn",
             "start fewer ranks, or ask for more CPUs, as with --cpus-per-task",
         )
-    elif overlaps_comm:
+    elif is_oversubscribed:
         yield Finding(f"some ranks are bound to the same CPUs, though the job has {len(granted)}", _BIND)
     elif len(used) == len(members) and len(granted) > 2 * len(used):
         yield Finding(f"each rank is bound to one CPU, and {len(granted) - len(used)} are idle", _BIND)
     for each, device in zip(members, devices):
-        if device is not None and (near := each.nears[device]) and not near & each.cpus:
+        if device is not None and (near := each.cpus_near[device]) and not near & each.cpus:
             yield Finding(
                 "a rank is bound to cores far from its GPU, which slows copies from the host",
                 _BIND if near & granted else "ask for cores near the GPUs, as with --gres-flags=enforce-binding",

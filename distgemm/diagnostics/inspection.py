@@ -35,12 +35,12 @@ _VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Setup:
+class RankSetup:
     node: str
     cpus: Cpus
     job_cpus: Cpus  # what the launcher had to give on this node
     gpus: tuple[Gpu, ...] = ()
-    nears: tuple[Cpus, ...] = ()  # the CPUs near each GPU
+    cpus_near: tuple[Cpus, ...] = ()  # the CPUs near each GPU
     installed_gpus: int = 0
     driver: int | None = None  # the major version of CUDA that it supports
     started_by: str | None = None  # "srun" or "mpirun"
@@ -83,23 +83,23 @@ def _is_denied_a_gpu() -> bool:
     return False
 
 
-def survey() -> Setup:
+def inspect_rank() -> RankSetup:
     found: list[Gpu] = []
     with suppress(UnsupportedError):  # a context reports a driver that fails
         found = gpus.visible()
-    seat, mpi = launcher.local_rank(), launcher.load_mpi()
-    return Setup(
+    local_rank, mpi = launcher.local_rank(), launcher.load_mpi()
+    return RankSetup(
         node=launcher.node_name(),
         cpus=Cpus(os.sched_getaffinity(0)),
-        job_cpus=binding.job_cpus(seat),
+        job_cpus=binding.job_cpus(local_rank),
         gpus=tuple(found),
-        nears=tuple(topology.cpus_near(gpu.bus) for gpu in found),
+        cpus_near=tuple(topology.cpus_near(gpu.bus) for gpu in found),
         installed_gpus=topology.installed_gpus(),
         driver=gpus.driver_version(),
         is_walled_off=binding.srun_binds_gpus(os.environ) and _is_denied_a_gpu(),
-        started_by=None if seat is None else "srun" if seat.is_srun else "mpirun",
+        started_by=None if local_rank is None else "srun" if local_rank.is_srun else "mpirun",
         mpi=mpi and mpi.Get_library_version(),
-        mpirun=None if seat else _mpirun_version(),
+        mpirun=None if local_rank else _mpirun_version(),
         lockable_bytes=_lockable_bytes(),
         versions=_versions(),
         environment={name: os.environ[name] for name in _VARIABLES if name in os.environ},

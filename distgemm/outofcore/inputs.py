@@ -13,12 +13,12 @@ import numpy as np
 
 from distgemm.cli import flags
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.outofcore.files.arrays import Array, Block, Plain, Stored, described, slices, writing
+from distgemm.outofcore.files.arrays import Array, Block, Contiguous, FileArray, described, slices, writing
 from distgemm.outofcore.files.decoding import transposed
-from distgemm.outofcore.files.raw import Raw, parse_dtype, parse_shape
-from distgemm.outofcore.files.registry import Address, open_array
+from distgemm.outofcore.files.raw import RawFlags, parse_dtype, parse_shape
+from distgemm.outofcore.files.registry import Locator, open_array
 from distgemm.outofcore.shared_file import SharedFile, reserve
-from distgemm.outofcore.supervisor import Watch
+from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.quantities import parse_bytes
@@ -57,8 +57,8 @@ def add_raw_flags(parser: argparse.ArgumentParser) -> None:
 
 @dataclass(frozen=True)
 class Input:
-    address: Address
-    stored: Stored
+    locator: Locator
+    stored: FileArray
     type: ElementType  # in which the library gets it
     is_bits: bool = False  # whether the stored elements are that type under another name
     rounding_flag: str | None = None  # that would allow integers to be rounded; None if they may be
@@ -71,7 +71,7 @@ class Input:
     def is_mappable(self) -> bool:
         stored = self.stored
         is_typed = self.is_bits or stored.dtype == self.type.dtype
-        return isinstance(stored, Plain) and is_typed and not stored.offset % self.type.real.size
+        return isinstance(stored, Contiguous) and is_typed and not stored.offset % self.type.real.size
 
     def blocks(self, rank: int, ranks: int) -> Iterator[Block]:
         for starts, values in self.stored.blocks(rank, ranks):
@@ -79,7 +79,7 @@ class Input:
                 largest = max(int(values.max()), -int(values.min()))
                 if largest > _EXACT_INTEGERS:
                     raise ArgumentError(
-                        f"{self.address} holds an integer of magnitude {largest}, beyond the 2^53 up to which float64 "
+                        f"{self.locator} holds an integer of magnitude {largest}, beyond the 2^53 up to which float64 "
                         f"is exact; round it: {self.rounding_flag} float64"
                     )
             with np.errstate(all="ignore"):
@@ -87,7 +87,7 @@ class Input:
             yield starts, converted
 
     def map(self) -> Array:
-        assert isinstance(self.stored, Plain)
+        assert isinstance(self.stored, Contiguous)
         return replace(self.stored, dtype=self.type.dtype).map()
 
     def load(self) -> Array:
@@ -96,10 +96,10 @@ class Input:
             whole[slices(starts, values.shape)] = values
         return whole
 
-    def copy(self, path: Path, watch: Watch, spans_nodes: bool) -> Array:
+    def copy(self, path: Path, supervisor: Supervisor, spans_nodes: bool) -> Array:
         """Collective. Each element is decoded once, into a plain file that all ranks then map."""
-        team, phase = watch.team, f"converting {self.address}"
-        copy = Plain(path, self.stored.shape, self.type.dtype, 0, self.stored.is_fortran)
+        team, phase = supervisor.team, f"converting {self.locator}"
+        copy = Contiguous(path, self.stored.shape, self.type.dtype, 0, self.stored.is_fortran)
         pending = self.blocks(team.rank, team.size)
 
         def create() -> None:
@@ -116,17 +116,17 @@ class Input:
                         break
             return count
 
-        watch.on_first_rank(create, phase)
+        supervisor.on_first_rank(create, phase)
         done = 0
-        with watch.progress(phase, prod(copy.shape)) as show:
+        with supervisor.progress(phase, prod(copy.shape)) as show:
             # The last round finds nothing to do, and lets each decoder finish its own checks.
-            while count := sum(watch.allgather_checked(convert_some, phase)):
+            while count := sum(supervisor.allgather_checked(convert_some, phase)):
                 show(done := done + count)
-                watch.stop_if_asked()
-        return watch.alone(copy.map, phase)
+                supervisor.stop_if_asked()
+        return supervisor.alone(copy.map, phase)
 
 
-def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -> Raw | None:
+def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -> RawFlags | None:
     if role not in RAW_ROLES:
         return None
     shape, dtype, order, offset = given = [getattr(options, f"{role}_{field}") for field in RAW_FIELDS]
@@ -134,29 +134,29 @@ def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -
         raise ArgumentError(f"--{role}-shape, -dtype, -order and -offset describe a file, but there is no --{role}")
     if dtype is None and declared and shape is not None:
         dtype = declared.dtype
-    return Raw(f"--{role}-", shape, dtype, None if order is None else order == "col", offset)
+    return RawFlags(f"--{role}-", shape, dtype, None if order is None else order == "col", offset)
 
 
-def _typed(address: Address, stored: Stored, role: str, declared: ElementType | None, flag: str) -> Input:
+def _typed(locator: Locator, stored: FileArray, role: str, declared: ElementType | None, flag: str) -> Input:
     dtype = stored.dtype
     is_opaque = dtype.type is np.void and not (dtype.fields or dtype.subdtype) and dtype.itemsize in (1, 2)
     if is_opaque or (dtype == np.uint8 and declared in el.FP8):
         if not declared or declared.size != dtype.itemsize:
-            raise ArgumentError(f"{address} holds plain bytes, as NumPy stores bfloat16 and fp8; name its type: {flag}")
-        return Input(address, stored, declared, is_bits=True)
+            raise ArgumentError(f"{locator} holds plain bytes, as NumPy stores bfloat16 and fp8; name its type: {flag}")
+        return Input(locator, stored, declared, is_bits=True)
     # The library multiplies int8, and adds int32 to such a product.
     is_kept = dtype.name == "int8" or (dtype.name == "int32" and role in ("c", "bias"))
     if (dtype.kind in "biu" and not is_kept) or dtype.name == "float8_e8m0fnu":
-        return Input(address, stored, el.FLOAT64, rounding_flag=None if declared else flag)
+        return Input(locator, stored, el.FLOAT64, rounding_flag=None if declared else flag)
     if dtype.type in (np.longdouble, np.clongdouble):
         wide = el.COMPLEX128 if dtype.kind == "c" else el.FLOAT64
         if not declared:
             raise UnsupportedError(
-                f"{address} holds long doubles ({dtype}), which distgemm does not multiply; round them: {flag} {wide}. "
+                f"{locator} holds long doubles ({dtype}), which distgemm does not multiply; round them: {flag} {wide}. "
                 "They are 80 bits on x86 and quad precision elsewhere, so do that on the kind of CPU that wrote them"
             )
-        return Input(address, stored, wide)
-    return Input(address, stored, element_type(dtype, f"the type of {address}"))
+        return Input(locator, stored, wide)
+    return Input(locator, stored, element_type(dtype, f"the type of {locator}"))
 
 
 def open_inputs(options: argparse.Namespace) -> dict[str, Input]:
@@ -165,14 +165,14 @@ def open_inputs(options: argparse.Namespace) -> dict[str, Input]:
     for role in ROLES:
         # A bias or a scale in plain bytes is taken to have the result's type.
         letter = role if role in ("a", "b", "c") else "d"
-        declared, address = getattr(options, f"type_{letter}"), getattr(options, role)
+        declared, locator = getattr(options, f"type_{letter}"), getattr(options, role)
         raw = _raw(options, role, declared if letter == role else None)
-        if not isinstance(address, Address):
+        if not isinstance(locator, Locator):
             continue
-        stored = open_array(address, raw)
+        stored = open_array(locator, raw)
         if len(stored.shape) < 2 and role in ("a", "b"):
-            raise ArgumentError(f"{address} has shape {stored.shape}, but a matrix needs two or more axes")
-        inputs[role] = _typed(address, stored, role, declared, f"--type-{letter}")
+            raise ArgumentError(f"{locator} has shape {stored.shape}, but a matrix needs two or more axes")
+        inputs[role] = _typed(locator, stored, role, declared, f"--type-{letter}")
     if "c" not in inputs:
         flags.refuse_flags_of_c(options, "--c")
     for role in "ab":
@@ -183,8 +183,8 @@ def open_inputs(options: argparse.Namespace) -> dict[str, Input]:
 
 def _is_array_of(given: Input, other: Input, name: str) -> bool:
     """Whether `given` is the array of that name in the file of `other`."""
-    is_same_name = (given.address.name or "").strip("/").removesuffix(".npy") == name.strip("/")
-    return is_same_name and os.path.samefile(given.address.path, other.address.path)
+    is_same_name = (given.locator.name or "").strip("/").removesuffix(".npy") == name.strip("/")
+    return is_same_name and os.path.samefile(given.locator.path, other.locator.path)
 
 
 def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> Input:
@@ -197,7 +197,7 @@ def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> In
     is_its_own = any(_is_array_of(scale, matrix, name) for name in matrix.stored.scales)
     if is_along_k and (is_its_own or axis != library_axis):
         raise ArgumentError(
-            f"{scale.address} has the shape {shape}, so it scales the {('rows', 'columns')[axis]} of {matrix.address}, "
+            f"{scale.locator} has the shape {shape}, so it scales the {('rows', 'columns')[axis]} of {matrix.locator}, "
             f"which this product sums over; check --trans-{role}, or if it scales the result's "
             f"{('rows', 'columns')[library_axis]}, save it with one axis"
         )
@@ -212,13 +212,13 @@ def notes_on(inputs: dict[str, Input]) -> list[str]:
     for role, each in inputs.items():
         for name in each.stored.scales:
             if not any(_is_array_of(other, each, name) for other in inputs.values()):
-                address = each.address._replace(name=name)
-                remedy = f"--{role}-scale {address} multiplies by it" if role in ("a", "b") else "multiply by it first"
-                notes.append(f"{each.address} has the scale {name} beside it, which is not applied; {remedy}")
+                locator = each.locator._replace(name=name)
+                remedy = f"--{role}-scale {locator} multiplies by it" if role in ("a", "b") else "multiply by it first"
+                notes.append(f"{each.locator} has the scale {name} beside it, which is not applied; {remedy}")
     return list(dict.fromkeys(notes))
 
 
 def real_paths(inputs: dict[str, Input]) -> list[Path]:
     return [
-        Path(os.path.realpath(path)) for each in inputs.values() for path in (each.address.path, *each.stored.paths)
+        Path(os.path.realpath(path)) for each in inputs.values() for path in (each.locator.path, *each.stored.paths)
     ]

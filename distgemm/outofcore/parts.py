@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import blocks, boxes
-from distgemm.outofcore.files.arrays import Box, run_length
+from distgemm.outofcore.files.arrays import Window, run_length
 from distgemm.quantities import ceil_div
 
 _FEWEST_ELEMENTS = 1 << 14  # memory never forces a part below this
@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
     itemsize: int
     is_fortran: bool
 
-    def window(self, part: Box) -> Box:
+    def window(self, part: Window) -> Window:
         ranges = [(0, n) if axis is None else (part[0][axis], part[1][axis]) for axis, n in zip(self.axes, self.shape)]
         return tuple(start for start, _ in ranges), tuple(extent for _, extent in ranges)
 
@@ -41,7 +41,7 @@ def axes_followed(role: str, own: Shape, result: Shape, transposed: bool) -> tup
     return tuple(axis if axis is not None and extent == result[axis] else None for axis, extent in zip(axes, own))
 
 
-class Pace(NamedTuple):
+class JobRates(NamedTuple):
     """Of the whole job, as modelled."""
 
     product_seconds: float
@@ -50,7 +50,7 @@ class Pace(NamedTuple):
 
 
 def economic_part(
-    result: Shape, files: Sequence[Footprint], pace: Pace, held: Callable[[Shape], int], room: int
+    result: Shape, files: Sequence[Footprint], rates: JobRates, held: Callable[[Shape], int], room: int
 ) -> Shape:
     """The part whose `held` bytes fit `room`, and smaller still as long as reading inputs again costs next to nothing.
 
@@ -63,10 +63,10 @@ def economic_part(
     def traffic(file: Footprint, part: Shape) -> float:
         passes = prod(count for axis, count in enumerate(counts(part)) if axis not in file.axes)
         run = max(run_length(file.shape, file.window_shape(part), file.is_fortran), 1)
-        return passes * prod(file.shape) * (file.itemsize + pace.run_bytes / run)
+        return passes * prod(file.shape) * (file.itemsize + rates.run_bytes / run)
 
     def seconds(part: Shape) -> float:
-        return pace.product_seconds + sum(traffic(file, part) for file in files) / pace.bandwidth
+        return rates.product_seconds + sum(traffic(file, part) for file in files) / rates.bandwidth
 
     def halved(part: Shape) -> Shape:
         def cost(smaller: Shape) -> float:
@@ -98,7 +98,7 @@ def reproducible_part(result: Shape, k: int) -> Shape:
     return *next(blocks(tuple(batch), side * side // (rows * columns)))[1], rows, columns
 
 
-def parts_of(unfinished: Sequence[Box], part: Shape) -> Iterator[tuple[Box, list[Box]]]:
+def parts_of(unfinished: Sequence[Window], part: Shape) -> Iterator[tuple[Window, list[Window]]]:
     """Each part in turn, and what is unfinished after it."""
     for number, (origin, extents) in enumerate(unfinished):
         for starts, shape in boxes(extents, part):
@@ -110,5 +110,5 @@ def parts_of(unfinished: Sequence[Box], part: Shape) -> Iterator[tuple[Box, list
             yield (first, shape), [*rest, *unfinished[number + 1 :]]
 
 
-def elements_in(unfinished: Sequence[Box]) -> int:
+def elements_in(unfinished: Sequence[Window]) -> int:
     return sum(prod(extents) for _, extents in unfinished)

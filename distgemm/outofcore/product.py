@@ -20,12 +20,12 @@ from distgemm.errors import MemoryLimitError
 from distgemm.layout.distribution import Distribution, Holding
 from distgemm.layout.indices import Region, Shape, lengths
 from distgemm.layout.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
-from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Box, checked_shape, slices, writing
+from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Window, checked_shape, slices, writing
 from distgemm.outofcore.inputs import Input
-from distgemm.outofcore.parts import Footprint, Pace, axes_followed, economic_part, reproducible_part
+from distgemm.outofcore.parts import Footprint, JobRates, axes_followed, economic_part, reproducible_part
 from distgemm.outofcore.read_ahead import ReadAhead
 from distgemm.outofcore.shared_file import reserve
-from distgemm.outofcore.supervisor import Watch
+from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem.call import ScalarKinds, Settings
 from distgemm.problem.operands import about
 from distgemm.problem.precision import addend_type
@@ -39,12 +39,12 @@ _ALWAYS_IN_MEMORY = 1 << 18
 
 
 def consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
-    """The layout that gives each rank long runs of a file, in near-equal shares."""
+    """The layout that gives each rank long runs of a file, in near-equal shards."""
     axes = sorted(range(len(shape)), reverse=is_fortran)
     return Sharded(next((i for i in axes if round_up(shape[i], ranks) <= 1.25 * shape[i]), shape.index(max(shape))))
 
 
-def own_share(whole: Array, distribution: Distribution, rank: int) -> Array:
+def local_shard(whole: Array, distribution: Distribution, rank: int) -> Array:
     """A view where the layout allows it, so that a memory map is read only as the product needs it."""
     region = distribution.region(rank)
     if distribution.holding is Holding.ADDENDS and rank:
@@ -62,9 +62,14 @@ class FileProduct:
     """Collective throughout. Making one reads no element."""
 
     def __init__(
-        self, context: Context, options: argparse.Namespace, inputs: dict[str, Input], watch: Watch, scratch: Path
+        self,
+        context: Context,
+        options: argparse.Namespace,
+        inputs: dict[str, Input],
+        supervisor: Supervisor,
+        scratch: Path,
     ) -> None:
-        self._context, self._options, self._watch, self._scratch = context, options, watch, scratch
+        self._context, self._options, self._supervisor, self._scratch = context, options, supervisor, scratch
         self.scalars = {name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES) if name not in inputs}
         alone = Settings(options=flags.settings_of(options, context.size).options)
         kinds = ScalarKinds(
@@ -92,11 +97,11 @@ class FileProduct:
         planner = context._dispatcher.planner
         self._planner, self._nodes = planner, len(set(planner.nodes.tolist()))
         self.host_bytes = host_bytes_each(context)
-        self._room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's share of a part
+        self._room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's shard of a part
         self._plans: dict[Shape, Plan] = {}
         self._buffer = np.empty(0, np.uint8)
         self.stats = Stats(dict.fromkeys(("batch", "m", "n", "k"), 1), [], 0, 0, "none")
-        self._reader, self._asked_for = ReadAhead(), dict[str, Box]()
+        self._reader, self._asked_for = ReadAhead(), dict[str, Window]()
         self.part = self._choose_part()
         self._share_limit()
 
@@ -132,14 +137,14 @@ class FileProduct:
         """The bytes that the busiest rank holds of the part, and of inputs that its layouts make it copy."""
         settings, ranks = self._settings(part), self._context.size
 
-        def share(role: str, shape: Shape) -> int:
+        def shard(role: str, shape: Shape) -> int:
             return int(distribution_of(role, shape, settings, ranks).sizes.max())
 
-        result = share("out", part) * self.type.size
+        result = shard("out", part) * self.type.size
         if isinstance(settings.out_layout, Partial | BlockCyclic):
-            result = (share("out", part) + ceil_div(prod(part), ranks)) * addend_type(self.problem.precision.sums).size
+            result = (shard("out", part) + ceil_div(prod(part), ranks)) * addend_type(self.problem.precision.sums).size
         copies = sum(
-            share(role, file.window_shape(part)) * file.itemsize
+            shard(role, file.window_shape(part)) * file.itemsize
             for role, file in self._files.items()
             if isinstance(settings.layout(role), BlockCyclic)
         )
@@ -153,13 +158,13 @@ class FileProduct:
             part = reproducible_part(self.shape, self.problem.extents[-1])
         else:
             is_cached = sum(prod(file.shape) * file.itemsize for file in files[:-1]) < self.host_bytes * ranks / 2
-            pace = Pace(
+            rates = JobRates(
                 float(product_seconds(self.problem, machine, np.array(self.problem.extents)[:, None])[0]) / ranks,
                 machine.host_bandwidth * ranks if is_cached else _DISK_BANDWIDTH * self._nodes,
                 1 << 10 if is_cached and self._nodes == 1 else 16 << 10,
             )
-            part = self._watch.on_first_rank(
-                lambda: economic_part(self.shape, files, pace, lambda part: sum(self._needs(part)), self._room),
+            part = self._supervisor.on_first_rank(
+                lambda: economic_part(self.shape, files, rates, lambda part: sum(self._needs(part)), self._room),
                 "planning",
             )
         if (copies := self._needs(part)[1]) > self.host_bytes // 2:
@@ -187,37 +192,37 @@ class FileProduct:
                 self._buffer = np.memmap(file, np.uint8, "r+", shape=need)
         return np.ndarray(shape, self.type.dtype, self._buffer, order="F" if self._out.is_fortran else "C")
 
-    def read_ahead(self, arrays: dict[str, Array], part: Box) -> None:
-        """Local. Each rank asks for the share that the default layouts give it, if that fits its node's cache."""
+    def read_ahead(self, arrays: dict[str, Array], part: Window) -> None:
+        """Local. Each rank asks for the shard that the default layouts give it, if that fits its node's cache."""
         for role, window in self.windows(arrays, part).items():
             box, ranks = self._files[role].window(part), self._context.size
             if self._asked_for.get(role) == box or getattr(self._options, f"{role}_layout", None):
                 continue
             self._asked_for[role], layout = box, consecutive(window.shape, ranks, self._files[role].is_fortran)
-            share = own_share(window, layout._distribute(window.shape, [layout] * ranks), self._context.rank)
-            if share.nbytes < self.host_bytes // 8:
-                self._reader.ask_for(share)
+            shard = local_shard(window, layout._distribute(window.shape, [layout] * ranks), self._context.rank)
+            if shard.nbytes < self.host_bytes // 8:
+                self._reader.ask_for(shard)
 
-    def multiply(self, arrays: dict[str, Array], part: Box) -> Block:
-        """This rank's share of a part, which is valid until the next call."""
+    def multiply(self, arrays: dict[str, Array], part: Window) -> Block:
+        """This rank's shard of a part, which is valid until the next call."""
         context, (origin, shape) = self._context, part
         settings, rank = self._settings(shape), context.rank
         is_partial = isinstance(settings.out_layout, Partial)
         distribution = distribution_of("out", shape, settings, context.size)
 
         def gather() -> dict[str, Any]:
-            shares: dict[str, Any] = {}
+            shards: dict[str, Any] = {}
             for role, array in self.windows(arrays, part).items():
-                share = own_share(array, distribution_of(role, array.shape, settings, context.size), rank)
-                shares[role] = None if is_absent(settings, role, rank) else share
+                shard = local_shard(array, distribution_of(role, array.shape, settings, context.size), rank)
+                shards[role] = None if is_absent(settings, role, rank) else shard
             if not (is_partial or is_absent(settings, "out", rank)):
-                shares["out"] = self._new_result(lengths(distribution.region(rank)))
-            return shares
+                shards["out"] = self._new_result(lengths(distribution.region(rank)))
+            return shards
 
-        shares = self._watch.alone(gather, "reading the inputs")
+        shards = self._supervisor.alone(gather, "reading the inputs")
         if shape not in self._plans:
-            self._plans[shape] = self._plan(shares, settings)
-        result = self._plans[shape](**shares)
+            self._plans[shape] = self._plan(shards, settings)
+        result = self._plans[shape](**shards)
         self._count(self._plans[shape].stats)
 
         region = distribution_of("out", shape, Settings(out_layout=self._writing(shape)), context.size).region(rank)
@@ -231,9 +236,9 @@ class FileProduct:
             result = np.empty(lengths(region), self.type.dtype)
         return tuple(map(sum, zip(origin, _starts(region)))), result
 
-    def _plan(self, shares: dict[str, Any], settings: Settings) -> Plan:
+    def _plan(self, shards: dict[str, Any], settings: Settings) -> Plan:
         try:
-            return plan(**shares, **self.scalars, **keywords_of(settings), comm=self._context)
+            return plan(**shards, **self.scalars, **keywords_of(settings), comm=self._context)
         except MemoryLimitError as error:
             if self._context._dispatcher.planner is self._planner:
                 raise
@@ -251,7 +256,7 @@ class FileProduct:
                 store(values[index], self.type, sums[index])
         return values
 
-    def windows(self, arrays: dict[str, Array], part: Box) -> dict[str, Array]:
+    def windows(self, arrays: dict[str, Array], part: Window) -> dict[str, Array]:
         return {role: array[slices(*self._files[role].window(part))] for role, array in arrays.items()}
 
     def _count(self, latest: Stats) -> None:

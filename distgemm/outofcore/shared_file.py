@@ -8,7 +8,7 @@ from pathlib import Path
 
 from distgemm.errors import DistGemmError
 from distgemm.layout.indices import Shape
-from distgemm.outofcore.files.arrays import Array, Plain, writing
+from distgemm.outofcore.files.arrays import Array, Contiguous, writing
 from distgemm.quantities import format_bytes
 
 # As statfs names them. These lock byte ranges between nodes, so every node's cache is current.
@@ -54,7 +54,7 @@ class SharedFile:
     the file is open with O_DSYNC. And it may serve later reads from such a page.
     """
 
-    def __init__(self, array: Plain, label: Path, spans_nodes: bool) -> None:
+    def __init__(self, array: Contiguous, label: Path, spans_nodes: bool) -> None:
         self._array, self._label = array, label
         self._is_cache_stale = spans_nodes and _file_system(array.path) not in _COHERENT_FILE_SYSTEMS
         with writing(label):

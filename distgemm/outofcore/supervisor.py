@@ -111,7 +111,7 @@ class Progress:
             os.write(2, os.fsencode(text))
 
 
-class Watch:
+class Supervisor:
     def __init__(self, team: Team, signals: Signals, style: str) -> None:
         self.team, self._signals = team, signals
         self._style = "none" if team.rank else style

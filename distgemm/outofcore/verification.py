@@ -7,10 +7,10 @@ from distgemm.compiler.dry_run import distribution_of
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import blocks, boxes
 from distgemm.outofcore.files.arrays import Array, slices
-from distgemm.outofcore.product import FileProduct, consecutive, own_share
-from distgemm.outofcore.supervisor import Watch
+from distgemm.outofcore.product import FileProduct, consecutive, local_shard
+from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem.call import Settings
-from distgemm.verify.freivalds import Piece, Verdict, verify
+from distgemm.verify.freivalds import Shard, Verdict, verify
 
 _AT_ONCE = 1 << 14
 
@@ -25,28 +25,28 @@ def _steps(extents: Shape) -> Shape:
     return *matrices, rows, columns, terms
 
 
-def check_file(product: FileProduct, arrays: dict[str, Array], result: Array, watch: Watch) -> Verdict:
+def verify_file(product: FileProduct, arrays: dict[str, Array], result: Array, supervisor: Supervisor) -> Verdict:
     """Collective."""
-    team, problem = watch.team, product.problem
+    team, problem = supervisor.team, product.problem
     *step, k_step = _steps(problem.extents)
     error, done, result = 0.0, 0, result.reshape(problem.extents[:-1], order="A")
-    with watch.progress("verifying", result.size) as show:
+    with supervisor.progress("verifying", result.size) as show:
         for starts, shape in boxes(result.shape, tuple(step)):
             windows = product.windows(arrays, (starts[-len(product.shape) :], shape[-len(product.shape) :]))
             inputs = {
-                role: Piece(array, distribution_of(role, array.shape, Settings(), team.size))
+                role: Shard(array, distribution_of(role, array.shape, Settings(), team.size))
                 for role, array in windows.items()
             }
             layout = consecutive(shape, team.size, result.flags.fnc)
-            shares = distribution_of("out", shape, Settings(out_layout=layout), team.size)
-            piece = Piece(own_share(result[slices(starts, shape)], shares, team.rank), shares)
-            box = replace(problem, extents=(*shape, problem.extents[-1]))
-            verdict = verify(team, box, inputs, piece, product.scalars, k_step)
+            distribution = distribution_of("out", shape, Settings(out_layout=layout), team.size)
+            shard = Shard(local_shard(result[slices(starts, shape)], distribution, team.rank), distribution)
+            part = replace(problem, extents=(*shape, problem.extents[-1]))
+            verdict = verify(team, part, inputs, shard, product.scalars, k_step)
             if verdict.failure:
                 return verdict
             error = max(error, verdict.error)
             show(done := done + prod(shape))
             if done < result.size:
-                watch.allgather_checked(lambda: None, "verification")
-                watch.stop_if_asked()
+                supervisor.allgather_checked(lambda: None, "verification")
+                supervisor.stop_if_asked()
     return Verdict(error, None)

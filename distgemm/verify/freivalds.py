@@ -27,7 +27,7 @@ _MOST_TOLERATED = 0.25  # of a row's typical size, however much rounding could e
 _FP8_SUM_ROUNDOFF = 2.0**-13  # fp8 tensor cores keep about this many bits of a running sum
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """This rank's part of an array, on the host."""
 
     array: Array
@@ -42,8 +42,8 @@ class Verdict(NamedTuple):
 def verify(
     team: Team,
     problem: Problem,
-    inputs: Mapping[str, Piece],
-    result: Piece,
+    inputs: Mapping[str, Shard],
+    result: Shard,
     scalars: Mapping[str, Any],
     k_step: int | None = None,
 ) -> Verdict:
@@ -63,7 +63,7 @@ def verify(
 
 
 class _Check:
-    def __init__(self, team: Team, problem: Problem, inputs: Mapping[str, Piece], scalars: Mapping[str, Any]) -> None:
+    def __init__(self, team: Team, problem: Problem, inputs: Mapping[str, Shard], scalars: Mapping[str, Any]) -> None:
         self.team, self.problem, self.inputs, self.scalars = team, problem, inputs, scalars
         precision = problem.precision
         self.real = np.dtype(
@@ -185,7 +185,7 @@ class _Check:
             bound += largest("beta") * (sum(peaks) if distribution.holding is Holding.ADDENDS else max(peaks))
         return largest("d_scale") * (bound + largest("bias", 0))
 
-    def against(self, result: Piece, k_step: int) -> tuple[float, float]:
+    def against(self, result: Shard, k_step: int) -> tuple[float, float]:
         """The relative error, and the largest ratio of a row's residual to its tolerance."""
         problem, precision, random = self.problem, self.problem.precision, np.random.default_rng(0)
         n, k = problem.extents[-2:]

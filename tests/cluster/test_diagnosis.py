@@ -7,15 +7,15 @@ import pytest
 from support.jobs import distgemm
 
 from distgemm.cluster.gpus import Gpu
-from distgemm.diagnostics.findings import Wish, diagnose
-from distgemm.diagnostics.inspection import Setup
+from distgemm.diagnostics.findings import Request, diagnose
+from distgemm.diagnostics.inspection import RankSetup
 
 ALL, LEFT, RIGHT = frozenset(range(16)), frozenset(range(8)), frozenset(range(8, 16))
 CARDS = tuple(Gpu(f"uuid{number}", f"bus{number}", "H100") for number in range(4))
 VERSIONS = {"distgemm": "1", "cupy-cuda13x": "14", "nvmath-python": "1", "nccl4py": "1"}
 IN_JOB = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "SLURM_GPUS_ON_NODE": "4"}
 WHEEL = {"mpi": "MPICH Version: 5.0.2", "versions": VERSIONS | {"mpich": "5.0.2"}}
-NO_GPU = {"gpus": (), "nears": ()}
+NO_GPU = {"gpus": (), "cpus_near": ()}
 
 
 def job(nodes=2, each=4, **changes):
@@ -23,7 +23,7 @@ def job(nodes=2, each=4, **changes):
     setups = []
     for rank in range(nodes * each):
         cpus = frozenset(range(4 * (rank % each % 4), 4 * (rank % each % 4) + 4))
-        sound = Setup(f"n{rank // each}", cpus, ALL, CARDS, (LEFT, LEFT, RIGHT, RIGHT), 4, 13, "srun")
+        sound = RankSetup(f"n{rank // each}", cpus, ALL, CARDS, (LEFT, LEFT, RIGHT, RIGHT), 4, 13, "srun")
         fields = {"mpi": "Open MPI v5.0.1", "versions": VERSIONS, "environment": IN_JOB} | changes
         setups.append(replace(sound, **{k: v(rank) if callable(v) else v for k, v in fields.items()}))
     return setups
@@ -38,7 +38,7 @@ def one_each(rank):
     [
         job(),
         job(cpus=ALL),
-        job(gpus=one_each, nears=(ALL,)),
+        job(gpus=one_each, cpus_near=(ALL,)),
         job(installed_gpus=0, driver=None, **NO_GPU),
         job(1, environment=IN_JOB | {"NCCL_SOCKET_IFNAME": "lo"}, lockable_bytes=65536, **WHEEL),
         job(1, 1, started_by=None, environment={}, mpirun="mpirun (Open MPI) 5.0.1"),
@@ -46,7 +46,7 @@ def one_each(rank):
     ],
 )
 def test_a_sound_job_has_no_problems(setups):
-    assert diagnose(setups, Wish()) == []
+    assert diagnose(setups, Request()) == []
 
 
 ALONE = {"nodes": 1, "each": 1, "started_by": None, "environment": {}}
@@ -91,14 +91,14 @@ PER_TASK = IN_JOB | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "1"}
     ],
 )
 def test_each_fault_is_named_once(changes, problem, remedy):
-    (finding,) = diagnose(job(**changes), Wish())
+    (finding,) = diagnose(job(**changes), Request())
     assert problem in finding.problem and remedy in finding.remedy
 
 
 def test_what_was_asked_for_counts():
-    assert diagnose(job(each=8, versions={}), Wish(backend="cpu")) == []
-    assert diagnose(job(environment={"NCCL_P2P_DISABLE": "1"}), Wish(transport="mpi")) == []
-    assert [finding.remedy for finding in diagnose(job(cpus=ALL), Wish(device=1))] == ["leave out --device"]
+    assert diagnose(job(each=8, versions={}), Request(backend="cpu")) == []
+    assert diagnose(job(environment={"NCCL_P2P_DISABLE": "1"}), Request(transport="mpi")) == []
+    assert [finding.remedy for finding in diagnose(job(cpus=ALL), Request(device=1))] == ["leave out --device"]
 
 
 def test_problems_come_with_the_report_and_with_an_error():

@@ -52,15 +52,15 @@ def test_files_with_every_kind_of_flag(tmp_path):
 SLOWLY = """
 import os, sys, time
 from distgemm.cli import main
-from distgemm.outofcore import supervisor as watch
-from distgemm.outofcore.files.arrays import Plain
-write, watch._QUIET_SECONDS = Plain.write, 0
+from distgemm.outofcore import supervisor
+from distgemm.outofcore.files.arrays import Contiguous
+write, supervisor._QUIET_SECONDS = Contiguous.write, 0
 def slowly(*arguments):
     with open("writers", "a") as file:
         print(os.getpid(), file=file)
     time.sleep(float(sys.argv[1]))
     write(*arguments)
-Plain.write = slowly
+Contiguous.write = slowly
 sys.exit(main(sys.argv[2:]))
 """
 

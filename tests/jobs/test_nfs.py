@@ -19,10 +19,10 @@ RECORDING = """
 import fcntl, os, pickle, socket, sys, time
 from mpi4py import MPI
 from distgemm.cli import main, run
-from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.arrays import Contiguous
 node = MPI.COMM_WORLD.rank % int(sys.argv[1])
 socket.gethostname, run._LOADED_BYTES, events = lambda: f"node{node}", 0, []
-pwrite, fadvise, map_ = os.pwrite, os.posix_fadvise, Plain.map
+pwrite, fadvise, map_ = os.pwrite, os.posix_fadvise, Contiguous.map
 def note(kind, path, *details):
     events.append((time.monotonic_ns(), node, kind, os.path.basename(path), details))
 def noting_pwrite(file, data, place):
@@ -35,7 +35,7 @@ def noting_fadvise(file, *details):
 def noting_map(array):
     note("read", array.path)
     return map_(array)
-os.pwrite, os.posix_fadvise, Plain.map = noting_pwrite, noting_fadvise, noting_map
+os.pwrite, os.posix_fadvise, Contiguous.map = noting_pwrite, noting_fadvise, noting_map
 status = main(["run", "A.npy", "B.npy", "-o", "D.npy", "--verify", "--backend=cpu", "--transport=mpi"])
 with open(f"{MPI.COMM_WORLD.rank}.events", "wb") as file:
     pickle.dump(events, file)
@@ -100,7 +100,7 @@ def test_one_node_keeps_its_cache(tmp_path):
 WITHOUT_FALLOCATE = """
 import ctypes, errno, os, struct, sys
 from distgemm.cli import main, run
-from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.arrays import Contiguous
 LOAD, IF_EQUAL, RETURN, FAIL, ALLOW = 0x20, 0x15, 6, 5 << 16 | errno.ENOTSUP, 0x7FFF << 16
 NO_NEW_PRIVILEGES, SECCOMP, FILTER = 38, 22, 2
 steps = [(LOAD, 0, 0, 0), (IF_EQUAL, 0, 1, int(sys.argv[1])), (RETURN, 0, 0, FAIL), (RETURN, 0, 0, ALLOW)]
@@ -108,13 +108,13 @@ code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step 
 prctl, program = ctypes.CDLL(None).prctl, struct.pack("HP", len(steps), ctypes.addressof(code))
 if prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) or prctl(SECCOMP, FILTER, program, 0, 0):
     sys.exit(print("no filter"))
-write, seen, run._LOADED_BYTES = Plain.write, set(), 0
+write, seen, run._LOADED_BYTES = Contiguous.write, set(), 0
 def noting_write(array, file, *arguments):
     if array.path not in seen:
         seen.add(array.path)
         print(os.fstat(file).st_size, 512 * os.fstat(file).st_blocks, file=sys.stderr)
     write(array, file, *arguments)
-Plain.write = noting_write
+Contiguous.write = noting_write
 sys.exit(main(["run", "A.npy", "A.npy", "--trans-b=T", "-o", "D.npy", "--backend=cpu", "--transport=mpi"]))
 """
 

@@ -11,7 +11,7 @@ import pytest
 from support.file_jobs import run
 from support.jobs import ROOT, facts, launch, python
 
-from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.arrays import Contiguous
 
 
 @pytest.mark.parametrize(("ranks", "seeds"), [(2, (0, 40)), (3, (40, 70))])
@@ -36,9 +36,9 @@ def test_reproducible_bits_survive_ranks_memory_and_a_stop(tmp_path, monkeypatch
     job = "x.npz:a x.npz:b --reproducible --resume"
     assert facts("run", *job.split(), "-o", "whole.npy", ranks=3, cwd=tmp_path)["parts"] == 2
 
-    write = Plain.write
+    write = Contiguous.write
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Plain, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGUSR1)))
+    monkeypatch.setattr(Contiguous, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGUSR1)))
     run(f"{job} -o stopped.npy --memory-limit 64MiB", 75)
     assert facts("run", *job.split(), "-o", "stopped.npy", "--split", "k", ranks=2, cwd=tmp_path)["parts"] == 1
     assert (tmp_path / "stopped.npy").read_bytes() == (tmp_path / "whole.npy").read_bytes()

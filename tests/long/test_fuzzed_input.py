@@ -15,9 +15,9 @@ from support.file_jobs import integers
 import distgemm as dg
 from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
-from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.arrays import Contiguous
 from distgemm.outofcore.files.raw import parse_dtype, parse_shape
-from distgemm.outofcore.files.registry import parse_address, target_for
+from distgemm.outofcore.files.registry import destination_for, parse_locator
 from distgemm.outofcore.inputs import open_inputs
 from distgemm.outofcore.resume import record
 from distgemm.outofcore.resume.output import Output
@@ -116,7 +116,7 @@ def test_flags(parser):
             flags.settings_of(options, 2)
         if hasattr(options, "output"):
             open_inputs(options)
-            target_for(options.output, np.dtype(float), options.out_order == "col")
+            destination_for(options.output, np.dtype(float), options.out_order == "col")
 
     fuzz(3000, attempt)
 
@@ -130,7 +130,7 @@ def test_flags(parser):
         (parse_shape, "3x4x5"),
         (parse_dtype, ">int16"),
         (element_type, "bf16"),
-        (parse_address, "x.h5:a/b"),
+        (parse_locator, "x.h5:a/b"),
         (flags.parse_split, "m=2,k=4"),
         (lambda text: flags.parse_layout(text, 4), "block-cyclic:2x2:8x8"),
     ],
@@ -190,11 +190,11 @@ def test_hdf5_files_cut_short(parser):
 
 
 def test_records():
-    result = Plain(Path("D.npy"), (3, 4), np.dtype(float))
-    job = record.Job({"A": "a"}, {"/a": "x"}, {"a": record.Source("/a", "", "0")})
+    result = Contiguous(Path("D.npy"), (3, 4), np.dtype(float))
+    job = record.Fingerprint({"A": "a"}, {"/a": "x"}, {"a": record.InputFingerprint("/a", "", "0")})
 
     def resume():
-        output = Output(target_for(parse_address("D.npy"), result.dtype, False), result, job, Path())
+        output = Output(destination_for(parse_locator("D.npy"), result.dtype, False), result, job, Path())
         try:
             array, unfinished = output.open(resume=True)
             assert array.end <= array.path.stat().st_size
@@ -203,11 +203,11 @@ def test_records():
         finally:
             output.close()
 
-    partial = Plain(Path(".D.npy.0123abcd.part"), result.shape, result.dtype, 128)
+    partial = Contiguous(Path(".D.npy.0123abcd.part"), result.shape, result.dtype, 128)
     with partial.path.open("wb") as file:
         np.save(file, np.zeros(result.shape))
-    progress = record.Progress(job, "0123abcd", 128, 224, surroundings_sample(partial), [((1, 0), (2, 4))], "")
-    whole = record.encode(record.Record(progress, [record.Finished("o", "f", "i", "", "s", "t", True, False)]))
+    progress = record.Checkpoint(job, "0123abcd", 128, 224, surroundings_sample(partial), [((1, 0), (2, 4))], "")
+    whole = record.encode(record.Record(progress, [record.FinishedJob("o", "f", "i", "", "s", "t", True, False)]))
 
     def damaged(chance):
         Path(".D.npy.resume").write_bytes(mutated(chance, whole, [*re.findall(rb".", b'0129 "[]{},\xff'), b"[" * 9999]))

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from support.file_jobs import hidden_files, run
 
 from distgemm.outofcore import product as parts
-from distgemm.outofcore.files.arrays import Plain, slices
+from distgemm.outofcore.files.arrays import Contiguous, slices
 
 DATA = Path(__file__).with_name("0.1.0") / "jobs"
 JOBS = {
@@ -67,13 +67,13 @@ def check_result(name):
 
 @pytest.mark.parametrize("name", ["stopped-npy", "stopped-hdf5"])
 def test_only_the_rest_is_computed(restore, monkeypatch, name):
-    written, write = np.zeros(C.shape, int), Plain.write
+    written, write = np.zeros(C.shape, int), Contiguous.write
 
     def counting(array, descriptor, starts, values):
         written[slices(starts, values.shape)] += 1
         write(array, descriptor, starts, values)
 
-    monkeypatch.setattr(Plain, "write", counting)
+    monkeypatch.setattr(Contiguous, "write", counting)
     assert run(f"{restore(name)} --verify")["resumed"] == pytest.approx(SAVED.mean())
     assert_array_equal(written, ~SAVED)
     check_result(name)
@@ -81,10 +81,10 @@ def test_only_the_rest_is_computed(restore, monkeypatch, name):
 
 @pytest.mark.parametrize("name", ["stopped-npy", "stopped-hdf5"])
 def test_the_job_can_be_stopped_again(restore, monkeypatch, name):
-    line, write = restore(name), Plain.write
+    line, write = restore(name), Contiguous.write
     with monkeypatch.context() as patch:
         patch.setattr(parts, "economic_part", lambda *_: (2, 2))
-        patch.setattr(Plain, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGUSR1)))
+        patch.setattr(Contiguous, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGUSR1)))
         run(line, 75)
     assert run(line)["resumed"] == pytest.approx((SAVED.sum() + 4) / SAVED.size)
     check_result(name)

@@ -13,7 +13,7 @@ from mpi4py import MPI
 from distgemm.cli import main, run
 from distgemm.comm.team import Team
 from distgemm.outofcore import product as parts
-from distgemm.outofcore import verification as check_file
+from distgemm.outofcore import verification
 
 TEAM = Team(MPI.COMM_WORLD, 120)
 LAYOUTS = ["replicated", f"root:{TEAM.size - 1}", "sharded:-1", "sharded:-2", "partial", "block-cyclic:auto:2x3"]
@@ -63,7 +63,7 @@ def one_job(seed):
     # Small arrays take the paths of large ones, and of ranks that do not share a page cache.
     part, steps = ([chance.choice([2, 8, 64]) for _ in range(5)] for _ in range(2))
     parts.economic_part = lambda result, *_: tuple(map(min, result, part))
-    check_file._steps = lambda extents: tuple(map(min, extents, steps))
+    verification._steps = lambda extents: tuple(map(min, extents, steps))
     parts.FileProduct._shares_cache = chance.random() < 0.5
     run._LOADED_BYTES = chance.choice([0, 1 << 20])
     TEAM.allgather_checked(lambda: None)

@@ -20,7 +20,7 @@ from distgemm.quantities import format_bytes
 
 Array = NDArray[Any]
 Block = tuple[Shape, Array]  # where it starts in the whole array, and its values
-Box = tuple[Shape, Shape]  # starts and extents
+Window = tuple[Shape, Shape]  # starts and extents
 MOST_AXES = 16
 MOST_BYTES = 1 << 56
 BLOCK_ELEMENTS = 1 << 18  # of the blocks in which arrays are decoded, converted and transposed
@@ -43,7 +43,7 @@ class _Remarks:
 
 
 @dataclass(frozen=True)
-class Plain(_Remarks):
+class Contiguous(_Remarks):
     """Dense elements at a known place in a file, which any rank can map or write."""
 
     path: Path
@@ -70,7 +70,7 @@ class Plain(_Remarks):
         return np.ndarray(self.shape, self.dtype, memory, self.offset - start, order="F" if self.is_fortran else "C")
 
     def blocks(self, rank: int, ranks: int) -> Iterator[Block]:
-        return _share(self.map(), self.is_fortran, rank, ranks)
+        return _dealt_blocks(self.map(), self.is_fortran, rank, ranks)
 
     def write(self, descriptor: int, starts: Shape, values: Array) -> None:
         """Writes those bytes alone. A shared map would write whole pages, which other nodes write to as well."""
@@ -102,17 +102,17 @@ class Encoded(_Remarks):
     block_bytes: int = 0  # the memory that the library needs for a block, if that may be much
 
 
-Stored = Plain | Encoded
-_Stored = TypeVar("_Stored", bound=Stored)
+FileArray = Contiguous | Encoded
+_FileArray = TypeVar("_FileArray", bound=FileArray)
 
 
-def described(stored: _Stored, decoding: str = "", note: str = "") -> _Stored:
+def described(stored: _FileArray, decoding: str = "", note: str = "") -> _FileArray:
     """The same array, with one more word on its decoding, or one more note."""
     words = ", ".join(filter(None, (stored.decoding, decoding)))
     return replace(stored, decoding=words, notes=(*stored.notes, note) if note else stored.notes)
 
 
-def _share(whole: Array, is_fortran: bool, rank: int, ranks: int) -> Iterator[Block]:
+def _dealt_blocks(whole: Array, is_fortran: bool, rank: int, ranks: int) -> Iterator[Block]:
     step = -1 if is_fortran else 1
     for number, (starts, shape) in enumerate(blocks(whole.shape[::step], BLOCK_ELEMENTS)):
         if number % ranks == rank:
@@ -130,7 +130,7 @@ def sliced(
         whole = load()
         if whole.shape != shape:
             raise ArgumentError(f"{path} holds an array of shape {whole.shape}, but its header promised {shape}")
-        for starts, values in _share(whole, is_fortran, rank, 1 if loaded_bytes else ranks):
+        for starts, values in _dealt_blocks(whole, is_fortran, rank, 1 if loaded_bytes else ranks):
             yield starts, values.astype(dtype, copy=False)
 
     return Encoded((path,), shape, dtype, is_fortran, decode, loaded_bytes)
@@ -157,7 +157,7 @@ def checked_shape(shape: Any, itemsize: int, label: object) -> Shape:
     return tuple(shape) or (1,)
 
 
-def check_whole(array: Plain, size: int, label: object) -> Plain:
+def check_whole(array: Contiguous, size: int, label: object) -> Contiguous:
     if array.end > size:
         raise ArgumentError(
             f"{label} is cut short: it has {size} bytes, but {array.dtype} of shape {array.shape} needs {array.end}"

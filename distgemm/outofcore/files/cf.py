@@ -11,7 +11,7 @@ import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.layout.indices import Shape
-from distgemm.outofcore.files.arrays import Array, Stored, described
+from distgemm.outofcore.files.arrays import Array, FileArray, described
 from distgemm.outofcore.files.decoding import converted
 
 # What NetCDF leaves in elements that were never written. Bytes need all their values, and have none.
@@ -82,7 +82,7 @@ def _packing(attributes: Mapping[str, Any], label: str) -> dict[str, Any]:
     return packing if packing.get("scale_factor", 1) != 1 or packing.get("add_offset", 0) != 0 else {}
 
 
-def decoded(stored: Stored, attributes: Mapping[str, Any], label: str, is_netcdf: bool) -> Stored:
+def decoded(stored: FileArray, attributes: Mapping[str, Any], label: str, is_netcdf: bool) -> FileArray:
     """The values that the attributes describe. A missing one is refused when its block is read."""
     native = meant = stored.dtype.newbyteorder("=")
     if native.kind == "i" and text_of(attributes.get("_Unsigned", "")).lower() == "true":

@@ -9,10 +9,10 @@ import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.layout.indices import Shape
-from distgemm.outofcore.files.arrays import Array, Block, Encoded, Plain, Stored, described, sliced
+from distgemm.outofcore.files.arrays import Array, Block, Contiguous, Encoded, FileArray, described, sliced
 
 
-def converted(stored: Stored, dtype: np.dtype[Any], convert: Callable[[Shape, Array], Array]) -> Encoded:
+def converted(stored: FileArray, dtype: np.dtype[Any], convert: Callable[[Shape, Array], Array]) -> Encoded:
     """The array whose blocks `convert` makes from the start and the values of each stored one."""
 
     def blocks(rank: int, ranks: int) -> Iterator[Block]:
@@ -24,7 +24,7 @@ def converted(stored: Stored, dtype: np.dtype[Any], convert: Callable[[Shape, Ar
     return Encoded(stored.paths, stored.shape, dtype, stored.is_fortran, blocks, **stored.remarks)
 
 
-def transposed(stored: Stored) -> Stored:
+def transposed(stored: FileArray) -> FileArray:
     """The array with its axes reversed."""
 
     def blocks(rank: int, ranks: int) -> Iterator[Block]:
@@ -32,10 +32,10 @@ def transposed(stored: Stored) -> Stored:
             yield starts[::-1], values.T
 
     turned = replace(stored, shape=stored.shape[::-1], is_fortran=not stored.is_fortran)
-    return turned if isinstance(turned, Plain) else replace(turned, blocks=blocks)
+    return turned if isinstance(turned, Contiguous) else replace(turned, blocks=blocks)
 
 
-def noting_pages(stored: Stored, label: str) -> Stored:
+def noting_pages(stored: FileArray, label: str) -> FileArray:
     """With a note if it is a batch, since column-major languages keep their matrices in the first two axes."""
     if len(stored.shape) <= 2:
         return stored
@@ -62,16 +62,16 @@ def joined(real: Array, imaginary: Array, dtype: np.dtype[Any]) -> Array:
     return values
 
 
-def as_complex(stored: Stored, label: object) -> Stored:
+def as_complex(stored: FileArray, label: object) -> FileArray:
     """The complex array whose real and imaginary parts lie along a last axis of 2."""
     if stored.shape[-1] != 2:
         raise ArgumentError(f"{label} cannot be read as complex: its shape {stored.shape} does not end in an axis of 2")
     shape, part, dtype = stored.shape[:-1] or (1,), stored.dtype, complex_type(stored.dtype, label)
     stored = described(stored, "complex pairs")
-    if isinstance(stored, Plain) and not stored.is_fortran and part.kind == "f" and part.itemsize >= 4:
+    if isinstance(stored, Contiguous) and not stored.is_fortran and part.kind == "f" and part.itemsize >= 4:
         return replace(stored, shape=shape, dtype=dtype.newbyteorder(part.byteorder))
     # Row-major blocks hold both parts of their elements.
-    pairs = sliced(stored.path, stored.shape, part, False, stored.map) if isinstance(stored, Plain) else stored
+    pairs = sliced(stored.path, stored.shape, part, False, stored.map) if isinstance(stored, Contiguous) else stored
 
     def blocks(rank: int, ranks: int) -> Iterator[Block]:
         for starts, values in pairs.blocks(rank, ranks):
@@ -82,7 +82,7 @@ def as_complex(stored: Stored, label: object) -> Stored:
     return replace(pairs, shape=shape, dtype=dtype, blocks=blocks, **stored.remarks)
 
 
-def with_scales(stored: Stored, name: str, names: Iterable[str]) -> Stored:
+def with_scales(stored: FileArray, name: str, names: Iterable[str]) -> FileArray:
     """Records which of the other arrays are named as checkpoints name the scale of this one."""
     start = max(name.rfind("."), name.rfind("/")) + 1
     layer, own = re.escape(name[:start]), re.escape(name[start:])

@@ -14,7 +14,7 @@ import numpy as np
 
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import blocks
-from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Encoded, Plain, Stored, reading
+from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Contiguous, Encoded, FileArray, reading
 
 _MARKS = tuple(map(struct.Struct, ("<i", ">i", "<q", ">q")))
 _RUNS_SHOWN = 6
@@ -80,11 +80,11 @@ class Records:
         runs = [f"{count} of {length} bytes at offset {self.offset(first)}" for first, count, length in self._runs()]
         return ", ".join(runs[:_RUNS_SHOWN]) + ", and more" * (len(runs) > _RUNS_SHOWN)
 
-    def array(self, records: range, shape: Shape, dtype: np.dtype[Any], is_fortran: bool) -> Stored:
+    def array(self, records: range, shape: Shape, dtype: np.dtype[Any], is_fortran: bool) -> FileArray:
         """The array that these records hold."""
         first, step = int(self.firsts[records.start]), -1 if is_fortran else 1
         if self.firsts[records.stop] == first + 1:
-            return Plain(self.path, shape, dtype, int(self.starts[first]), is_fortran)
+            return Contiguous(self.path, shape, dtype, int(self.starts[first]), is_fortran)
 
         def decode(rank: int, ranks: int) -> Iterator[Block]:
             begin = int(self.sums[first])

@@ -15,13 +15,13 @@ import numpy as np
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import boxes
-from distgemm.outofcore.files import hdf5_conventions as hdf5_writers
+from distgemm.outofcore.files import hdf5_conventions
 from distgemm.outofcore.files.arrays import (
     BLOCK_ELEMENTS,
     Block,
+    Contiguous,
     Encoded,
-    Plain,
-    Stored,
+    FileArray,
     check_whole,
     checked_shape,
     chosen_name,
@@ -78,7 +78,7 @@ def names_in(path: Path) -> list[str] | None:
         if not h5py.is_hdf5(path):
             return None
         with h5py.File(path, "r") as file:
-            if program := hdf5_writers.column_major_writer(file):
+            if program := hdf5_conventions.column_major_writer(file):
                 raise UnsupportedError(
                     f"cannot write into {path}: it is a file of {program}'s, which would read the result transposed or "
                     "not at all; write to a new file"
@@ -86,7 +86,7 @@ def names_in(path: Path) -> list[str] | None:
             return _datasets(h5py, file)
 
 
-def _from_compound(stored: Stored, label: str) -> Stored:
+def _from_compound(stored: FileArray, label: str) -> FileArray:
     """A compound of a real and an imaginary part as complex, and any other array as it is."""
     compound, names = stored.dtype, stored.dtype.names
     if not names or tuple(name.lower() for name in names) not in _COMPLEX_FIELDS:
@@ -94,7 +94,7 @@ def _from_compound(stored: Stored, label: str) -> Stored:
     part = compound[0]
     dtype = complex_type(np.result_type(part, compound[1]), label)
     is_packed = compound == np.dtype([(name, part) for name in names])
-    if isinstance(stored, Plain) and is_packed and part.kind == "f" and compound.itemsize == dtype.itemsize:
+    if isinstance(stored, Contiguous) and is_packed and part.kind == "f" and compound.itemsize == dtype.itemsize:
         return replace(stored, dtype=dtype.newbyteorder(part.byteorder))
     return converted(stored, dtype, lambda _, values: joined(values[names[0]], values[names[1]], dtype))
 
@@ -151,20 +151,20 @@ def _block_shape(shape: Shape, chunk: Shape) -> Shape:
     return tuple(block)
 
 
-def open_hdf5(path: Path, name: str | None) -> Stored:
+def open_hdf5(path: Path, name: str | None) -> FileArray:
     h5py = h5py_for(path)
     with reading(path, _EXPECTED), h5py.File(path, "r") as file:
-        if name is None or hdf5_writers.dataset_of(h5py, file, name, f"{path}:{name}") is None:
-            name = chosen_name(path, name, hdf5_writers.variables(h5py, file))
+        if name is None or hdf5_conventions.dataset_of(h5py, file, name, f"{path}:{name}") is None:
+            name = chosen_name(path, name, hdf5_conventions.variables(h5py, file))
         label, folder = f"{path}:{name}", name[: name.rstrip("/").rfind("/") + 1]
-        dataset = hdf5_writers.dataset_of(h5py, file, name, label)
+        dataset = hdf5_conventions.dataset_of(h5py, file, name, label)
         if dataset is None:
             raise UnsupportedError(f"{label} is not an array of numbers; save one, or name one inside it")
-        stored = hdf5_writers.as_meant(_from_compound(_as_stored(h5py, dataset, label), label), dataset, label)
+        stored = hdf5_conventions.as_meant(_from_compound(_as_stored(h5py, dataset, label), label), dataset, label)
         return with_scales(stored, name, (folder + os.fsdecode(other) for other in file[folder or "/"]))
 
 
-def _as_stored(h5py: Any, dataset: Any, label: str) -> Stored:
+def _as_stored(h5py: Any, dataset: Any, label: str) -> FileArray:
     """The dataset's elements, with no regard to its attributes."""
     holder, name = Path(dataset.file.filename), dataset.name  # a link may lead to another file
     dtype, is_scalar = _dtype(h5py, dataset, label), dataset.shape == ()
@@ -173,7 +173,7 @@ def _as_stored(h5py: Any, dataset: Any, label: str) -> Stored:
     is_as_numpy_has_it = dtype == BFLOAT16.dtype or dataset.id.get_type() == h5py.h5t.py_create(dtype)
     is_contiguous = dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS and not dataset.external
     if is_as_numpy_has_it and is_contiguous and dataset.id.get_storage_size() == prod(shape) * dtype.itemsize > 0:
-        return check_whole(Plain(holder, shape, dtype, dataset.id.get_offset()), holder.stat().st_size, label)
+        return check_whole(Contiguous(holder, shape, dtype, dataset.id.get_offset()), holder.stat().st_size, label)
     chunk = dataset.chunks or (1,) * len(shape)
     paths, block = (holder, *sorted(_other_files(h5py, dataset, label, set()) - {holder})), _block_shape(shape, chunk)
 
@@ -201,14 +201,14 @@ def _free_name(h5py: Any, file: Any, name: str) -> tuple[Any, str]:
         group = group.require_group(folder)
     if isinstance(group.get(last), h5py.Group):
         raise ValueError("it is a group")
-    if isinstance(old := group.get(last), h5py.Dataset) and hdf5_writers.is_netcdf(old):
+    if isinstance(old := group.get(last), h5py.Dataset) and hdf5_conventions.is_netcdf(old):
         raise ValueError("it is a NetCDF variable, and the result would lack its dimensions; choose a new name")
     if group.get(last, getlink=True):
         del group[last]
     return group, last
 
 
-def create_hdf5(array: Plain, name: str, old: Path | None) -> int:
+def create_hdf5(array: Contiguous, name: str, old: Path | None) -> int:
     """Adds a contiguous dataset to a copy of `old`, and returns where the elements begin."""
     h5py = h5py_for(array.path)
     if old:

@@ -11,7 +11,7 @@ import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.outofcore.files import cf, matlab
-from distgemm.outofcore.files.arrays import Plain, Stored, checked_shape, described
+from distgemm.outofcore.files.arrays import Contiguous, FileArray, checked_shape, described
 from distgemm.outofcore.files.decoding import as_complex, noting_pages, transposed
 
 _USER_BLOCKS = {b"MATLAB ": "MATLAB", b"HDF5-based Julia Data Format": "Julia", b"Julia data file": "Julia"}
@@ -108,7 +108,7 @@ def _check_records(dataset: Any, label: str) -> None:
                 )
 
 
-def _empty(dataset: Any, label: str) -> Stored:
+def _empty(dataset: Any, label: str) -> FileArray:
     """MATLAB and Octave store an empty array's extents in place of its elements."""
     shape = checked_shape(np.ravel(dataset[()]).tolist(), 8, label)
     if all(shape):
@@ -119,10 +119,10 @@ def _empty(dataset: Any, label: str) -> Stored:
         words = cf.text_of(dataset.parent["type"][()]).split()
         dtype = np.dtype(np.float32 if "float" in words else np.int8 if "int8" in words else np.float64)
         dtype = np.result_type(dtype, np.complex64) if "complex" in words else dtype
-    return Plain(Path(dataset.file.filename), shape, dtype, decoding="empty")
+    return Contiguous(Path(dataset.file.filename), shape, dtype, decoding="empty")
 
 
-def as_meant(stored: Stored, dataset: Any, label: str) -> Stored:
+def as_meant(stored: FileArray, dataset: Any, label: str) -> FileArray:
     """The array that the writer saved, from the dataset as it lies in the file."""
     attributes, program = dataset.attrs, _signed_by(dataset.file)
     if np.any(attributes.get("MATLAB_empty", 0)) or any(
@@ -148,9 +148,9 @@ def as_meant(stored: Stored, dataset: Any, label: str) -> Stored:
     return stored
 
 
-def _as_matrix(scalar: Stored) -> Stored:
+def _as_matrix(scalar: FileArray) -> FileArray:
     """In MATLAB and Octave a scalar is a matrix of 1 × 1."""
-    if isinstance(scalar, Plain):
+    if isinstance(scalar, Contiguous):
         return replace(scalar, shape=(1, 1))
     return replace(
         scalar,

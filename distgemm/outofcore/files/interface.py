@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgemm.errors import UnsupportedError
-from distgemm.outofcore.files.arrays import Plain, Stored
+from distgemm.outofcore.files.arrays import Contiguous, FileArray
 
 HEAD_BYTES = 4096
 
@@ -17,7 +17,7 @@ class Writer(NamedTuple):
     """How a result is written in a format."""
 
     # Of the array, its name, and an older file whose other arrays are kept. Returns where the elements begin.
-    create: Callable[[Plain, str, Path | None], int]
+    create: Callable[[Contiguous, str, Path | None], int]
     # Refuses a path or a type before any work is done.
     check: Callable[[Path, np.dtype[Any]], None] = lambda path, dtype: None
     # The arrays of an older file, or None if it is not in this format.
@@ -29,7 +29,7 @@ class Format(NamedTuple):
 
     name: str
     recognises: Callable[[Path, bytes], bool]  # from the path and the first HEAD_BYTES; a folder has none
-    open: Callable[[Path, str | None], Stored]  # the array of that name, from the headers alone
+    open: Callable[[Path, str | None], FileArray]  # the array of that name, from the headers alone
     extensions: tuple[str, ...] = ()  # decide for an output, and for an input that no format recognises
     has_names: bool = True  # whether a file can hold several arrays
     has_complex: bool = True  # whether there is one standard way to store complex numbers

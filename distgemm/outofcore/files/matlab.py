@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import UnsupportedError
-from distgemm.outofcore.files.arrays import Array, Stored, checked_shape, chosen_name, described, reading, sliced
+from distgemm.outofcore.files.arrays import Array, FileArray, checked_shape, chosen_name, described, reading, sliced
 from distgemm.outofcore.files.decoding import complex_type, noting_pages
 from distgemm.outofcore.files.interface import HEAD_BYTES, Format, library
 
@@ -57,7 +57,7 @@ def _flags(path: Path, index: int) -> int | None:
     return int(struct.unpack_from(f"{order}16xI", element)[0])
 
 
-def _open(path: Path, name: str | None) -> Stored:
+def _open(path: Path, name: str | None) -> FileArray:
     io = library("scipy.io", "scipy", path)
     with reading(path, _EXPECTED), path.open("rb") as file:
         entries = {each: (index, shape, kind) for index, (each, shape, kind) in enumerate(io.whosmat(file))}

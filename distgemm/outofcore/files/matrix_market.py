@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from distgemm.errors import UnsupportedError
-from distgemm.outofcore.files.arrays import Array, Stored, checked_shape, described, reading, sliced
+from distgemm.outofcore.files.arrays import Array, FileArray, checked_shape, described, reading, sliced
 from distgemm.outofcore.files.interface import Format, library
 
 _BANNER = b"%%matrixmarket"
@@ -57,7 +57,7 @@ def _check_entries(path: Path, field: str, due: int) -> None:
         raise ValueError(f"it has {count} entries, but its header promises {due}")
 
 
-def _open(path: Path, name: str | None) -> Stored:
+def _open(path: Path, name: str | None) -> FileArray:
     io = library("scipy.io", "scipy", path)
     with reading(path, _EXPECTED), _text(path) as text:
         rows, columns, _, layout, field, symmetry = io.mminfo(BytesIO(_header(text)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.outofcore.files import cf
-from distgemm.outofcore.files.arrays import Stored, checked_shape, chosen_name, described, reading, sliced
+from distgemm.outofcore.files.arrays import FileArray, checked_shape, chosen_name, described, reading, sliced
 from distgemm.outofcore.files.interface import Format, library, starts_with
 
 
@@ -18,7 +18,7 @@ def _variables(path: Path) -> dict[str, Any]:
         return {name.encode("latin-1").decode(errors="replace"): each for name, each in file.variables.items()}
 
 
-def _open(path: Path, name: str | None) -> Stored:
+def _open(path: Path, name: str | None) -> FileArray:
     variables = _variables(path)
     name = chosen_name(path, name, list(variables))
     values, label = np.atleast_1d(variables[name].data), f"{path}:{name}"

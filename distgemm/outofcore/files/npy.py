@@ -17,9 +17,9 @@ from distgemm.layout.view import blocks
 from distgemm.outofcore.files.arrays import (
     BLOCK_ELEMENTS,
     Block,
+    Contiguous,
     Encoded,
-    Plain,
-    Stored,
+    FileArray,
     check_whole,
     checked_shape,
     chosen_name,
@@ -35,7 +35,7 @@ _SPARSE_INDICES = {"indptr", "row", "coords", "offsets"}
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a member's name and of its extra field
 
 
-def _parse(file: IO[bytes], path: Path, size: int, label: object) -> Plain:
+def _parse(file: IO[bytes], path: Path, size: int, label: object) -> Contiguous:
     # NumPy writes float8_e5m2 with a code that it cannot read back.
     head = io.BytesIO(file.read(_HEADER_BYTES).replace(b"'<f1'", b"'|V1'", 1))
     version = npy.read_magic(head)
@@ -48,11 +48,11 @@ def _parse(file: IO[bytes], path: Path, size: int, label: object) -> Plain:
     if dtype.hasobject:
         raise ArgumentError(f"{label} holds Python objects, which are never unpickled; save an array of numbers")
     return check_whole(
-        Plain(path, checked_shape(shape, dtype.itemsize, label), dtype, head.tell(), is_fortran), size, label
+        Contiguous(path, checked_shape(shape, dtype.itemsize, label), dtype, head.tell(), is_fortran), size, label
     )
 
 
-def open_npy(path: Path, name: str | None = None) -> Plain:
+def open_npy(path: Path, name: str | None = None) -> Contiguous:
     with reading(path, "a whole .npy file, as numpy.save writes it"), path.open("rb") as file:
         return _parse(file, path, path.stat().st_size, path)
 
@@ -68,7 +68,7 @@ def _is_npz(path: Path, head: bytes) -> bool:
         return True
 
 
-def open_npz(path: Path, name: str | None) -> Stored:
+def open_npz(path: Path, name: str | None) -> FileArray:
     expected = "a whole .npz file, as numpy.savez writes it"
     with reading(path, expected), zipfile.ZipFile(path) as archive:
         members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
@@ -105,7 +105,7 @@ def open_npz(path: Path, name: str | None) -> Stored:
     return with_scales(Encoded((path,), array.shape, array.dtype, array.is_fortran, decode), name, members)
 
 
-def create_npy(array: Plain, name: str = "", old: Path | None = None) -> int:
+def create_npy(array: Contiguous, name: str = "", old: Path | None = None) -> int:
     """Writes the header, and returns where the elements begin."""
     # NumPy has no code for the types of ml_dtypes, so their bits are stored as plain bytes.
     description = array.dtype.str if array.dtype.isbuiltin == 1 else f"|V{array.dtype.itemsize}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.layout.indices import Shape
-from distgemm.outofcore.files.arrays import Plain, Stored, check_whole, checked_shape, described, reading
+from distgemm.outofcore.files.arrays import Contiguous, FileArray, check_whole, checked_shape, described, reading
 from distgemm.outofcore.files.fortran import Records, records_of
 from distgemm.outofcore.files.interface import Format, Writer
 from distgemm.problem.elements import element_type
@@ -20,7 +20,7 @@ _OFFSETS_SHOWN = 8
 _ROUND_QUAD = "round it to float64 or complex128 in the program that writes it"
 
 
-class Raw(NamedTuple):
+class RawFlags(NamedTuple):
     """What the user's flags say about a file."""
 
     prefix: str  # of those flags, such as --a-
@@ -67,17 +67,17 @@ def _undescribed(path: Path, remedy: str) -> ArgumentError:
     return ArgumentError(f"{path} is in no format that distgemm knows; if it is raw binary, {remedy}")
 
 
-def open_raw(path: Path, flags: Raw, looks_like: str | None) -> Stored:
+def open_raw(path: Path, flags: RawFlags, looks_like: str | None) -> FileArray:
     """`looks_like` is the format that the file's contents show, if any."""
     prefix = flags.prefix
-    if flags == Raw(prefix):
+    if flags == RawFlags(prefix):
         raise _undescribed(path, f"describe it with {flags}")
     if flags.shape is None or flags.dtype is None:
         raise ArgumentError(
             f"a raw file needs both {flags}; other formats take neither, nor {prefix}order or {prefix}offset"
         )
     shape = checked_shape(flags.shape, flags.dtype.itemsize, path)
-    array = Plain(path, shape, flags.dtype, flags.offset or 0, bool(flags.is_fortran))
+    array = Contiguous(path, shape, flags.dtype, flags.offset or 0, bool(flags.is_fortran))
     with reading(path, "readable"):
         size = path.stat().st_size
         is_whole_file = not array.offset and array.end == size
@@ -99,7 +99,7 @@ def open_raw(path: Path, flags: Raw, looks_like: str | None) -> Stored:
     return _noting_tail(check_whole(array, size, path), array.end, size)
 
 
-def _size_advice(nbytes: int, shape: Shape, flags: Raw) -> str:
+def _size_advice(nbytes: int, shape: Shape, flags: RawFlags) -> str:
     """What to do about bytes that do not fit the array. Where another type would, an offset only hides the mistake."""
     if nbytes in (16 * prod(shape), 32 * prod(shape)):
         return f"check the shape and the type. If it is quad precision, which distgemm does not read, {_ROUND_QUAD}"
@@ -108,12 +108,12 @@ def _size_advice(nbytes: int, shape: Shape, flags: Raw) -> str:
     return f"check the shape and the type, or give the array's offset, even if that is 0: {flags.prefix}offset"
 
 
-def _noting_tail(array: Stored, end: int, size: int) -> Stored:
+def _noting_tail(array: FileArray, end: int, size: int) -> FileArray:
     note = f"the last {size - end} bytes of {array.paths[0]} lie after the array, and are not read"
     return described(array, note=note) if end < size else array
 
 
-def _chosen(records: Records, array: Plain, flags: Raw) -> range:
+def _chosen(records: Records, array: Contiguous, flags: RawFlags) -> range:
     """The records at the offset that was given, or else the only ones that fit."""
     nbytes = array.end - array.offset
     found = records.holding(nbytes)
@@ -136,7 +136,7 @@ def _chosen(records: Records, array: Plain, flags: Raw) -> range:
     )
 
 
-def _from_records(array: Plain, records: Records, flags: Raw, size: int) -> Stored:
+def _from_records(array: Contiguous, records: Records, flags: RawFlags, size: int) -> FileArray:
     """The array in a Fortran file. Its marks are skipped, and tell the byte order."""
     path, prefix = array.path, flags.prefix
     needs_order = flags.is_fortran is None and sum(extent > 1 for extent in array.shape) > 1
@@ -166,7 +166,7 @@ def _from_records(array: Plain, records: Records, flags: Raw, size: int) -> Stor
     return _noting_tail(stored, records.end(chosen), size)
 
 
-def _open_without_flags(path: Path, name: str | None) -> Stored:
+def _open_without_flags(path: Path, name: str | None) -> FileArray:
     raise _undescribed(path, "give it a header, by saving it as .npy")
 
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.outofcore.files import hdf5, matlab, matrix_market, netcdf3, npy, raw, safetensors
-from distgemm.outofcore.files import unsupported as foreign
-from distgemm.outofcore.files.arrays import Plain, Stored, described, listing, reading
+from distgemm.outofcore.files import hdf5, matlab, matrix_market, netcdf3, npy, raw, safetensors, unsupported
+from distgemm.outofcore.files.arrays import Contiguous, FileArray, described, listing, reading
 from distgemm.outofcore.files.decoding import as_complex, complex_type
 from distgemm.outofcore.files.interface import HEAD_BYTES, Format
-from distgemm.outofcore.files.raw import Raw
+from distgemm.outofcore.files.raw import RawFlags
 
 # The first that recognises a file reads it.
 _FORMATS = (
@@ -25,14 +24,14 @@ _FORMATS = (
     matlab.FORMAT,
     netcdf3.FORMAT,
     matrix_market.FORMAT,
-    *foreign.FORMATS,
+    *unsupported.FORMATS,
     raw.FORMAT,
 )
 _BY_EXTENSION = {extension: each for each in _FORMATS for extension in each.extensions}
 _DEFAULT_NAME = "D"
 
 
-class Address(NamedTuple):
+class Locator(NamedTuple):
     """A file, and the name of an array in it."""
 
     path: Path
@@ -47,19 +46,19 @@ class Address(NamedTuple):
         return _BY_EXTENSION.get(self.path.suffix.lower())
 
 
-def parse_address(text: str) -> Address:
+def parse_locator(text: str) -> Locator:
     """Paths and names may both hold colons. The one that parts them follows a file, or a known extension."""
     if not text or "\0" in text:
         raise ArgumentError(f"{text!r} is not the name of a file")
     if not os.path.isfile(text):
         for colon in re.finditer(":", text):
-            address = Address(Path(os.path.expanduser(text[: colon.start()])), text[colon.end() :] or None)
-            is_folder = os.path.isdir(address.path)
-            if _recognised(address.path) if is_folder else os.path.isfile(address.path) or address.format:
-                return address
+            locator = Locator(Path(os.path.expanduser(text[: colon.start()])), text[colon.end() :] or None)
+            is_folder = os.path.isdir(locator.path)
+            if _recognised(locator.path) if is_folder else os.path.isfile(locator.path) or locator.format:
+                return locator
     if text.endswith("/") and not os.path.isdir(text):  # Path would drop the slash, and name a file
         raise ArgumentError(f"{text!r} is not the name of a file; leave out the last slash")
-    return Address(Path(os.path.expanduser(text)), None)
+    return Locator(Path(os.path.expanduser(text)), None)
 
 
 def _recognised(path: Path) -> Format | None:
@@ -74,69 +73,69 @@ def _recognised(path: Path) -> Format | None:
         return next((each for each in _FORMATS if each.recognises(path, head)), None)
 
 
-def _check_nameless(address: Address, kind: Format) -> None:
-    if address.name is not None and not kind.has_names:
-        raise ArgumentError(f"{address}: a {kind.name} file holds one array, without a name; leave out :{address.name}")
+def _check_nameless(locator: Locator, kind: Format) -> None:
+    if locator.name is not None and not kind.has_names:
+        raise ArgumentError(f"{locator}: a {kind.name} file holds one array, without a name; leave out :{locator.name}")
 
 
-def open_array(address: Address, flags: Raw | None = None) -> Stored:
+def open_array(locator: Locator, flags: RawFlags | None = None) -> FileArray:
     """The array as its writer meant it, from the headers alone. `flags` is None if the user cannot describe it."""
-    path, found = address.path, _recognised(address.path)
+    path, found = locator.path, _recognised(locator.path)
     if not path.is_file() and not found:
         raise ArgumentError(f"cannot read {path}: it is not a regular file")
-    kind = found or address.format or raw.FORMAT
+    kind = found or locator.format or raw.FORMAT
     if flags and (kind is raw.FORMAT or flags.is_raw):
-        if address.format not in (None, raw.FORMAT) or path.is_dir():
+        if locator.format not in (None, raw.FORMAT) or path.is_dir():
             raise ArgumentError(f"{path} states its own shape and type; leave out {flags}, which are for raw files")
-        _check_nameless(address, raw.FORMAT)
+        _check_nameless(locator, raw.FORMAT)
         return raw.open_raw(path, flags, found and found.name)
-    _check_nameless(address, kind)
-    stored = kind.open(path, address.name)
-    return _paired(stored, address, kind, flags) if flags else stored
+    _check_nameless(locator, kind)
+    stored = kind.open(path, locator.name)
+    return _paired(stored, locator, kind, flags) if flags else stored
 
 
-def _paired(stored: Stored, address: Address, kind: Format, flags: Raw) -> Stored:
+def _paired(stored: FileArray, locator: Locator, kind: Format, flags: RawFlags) -> FileArray:
     """Only the user can tell whether an unmarked last axis of 2 holds real and imaginary parts."""
     if flags.dtype is not None:
-        stored = stored if stored.dtype.kind == "c" else as_complex(stored, address)
+        stored = stored if stored.dtype.kind == "c" else as_complex(stored, locator)
         if flags.dtype.name != stored.dtype.name:
-            raise ArgumentError(f"{address} holds {stored.dtype.name}; give that as {flags.prefix}dtype")
+            raise ArgumentError(f"{locator} holds {stored.dtype.name}; give that as {flags.prefix}dtype")
     elif not kind.has_complex and stored.dtype.name in ("float32", "float64") and stored.shape[2:][-1:] == (2,):
         return described(
             stored,
-            note=f"{address} is read as real, with the shape {stored.shape}; if its last axis holds real and imaginary "
-            f"parts, {flags.prefix}dtype {complex_type(stored.dtype, address)} reads it as complex",
+            note=f"{locator} is read as real, with the shape {stored.shape}; if its last axis holds real and imaginary "
+            f"parts, {flags.prefix}dtype {complex_type(stored.dtype, locator)} reads it as complex",
         )
     return stored
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """Where a result goes."""
 
-    address: Address  # with a name if the format has names
+    locator: Locator  # with a name if the format has names
     is_fortran: bool
     keeps_old: bool  # whether a file of that name holds other things, which have to be carried over
 
-    def create(self, array: Plain) -> int:
+    def create(self, array: Contiguous) -> int:
         """Writes all but the elements into an empty file, and returns where those begin."""
-        (path, name), kind = self.address, self.address.format
+        (path, name), kind = self.locator, self.locator.format
         assert kind and kind.writer
         return kind.writer.create(array, name or "", path if self.keeps_old else None)
 
 
-def target_for(address: Address, dtype: np.dtype[Any], is_fortran: bool) -> Target:
-    path, kind = address.path, address.format
+def destination_for(locator: Locator, dtype: np.dtype[Any], is_fortran: bool) -> Destination:
+    path, kind = locator.path, locator.format
     if not (kind and kind.writer):
         extensions = ", ".join(extension for extension, each in _BY_EXTENSION.items() if each.writer)
         raise UnsupportedError(
-            f"cannot write {address}: the extension tells the format, and must be one of {extensions}"
+            f"cannot write {locator}: the extension tells the format, and must be one of {extensions}"
         )
-    _check_nameless(address, kind)
+    _check_nameless(locator, kind)
     exists = os.path.exists(path)
     if exists and not (path.is_file() and os.access(path, os.W_OK)):
         raise ArgumentError(f"cannot write {path}: it is {'read-only' if path.is_file() else 'not a regular file'}")
     if not kind.has_names:
-        return Target(address, is_fortran, False)
+        return Destination(locator, is_fortran, False)
     if is_fortran:
         raise UnsupportedError(f"{path} can only be row-major; leave out --out-order, or write .npy or raw")
     kind.writer.check(path, dtype)
@@ -144,11 +143,11 @@ def target_for(address: Address, dtype: np.dtype[Any], is_fortran: bool) -> Targ
     try:
         names = kind.writer.names_in(path) if exists else None
         found = _recognised(path) if exists and names is None else None
-        if found and found.has_names and found not in foreign.FORMATS:
+        if found and found.has_names and found not in unsupported.FORMATS:
             raise ArgumentError(f"{path} is a {found.name} file, whatever its extension")
     except ArgumentError as error:
         raise ArgumentError(f"{error}. Arrays in it could be lost, so remove it first, or write elsewhere") from None
-    if address.name is None and names and len(names) > 1:
+    if locator.name is None and names and len(names) > 1:
         raise ArgumentError(f"the output {path} holds {len(names)} arrays, which are kept: {listing(path, names)}")
-    name = address.name or (names[0] if names else _DEFAULT_NAME)
-    return Target(Address(path, name), False, names is not None)
+    name = locator.name or (names[0] if names else _DEFAULT_NAME)
+    return Destination(Locator(path, name), False, names is not None)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.outofcore.files.arrays import Plain, Stored, checked_shape, chosen_name, reading
+from distgemm.outofcore.files.arrays import Contiguous, FileArray, checked_shape, chosen_name, reading
 from distgemm.outofcore.files.decoding import with_scales
 from distgemm.outofcore.files.interface import Format, Writer
 from distgemm.problem.elements import numpy_dtype
@@ -65,14 +65,14 @@ def names_in(path: Path) -> list[str] | None:
         return list(_header(path)[0]) if file.read(9)[8:] == b"{" else None
 
 
-def open_safetensors(path: Path, name: str | None) -> Stored:
+def open_safetensors(path: Path, name: str | None) -> FileArray:
     entries, _, start = _header(path)
     name = chosen_name(path, name, list(entries))
     entry, label = entries[name], f"{path}:{name}"
     if str(entry["dtype"]) not in _DTYPES:
         raise UnsupportedError(f"{label} has the type {entry['dtype']!r:.40}; those read are {', '.join(_DTYPES)}")
     dtype, (first, last) = numpy_dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
-    array = Plain(path, checked_shape(entry["shape"], dtype.itemsize, label), dtype, start + first)
+    array = Contiguous(path, checked_shape(entry["shape"], dtype.itemsize, label), dtype, start + first)
     if array.end != start + last:
         raise ArgumentError(
             f"{label} has {last - first} bytes, but {dtype} of shape {array.shape} needs {array.end - array.offset}"
@@ -87,7 +87,7 @@ def type_code(dtype: np.dtype[Any]) -> str:
     raise UnsupportedError(f"safetensors has no type for {dtype}; write .npy or .h5, or set --type-d complex64")
 
 
-def create_safetensors(array: Plain, name: str, old: Path | None) -> int:
+def create_safetensors(array: Contiguous, name: str, old: Path | None) -> int:
     """Writes the header and the other tensors of `old`, and returns where the elements begin."""
     if name == _METADATA:
         raise ArgumentError(f"safetensors keeps the name {name} for itself; choose another")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distgemm.errors import UnsupportedError
-from distgemm.outofcore.files.arrays import Stored
+from distgemm.outofcore.files.arrays import FileArray
 from distgemm.outofcore.files.interface import Format, starts_with
 
 _ZARR_FILES = (".zarray", ".zgroup", "zarr.json")
@@ -16,7 +16,7 @@ _SAVE = "load it with a library that reads it, and save the array with numpy.sav
 
 
 def _refused(what: str, recognises: Callable[[Path, bytes], bool], remedy: str = _SAVE) -> Format:
-    def refuse(path: Path, name: str | None) -> Stored:
+    def refuse(path: Path, name: str | None) -> FileArray:
         raise UnsupportedError(f"{path} is {what}, which distgemm does not read; {remedy}")
 
     return Format(what, recognises, refuse)

@@ -7,32 +7,32 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distgemm.errors import ArgumentError
-from distgemm.outofcore.resume.record import Finished, Job, Progress, checksum, stamp
+from distgemm.outofcore.resume.record import Checkpoint, Fingerprint, FinishedJob, checksum, stamp
 
 
-def _digests(job: Job, file: Path) -> tuple[str, str, str | None]:
-    """As in `Finished`. The file's own identity and inputs are left out, because the result changes them."""
+def _digests(job: Fingerprint, file: Path) -> tuple[str, str, str | None]:
+    """As in `FinishedJob`. The file's own identity and inputs are left out, because the result changes them."""
     files = {path: each for path, each in job.files.items() if path != str(file)}
     inputs = {role: each for role, each in (job.inputs or {}).items() if each.path != str(file)}
     return checksum(job.options), checksum(files), None if job.inputs is None else checksum(inputs)
 
 
-def _is_update(job: Job, file: Path) -> bool:
+def _is_update(job: Fingerprint, file: Path) -> bool:
     if job.inputs is None:
         return str(file) in job.files
     return any(each.path == str(file) for each in job.inputs.values())
 
 
-def _may_read(job: Job, file: Path, earlier: Finished) -> bool:
+def _may_read(job: Fingerprint, file: Path, earlier: FinishedJob) -> bool:
     """Whether an input of the job is the result of the earlier one, or cannot be told from it."""
     if job.inputs is None or earlier.sample is None:
         return _is_update(job, file)
     return any(each.path == str(file) and each.sample == earlier.sample for each in job.inputs.values())
 
 
-def extended(history: Sequence[Finished], progress: Progress, file: Path) -> list[Finished]:
-    """The history once the result of `progress` has its name. Without an update in it, nothing needs keeping."""
-    job, name, published = progress.job, progress.name, progress.published
+def extended(history: Sequence[FinishedJob], checkpoint: Checkpoint, file: Path) -> list[FinishedJob]:
+    """The history once the result of `checkpoint` has its name. Without an update in it, nothing needs keeping."""
+    job, name, published = checkpoint.job, checkpoint.name, checkpoint.published
     assert name is not None and published is not None
     if any(each.name == name and _may_read(job, file, each) for each in history):
         kept = [each for each in history if each.name != name or each.options]
@@ -40,17 +40,19 @@ def extended(history: Sequence[Finished], progress: Progress, file: Path) -> lis
         kept = [each for each in history if each.name != name]
     before = job.files.get(str(file), "")
     kept = [each._replace(stamp=published) if before.startswith(each.stamp) else each for each in kept]
-    own = Finished(*_digests(job, file), name, progress.sample, published, _is_update(job, file), progress.verified)
+    own = FinishedJob(
+        *_digests(job, file), name, checkpoint.sample, published, _is_update(job, file), checkpoint.verified
+    )
     return [*kept, own]
 
 
-def without(history: Sequence[Finished], job: Job) -> list[Finished]:
+def without(history: Sequence[FinishedJob], job: Fingerprint) -> list[FinishedJob]:
     """The history as a job starts afresh. What an earlier run of it has written is still known."""
     options = checksum(job.options)
     return [each._replace(options="") if each.options == options else each for each in history]
 
 
-def earlier_run(history: Sequence[Finished], job: Job, file: Path, label: object) -> Finished | None:
+def earlier_run(history: Sequence[FinishedJob], job: Fingerprint, file: Path, label: object) -> FinishedJob | None:
     """The run that has done the job, or None if it is safe to do now. Where it is neither, resuming is refused."""
     options, files, inputs = _digests(job, file)
     place = next((place for place, each in enumerate(history) if each.options == options), None)

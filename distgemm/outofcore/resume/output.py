@@ -1,7 +1,7 @@
 """A result on its way to its name: the hidden files beside it, and the order in which they reach the disk.
 
 A record never names a part before that part is synced, and the output gets its name only when it is whole. One rank
-calls these methods, under `output_lock`. The others only write elements, into the `Plain` that it passes on.
+calls these methods, under `output_lock`. The others only write elements, into the `Contiguous` that it passes on.
 """
 
 import hashlib
@@ -15,11 +15,11 @@ from pathlib import Path
 
 from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.outofcore.files import raw
-from distgemm.outofcore.files.arrays import Box, Plain, writing
-from distgemm.outofcore.files.registry import Target
+from distgemm.outofcore.files.arrays import Contiguous, Window, writing
+from distgemm.outofcore.files.registry import Destination
 from distgemm.outofcore.resume import history, lock
 from distgemm.outofcore.resume import record as records
-from distgemm.outofcore.resume.record import AFRESH, Finished, Job, Progress, Record, identity, stamp
+from distgemm.outofcore.resume.record import AFRESH, Checkpoint, Fingerprint, FinishedJob, Record, identity, stamp
 from distgemm.outofcore.resume.samples import array_sample, surroundings_sample
 from distgemm.outofcore.shared_file import check_room, reserve
 
@@ -49,13 +49,13 @@ def _rename(source: Path, target: Path) -> None:
             os.close(folder)
 
 
-def _is_readable(target: Target, array: Plain) -> bool:
+def _is_readable(destination: Destination, array: Contiguous) -> bool:
     """Whether the reader of the format finds the array in its place, which is all that version 1 can be held to."""
-    kind = target.address.format
+    kind = destination.locator.format
     if kind is None or kind is raw.FORMAT:
         return True
     try:
-        found = kind.open(array.path, target.address.name)
+        found = kind.open(array.path, destination.locator.name)
     except DistGemmError:
         return False
     if 0 in array.shape:
@@ -66,19 +66,19 @@ def _is_readable(target: Target, array: Plain) -> bool:
 
 
 class Output:
-    def __init__(self, target: Target, result: Plain, job: Job, scratch: Path) -> None:
+    def __init__(self, destination: Destination, result: Contiguous, job: Fingerprint, scratch: Path) -> None:
         """`result` gives the shape, type and order."""
-        self._target, self._result, self._scratch = target, result, scratch
-        self._final = final = Path(os.path.realpath(target.address.path))
-        self._name = "/".join(filter(None, (target.address.name or "").split("/")))
+        self._destination, self._result, self._scratch = destination, result, scratch
+        self._final = final = Path(os.path.realpath(destination.locator.path))
+        self._name = "/".join(filter(None, (destination.locator.name or "").split("/")))
         self._is_input = str(final) in job.files
         self._old = self._kept_state()
         # A file that holds several arrays is carried over, so the result depends on it too.
-        carried_over = {str(final): identity(final)} if target.address.name and final.exists() else {}
+        carried_over = {str(final): identity(final)} if destination.locator.name and final.exists() else {}
         self._job = job._replace(files=job.files | carried_over)
         self._record_path, self._draft = _hidden(final, "resume"), _hidden(final, "resume.new")
-        self._progress: Progress | None = None
-        self._history: list[Finished] = []
+        self._checkpoint: Checkpoint | None = None
+        self._history: list[FinishedJob] = []
         self._token = secrets.token_hex(4)
         self._is_worth_keeping = False
         self.notes: list[str] = []
@@ -88,34 +88,38 @@ class Output:
         """Of an older output whose contents go into the new one, and in which a later change would be lost."""
         if not self._final.exists():
             return None
-        return identity(self._final) if self._target.address.name else stamp(self._final) if self._is_input else None
+        return (
+            identity(self._final) if self._destination.locator.name else stamp(self._final) if self._is_input else None
+        )
 
     @property
     def _partial(self) -> Path:
         return _hidden(self._final, f"{self._token}.part")
 
     @property
-    def _array(self) -> Plain:
-        assert self._progress is not None
-        return replace(self._result, path=self._partial, offset=self._progress.offset)
+    def _array(self) -> Contiguous:
+        assert self._checkpoint is not None
+        return replace(self._result, path=self._partial, offset=self._checkpoint.offset)
 
     @property
     def scratch_prefix(self) -> Path:
         return self._scratch / f".distgemm.{_key(self._final)}.{self._token}."
 
-    def open(self, resume: bool) -> tuple[Plain, list[Box]] | None:
+    def open(self, resume: bool) -> tuple[Contiguous, list[Window]] | None:
         """The array to fill, and what is missing from it. None if an earlier run has done it all."""
-        with writing(self._target.address.path, ArgumentError):
+        with writing(self._destination.locator.path, ArgumentError):
             stopped = self._load(resume)
-            if resume and (done := history.earlier_run(self._history, self._job, self._final, self._target.address)):
+            if resume and (
+                done := history.earlier_run(self._history, self._job, self._final, self._destination.locator)
+            ):
                 self.is_verified = done.verified
                 if not stopped:
                     self._tidy_up()
                 return None
-            self._progress = self._adopt(stopped) if resume and stopped else self._create(stopped is not None)
-        return self._array, self._progress.unfinished
+            self._checkpoint = self._adopt(stopped) if resume and stopped else self._create(stopped is not None)
+        return self._array, self._checkpoint.unfinished
 
-    def _load(self, resume: bool) -> Progress | None:
+    def _load(self, resume: bool) -> Checkpoint | None:
         """Reads the history, and returns the job that has not finished, if there is one."""
         try:
             latest, earlier = records.load(self._record_path)
@@ -132,27 +136,31 @@ class Output:
         self._history = history.extended(earlier, latest, self._final)
         return None
 
-    def _adopt(self, progress: Progress) -> Progress:
-        if changes := records.changes(progress.job, self._job):
-            raise ArgumentError(f"cannot resume {self._target.address}: {'; '.join(changes)}; {AFRESH}")
-        self._token, self._is_worth_keeping, shape = progress.token, True, self._result.shape
-        if not self._partial.is_file() or self._partial.stat().st_size != progress.size:
+    def _adopt(self, checkpoint: Checkpoint) -> Checkpoint:
+        if changes := records.changes(checkpoint.job, self._job):
+            raise ArgumentError(f"cannot resume {self._destination.locator}: {'; '.join(changes)}; {AFRESH}")
+        self._token, self._is_worth_keeping, shape = checkpoint.token, True, self._result.shape
+        if not self._partial.is_file() or self._partial.stat().st_size != checkpoint.size:
             raise ArgumentError(f"cannot resume: {self._partial} is missing or has changed its size; {AFRESH}")
-        if progress.offset + self._result.end > progress.size or not all(
+        if checkpoint.offset + self._result.end > checkpoint.size or not all(
             len(starts) == len(extents) == len(shape)
             and all(i < i + n <= end for i, n, end in zip(starts, extents, shape))
-            for starts, extents in progress.unfinished
+            for starts, extents in checkpoint.unfinished
         ):
             raise ArgumentError(f"cannot resume from {self._record_path}: its parts lie outside the result; {AFRESH}")
-        lock.check_abandoned(self._partial, self._target.address.path)
-        array = replace(self._result, path=self._partial, offset=progress.offset)
+        lock.check_abandoned(self._partial, self._destination.locator.path)
+        array = replace(self._result, path=self._partial, offset=checkpoint.offset)
         surroundings = surroundings_sample(array)
-        if not (surroundings == progress.surroundings if progress.surroundings else _is_readable(self._target, array)):
+        if not (
+            surroundings == checkpoint.surroundings
+            if checkpoint.surroundings
+            else _is_readable(self._destination, array)
+        ):
             raise ArgumentError(f"cannot resume: {self._partial} is damaged outside the result's elements; {AFRESH}")
         self._remove_leftovers(self._other_partials())
-        return progress._replace(job=self._job, surroundings=surroundings, name=self._name)
+        return checkpoint._replace(job=self._job, surroundings=surroundings, name=self._name)
 
-    def _create(self, has_stopped_job: bool) -> Progress:
+    def _create(self, has_stopped_job: bool) -> Checkpoint:
         leftovers = self._other_partials()
         if leftovers and has_stopped_job:
             self.notes.append("starting afresh; --resume would have kept the parts that an earlier run saved")
@@ -160,20 +168,22 @@ class Output:
         # First, because a record whose partial file is gone may say that its job has finished.
         self.discard()
         self._remove_leftovers(leftovers)
-        kept = self._final.stat().st_size if self._target.keeps_old else 0
+        kept = self._final.stat().st_size if self._destination.keeps_old else 0
         check_room(
-            self._final.parent, self._result.end + kept, str(self._target.address), "free some, or write elsewhere"
+            self._final.parent, self._result.end + kept, str(self._destination.locator), "free some, or write elsewhere"
         )
-        with self._partial.open("xb") as file, writing(self._target.address.path):
+        with self._partial.open("xb") as file, writing(self._destination.locator.path):
             if self._final.exists():
                 shutil.copymode(self._final, self._partial)
             array = replace(self._result, path=self._partial)
-            array = replace(array, offset=self._target.create(array))
+            array = replace(array, offset=self._destination.create(array))
             size = max(array.end, self._partial.stat().st_size)
             reserve(file.fileno(), size)
             os.fsync(file.fileno())
         everything = [((0,) * len(array.shape), array.shape)] * all(array.shape)
-        return Progress(self._job, self._token, array.offset, size, surroundings_sample(array), everything, self._name)
+        return Checkpoint(
+            self._job, self._token, array.offset, size, surroundings_sample(array), everything, self._name
+        )
 
     @property
     def _has_updates(self) -> bool:
@@ -184,7 +194,7 @@ class Output:
         pattern = re.escape(_hidden(self._final, "").name) + r"[0-9a-f]{8}\.part"
         paths = [self._final.with_name(name) for name in os.listdir(self._final.parent) if re.fullmatch(pattern, name)]
         for path in paths:
-            lock.check_abandoned(path, self._target.address.path)
+            lock.check_abandoned(path, self._destination.locator.path)
         return [path for path in paths if path != self._partial]
 
     def _remove_leftovers(self, partials: list[Path]) -> None:
@@ -196,42 +206,46 @@ class Output:
         for path in self._scratch.glob(f"{prefix}*"):
             path.unlink(missing_ok=True)
 
-    def _write_record(self, progress: Progress | None) -> None:
+    def _write_record(self, checkpoint: Checkpoint | None) -> None:
         with writing(self._record_path):
             with self._draft.open("wb") as file:
-                file.write(records.encode(Record(progress, self._history)))
+                file.write(records.encode(Record(checkpoint, self._history)))
                 file.flush()
                 os.fsync(file.fileno())
-            self._is_worth_keeping = progress is not None
+            self._is_worth_keeping = checkpoint is not None
             _rename(self._draft, self._record_path)
 
     def _check_whole(self, is_thorough: bool) -> None:
-        assert self._progress is not None
-        with writing(self._target.address.path):
-            is_whole = self._partial.stat().st_size == self._progress.size
-            if is_whole and (not is_thorough or surroundings_sample(self._array) == self._progress.surroundings):
+        assert self._checkpoint is not None
+        with writing(self._destination.locator.path):
+            is_whole = self._partial.stat().st_size == self._checkpoint.size
+            if is_whole and (not is_thorough or surroundings_sample(self._array) == self._checkpoint.surroundings):
                 return
             self.discard()
-        raise DistGemmError(f"{self._partial} has been damaged during the job; {self._target.address} was not written")
+        raise DistGemmError(
+            f"{self._partial} has been damaged during the job; {self._destination.locator} was not written"
+        )
 
-    def save(self, unfinished: list[Box]) -> None:
+    def save(self, unfinished: list[Window]) -> None:
         """Every rank has synced all that is not in `unfinished`."""
-        assert self._progress is not None
+        assert self._checkpoint is not None
         self._check_whole(is_thorough=False)
-        self._write_record(self._progress._replace(unfinished=unfinished, published=None, sample=None, verified=False))
+        self._write_record(
+            self._checkpoint._replace(unfinished=unfinished, published=None, sample=None, verified=False)
+        )
 
     def publish(self) -> None:
-        assert self._progress is not None
-        with writing(self._target.address.path):
+        assert self._checkpoint is not None
+        with writing(self._destination.locator.path):
             self._check_whole(is_thorough=True)
-            if self._kept_state() != self._old and (self._final.exists() or self._target.address.name):
+            if self._kept_state() != self._old and (self._final.exists() or self._destination.locator.name):
                 self.save([])
                 raise DistGemmError(
-                    f"{self._target.address.path} has changed during the job, and those changes would be lost; "
+                    f"{self._destination.locator.path} has changed during the job, and those changes would be lost; "
                     f"the result is whole in {self._partial}"
                 )
             sample = array_sample(self._array)
-            done = self._progress._replace(
+            done = self._checkpoint._replace(
                 unfinished=[], published=stamp(self._partial), sample=sample, verified=self.is_verified
             )
             self._write_record(done)
@@ -255,7 +269,7 @@ class Output:
 
     def close(self) -> None:
         with suppress(OSError):
-            if self._progress:
+            if self._checkpoint:
                 self._draft.unlink(missing_ok=True)
                 self._remove_scratch(self.scratch_prefix.name)
             if not self._is_worth_keeping:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape
-from distgemm.outofcore.files.arrays import Box
+from distgemm.outofcore.files.arrays import Window
 
 FORMAT, FORMAT_VERSION = "distgemm-resume", 2
 AFRESH = "run without --resume to start afresh"
 _MOST_BYTES = 256 << 20
 
 
-class Source(NamedTuple):
+class InputFingerprint(NamedTuple):
     """An input array."""
 
     path: str  # the real one of the file that holds it
@@ -24,30 +24,30 @@ class Source(NamedTuple):
     sample: str
 
 
-class Job(NamedTuple):
+class Fingerprint(NamedTuple):
     """All that the values of a result depend on."""
 
     options: dict[str, str]
     files: dict[str, str]  # the identity of each, by its real path
-    inputs: dict[str, Source] | None  # by role; version 1 has none, and its release applied no decoding
+    inputs: dict[str, InputFingerprint] | None  # by role; version 1 has none, and its release applied no decoding
 
 
-class Progress(NamedTuple):
+class Checkpoint(NamedTuple):
     """How far the latest job for a file has come."""
 
-    job: Job
+    job: Fingerprint
     token: str  # in the name of the partial file
     offset: int  # of the result's elements in that file
     size: int  # of that file
     surroundings: str | None  # a sample of all else in that file; version 1 has none
-    unfinished: list[Box]  # the rest of the result is on the disk
+    unfinished: list[Window]  # the rest of the result is on the disk
     name: str | None = None  # of the result in that file, or "" in a format without names; version 1 has none
     published: str | None = None  # the stamp with which the file gets its name
     sample: str | None = None  # of the result then; version 1 has none
     verified: bool = False  # whether it passed --verify before that
 
 
-class Finished(NamedTuple):
+class FinishedJob(NamedTuple):
     """An earlier job that has written into the file."""
 
     options: str  # their digest, or "" once the job has been started afresh
@@ -61,8 +61,8 @@ class Finished(NamedTuple):
 
 
 class Record(NamedTuple):
-    progress: Progress | None = None
-    history: Sequence[Finished] = ()  # the jobs before that one, oldest first
+    checkpoint: Checkpoint | None = None
+    history: Sequence[FinishedJob] = ()  # the jobs before that one, oldest first
 
 
 def stamp(path: Path) -> str:
@@ -82,8 +82,8 @@ def checksum(fields: dict[str, Any]) -> str:
 
 def encode(record: Record) -> bytes:
     fields: dict[str, Any] = {"format": FORMAT, "version": FORMAT_VERSION}
-    if progress := record.progress:
-        fields |= progress.job._asdict() | progress._asdict()
+    if checkpoint := record.checkpoint:
+        fields |= checkpoint.job._asdict() | checkpoint._asdict()
         del fields["job"]
     fields["history"] = [each._asdict() for each in record.history]
     return json.dumps({**fields, "sha256": checksum(fields)}, indent=1).encode() + b"\n"
@@ -100,23 +100,23 @@ def _check_words(required: Sequence[Any], optional: Sequence[Any] = ()) -> None:
         raise ValueError("a job is not described in words")
 
 
-def _progress(fields: dict[str, Any]) -> Progress:
+def _checkpoint(fields: dict[str, Any]) -> Checkpoint:
     options, files, inputs, token = (fields[key] for key in ("options", "files", "inputs", "token"))
     texts = {key: fields[key] for key in ("surroundings", "name", "published", "sample")}
     _check_words([*options.values(), *files.values()], list(texts.values()))
     if inputs is not None:
-        inputs = {role: Source(*source) for role, source in inputs.items()}
+        inputs = {role: InputFingerprint(*source) for role, source in inputs.items()}
         _check_words([text for source in inputs.values() for text in source])
     if not re.fullmatch(r"[0-9a-f]{8}", token):
         raise ValueError("the token is not eight hexadecimal digits")
     unfinished = [(_numbers(starts), _numbers(extents)) for starts, extents in fields["unfinished"]]
     offset, size = _numbers([fields["offset"], fields["size"]])
-    job, verified = Job(options, files, inputs), fields.get("verified") is True
-    return Progress(job, token, offset, size, unfinished=unfinished, verified=verified, **texts)
+    job, verified = Fingerprint(options, files, inputs), fields.get("verified") is True
+    return Checkpoint(job, token, offset, size, unfinished=unfinished, verified=verified, **texts)
 
 
-def _finished(fields: dict[str, Any]) -> Finished:
-    each = Finished(**fields)
+def _finished(fields: dict[str, Any]) -> FinishedJob:
+    each = FinishedJob(**fields)
     _check_words([each.options, each.files, each.name, each.stamp], [each.inputs, each.sample])
     return each
 
@@ -134,14 +134,16 @@ def load(path: Path) -> Record:
             raise ValueError("its checksum is wrong")
         if version == 1:
             fields |= {"inputs": None, "surroundings": None, "name": None, "sample": None, "history": []}
-        return Record(_progress(fields) if "token" in fields else None, [_finished(each) for each in fields["history"]])
+        return Record(
+            _checkpoint(fields) if "token" in fields else None, [_finished(each) for each in fields["history"]]
+        )
     except FileNotFoundError:
         return Record()
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ArgumentError(f"cannot resume from {path}: {error}; {AFRESH}") from None
 
 
-def changes(before: Job, now: Job) -> list[str]:
+def changes(before: Fingerprint, now: Fingerprint) -> list[str]:
     """Why the parts of the one job do not fit the other."""
     options = [
         f"{flag} was {before.options.get(flag, 'not given')}, but is now {now.options.get(flag, 'not given')}"

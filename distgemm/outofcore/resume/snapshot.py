@@ -5,7 +5,7 @@ from pathlib import Path
 
 from distgemm.outofcore.files.arrays import reading
 from distgemm.outofcore.inputs import Input, real_paths
-from distgemm.outofcore.resume.record import Source, identity, stamp
+from distgemm.outofcore.resume.record import InputFingerprint, identity, stamp
 from distgemm.outofcore.resume.samples import array_sample
 
 
@@ -20,7 +20,7 @@ class Snapshot:
             for path in real_paths(inputs):
                 self.add(path)
             self.sources = {
-                role: Source(realpath(array.paths[0]), array.decoding, array_sample(array))
+                role: InputFingerprint(realpath(array.paths[0]), array.decoding, array_sample(array))
                 for role, array in self._arrays.items()
             }
 

@@ -13,7 +13,7 @@ from support.file_jobs import hidden_files, integers, run
 
 from distgemm.cli import run as command
 from distgemm.outofcore import inputs
-from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.arrays import Contiguous
 
 A, B = integers(301, 20), integers(20, 290)
 JOB = "A.npy B.npy -o D.npy --memory-limit 512KiB"
@@ -30,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def stop(at_call):
     def stopped_job(line):
-        at_call(Plain, "write", 2, lambda: signal.raise_signal(signal.SIGUSR1))
+        at_call(Contiguous, "write", 2, lambda: signal.raise_signal(signal.SIGUSR1))
         run(line, 75)
 
     return stopped_job
@@ -66,7 +66,7 @@ def test_an_input_that_is_rewritten_through_a_map_between_runs(stop, name):
 
 def test_an_input_that_is_rewritten_through_a_map_during_the_job(at_call):
     mapped = open_map("B.npy", B)
-    at_call(Plain, "write", 2, lambda: mapped.fill(1))
+    at_call(Contiguous, "write", 2, lambda: mapped.fill(1))
     assert "B.npy has changed during the job" in run(JOB, 1)
     assert not os.path.exists("D.npy") and hidden_files(Path()) == []
 
@@ -76,7 +76,7 @@ def test_the_sample_of_a_large_array_is_small_fixed_and_no_lattice(monkeypatch):
 
     shape, read, pread = (256, 1 << 17), [], os.pread
     (np.arange(np.prod(shape), dtype="<u4") % 251).astype("u1").tofile("large")
-    array, mapped = Plain(Path("large"), shape, np.dtype("u1")), np.memmap("large", "u1", "r+", shape=shape)
+    array, mapped = Contiguous(Path("large"), shape, np.dtype("u1")), np.memmap("large", "u1", "r+", shape=shape)
     with monkeypatch.context() as patch:
         patch.setattr(os, "pread", lambda file, length, place: read.append(length) or pread(file, length, place))
         samples = [array_sample(array)]
@@ -105,7 +105,7 @@ def test_a_damaged_header_is_never_published(stop, at_call, name):
     stop(line)
     zero_the_header()
     assert f"{partial_file()} is damaged" in run(f"{line} --resume", 2)
-    at_call(Plain, "write", 2, zero_the_header)
+    at_call(Contiguous, "write", 2, zero_the_header)
     assert "has been damaged during the job" in run(line, 1)
     assert not os.path.exists(name) and hidden_files(Path()) == []
 
@@ -132,7 +132,7 @@ def test_a_converted_copy_that_loses_its_last_element(at_call, monkeypatch):
 
     np.save("A", A.astype(">f8"))
     monkeypatch.setattr(command, "_LOADED_BYTES", 0)
-    at_call(Plain, "write", 3, shrink)
+    at_call(Contiguous, "write", 3, shrink)
     assert ".a has changed during the job" in run(f"{JOB} --verify", 1)
     run(f"{JOB} --resume")
     assert_array_equal(np.load("D.npy"), A @ B)

@@ -17,9 +17,9 @@ from support.file_jobs import attempt, hidden_files, integers, run, throw
 
 from distgemm.cli import run as command
 from distgemm.outofcore import product as parts
-from distgemm.outofcore import supervisor as watch
-from distgemm.outofcore.files.arrays import Plain, slices
-from distgemm.outofcore.parts import Footprint, Pace, economic_part, elements_in, parts_of, reproducible_part
+from distgemm.outofcore import supervisor
+from distgemm.outofcore.files.arrays import Contiguous, slices
+from distgemm.outofcore.parts import Footprint, JobRates, economic_part, elements_in, parts_of, reproducible_part
 from distgemm.outofcore.resume import lock, output
 
 A, B, OLD = integers(301, 20), integers(20, 290), integers(301, 290)
@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def stop(at_call):
     def stopped_job(line=JOB, number=signal.SIGUSR1):
-        at_call(Plain, "write", 2, lambda: signal.raise_signal(number))
+        at_call(Contiguous, "write", 2, lambda: signal.raise_signal(number))
         assert f"stopped by {number.name}" in run(line, 75)
 
     return stopped_job
@@ -145,7 +145,7 @@ def test_verification_in_boxes_misses_nothing(monkeypatch, at_call, place):
     def spoil():
         np.load(next(Path().glob(".*.part")), "r+")[place] += 1
 
-    at_call(command, "check_file", 1, spoil)
+    at_call(command, "verify_file", 1, spoil)
     assert "verification failed" in run(line, 1)
 
 
@@ -188,10 +188,10 @@ def test_a_job_killed_just_after_the_rename_is_only_tidied_up(monkeypatch):
 
 
 def test_an_input_that_changes_during_the_job(at_call):
-    at_call(Plain, "write", 2, lambda: os.utime("B.npy", (1, 1)))
+    at_call(Contiguous, "write", 2, lambda: os.utime("B.npy", (1, 1)))
     assert "B.npy has changed during the job" in run(JOB, 1)
     assert_array_equal(np.load("D.npy"), OLD)
-    at_call(Plain, "write", 2, lambda: os.remove("B.npy"))
+    at_call(Contiguous, "write", 2, lambda: os.remove("B.npy"))
     run(f"{JOB} --resume")
     assert_array_equal(np.load("D.npy"), A @ B)
 
@@ -201,7 +201,7 @@ def test_what_is_added_to_the_output_file_meanwhile_is_not_lost(at_call):
         with h5py.File("D.h5", "w") as file:
             file["precious"] = OLD
 
-    at_call(Plain, "write", 2, add)
+    at_call(Contiguous, "write", 2, add)
     kept = run(f"{JOB} -o D.h5:d", 1).split()[-1]
     with h5py.File("D.h5") as theirs, h5py.File(kept) as ours:
         assert_array_equal(theirs["precious"], OLD)
@@ -237,8 +237,8 @@ def test_a_part_beyond_the_memory_limit_goes_through_a_scratch_file(monkeypatch)
 @pytest.mark.parametrize("style", ["lines", "bar", "none"])
 def test_progress(monkeypatch, capfd, style):
     now = [0]
-    monkeypatch.setattr(watch.time, "monotonic", lambda: now[0])
-    progress = watch.Progress(style, "multiplying", 100, 20)
+    monkeypatch.setattr(supervisor.time, "monotonic", lambda: now[0])
+    progress = supervisor.Progress(style, "multiplying", 100, 20)
     for now[0], done in ((0.5, 21), (900, 30), (900.01, 31), (7200, 100)):
         progress.show(done)
     progress.close()
@@ -270,10 +270,11 @@ def test_parts_tile_a_result_however_often_it_is_cut_anew():
 def test_inputs_on_disk_are_read_no_more_often_than_memory_forces():
     n, room = 1 << 17, 1 << 31
     files = [Footprint((n, n), axes, 8, False) for axes in ((0, None), (None, 1), (0, 1))]
-    rows, columns = economic_part((n, n), files, Pace(10, 1e9, 1 << 14), lambda part: 8 * prod(part), room)
+    rows, columns = economic_part((n, n), files, JobRates(10, 1e9, 1 << 14), lambda part: 8 * prod(part), room)
     assert 8 * rows * columns == room and n / rows + n / columns == 2 * n / (room / 8) ** 0.5
     assert (
-        prod(economic_part((n, n), files, Pace(1e5, 1e10, 1 << 10), lambda part: 8 * prod(part), room)) * 8 < room / 16
+        prod(economic_part((n, n), files, JobRates(1e5, 1e10, 1 << 10), lambda part: 8 * prod(part), room)) * 8
+        < room / 16
     )
 
 
@@ -287,6 +288,6 @@ def test_reproducible_parts_never_change():
 def test_a_log_on_a_full_disk_does_not_end_the_job(stop, monkeypatch):
     stop()
     with monkeypatch.context() as patch:
-        patch.setattr(watch, "sys", Mock(**{"stderr.write.side_effect": OSError(errno.ENOSPC, "")}))
+        patch.setattr(supervisor, "sys", Mock(**{"stderr.write.side_effect": OSError(errno.ENOSPC, "")}))
         assert run(f"{JOB} --resume --progress none")["resumed"]
     assert_array_equal(np.load("D.npy"), A @ B)

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from support.file_jobs import attempt, hidden_files, integers, run, throw
 
 from distgemm.cli import run as command
-from distgemm.outofcore.files.arrays import Plain
+from distgemm.outofcore.files.arrays import Contiguous
 from distgemm.outofcore.resume import output
 
 A, B, C = integers(7, 5), integers(5, 5), integers(7, 5, seed=1)
@@ -52,7 +52,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 1000 * clock())
 
 
-MOMENTS = [(command, "open_inputs"), (os, "statvfs"), (Plain, "write"), (output.Output, "_tidy_up")]
+MOMENTS = [(command, "open_inputs"), (os, "statvfs"), (Contiguous, "write"), (output.Output, "_tidy_up")]
 
 
 @pytest.mark.parametrize("moment", MOMENTS, ids=[name for _, name in MOMENTS])
@@ -94,7 +94,7 @@ def test_a_job_that_waits_for_the_lock_goes_on_only_if_its_holder_was_killed(at_
 def test_without_locks_an_update_still_fails_rather_than_lose_another(at_call, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: throw(OSError(errno.ENOLCK, "")))
     np.save("theirs", np.vstack([C, C]))
-    at_call(Plain, "write", 1, lambda: os.replace("theirs.npy", "C.npy"))
+    at_call(Contiguous, "write", 1, lambda: os.replace("theirs.npy", "C.npy"))
     assert "C.npy has changed during the job" in run(UPDATE, 1)
     assert_array_equal(np.load("C.npy"), np.vstack([C, C]))
 
@@ -126,9 +126,9 @@ def test_an_update_is_remembered_however_another_job_ends(at_call, ending):
     update, other = "p.h5:x p.h5:w -o p.h5:x --resume", "C.npy B.npy -o p.h5:y --verify"
     run(update)
     if ending == "stop":
-        at_call(Plain, "write", 1, lambda: signal.raise_signal(signal.SIGUSR1))
+        at_call(Contiguous, "write", 1, lambda: signal.raise_signal(signal.SIGUSR1))
     elif ending == "kill":
-        at_call(Plain, "write", 1, lambda: throw(KeyboardInterrupt()))
+        at_call(Contiguous, "write", 1, lambda: throw(KeyboardInterrupt()))
     elif ending == "failed check":
         np.save("C", C * np.nan)
     run(other, {"stop": 75, "kill": 130, "failed check": 1, "no resume": 0}[ending])
@@ -153,7 +153,7 @@ def test_an_update_is_not_repeated_after_another_program_has_written_to_its_file
 
 def test_an_update_that_is_started_afresh_and_killed_is_still_due(at_call):
     run(UPDATE)
-    at_call(Plain, "write", 1, lambda: throw(KeyboardInterrupt()))
+    at_call(Contiguous, "write", 1, lambda: throw(KeyboardInterrupt()))
     run(UPDATE, 130)
     for _ in range(2):
         run(f"{UPDATE} --resume")

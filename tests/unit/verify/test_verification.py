@@ -12,15 +12,15 @@ from distgemm.compiler.dry_run import distribution_of, imagined_calls
 from distgemm.problem.call import ScalarKinds, Settings
 from distgemm.problem.elements import element_type
 from distgemm.problem.product import build_problem
-from distgemm.verify.freivalds import Piece, sampled_columns, verify
+from distgemm.verify.freivalds import Shard, sampled_columns, verify
 
 
 def verdict(a, b, d, **options):
     settings, arrays = Settings(options=dg.MatmulOptions(**options)), {"a": a, "b": b}
     shapes = {role: (array.shape, element_type(array.dtype)) for role, array in arrays.items()}
     problem = build_problem(imagined_calls(shapes, settings, ScalarKinds(), 1, False), False)
-    pieces = {role: Piece(array, distribution_of(role, array.shape, settings, 1)) for role, array in arrays.items()}
-    return verify(Team(None, 1), problem, pieces, Piece(d[None], problem.d.distribution), {})
+    pieces = {role: Shard(array, distribution_of(role, array.shape, settings, 1)) for role, array in arrays.items()}
+    return verify(Team(None, 1), problem, pieces, Shard(d[None], problem.d.distribution), {})
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.complex64, BF16])
