@@ -3,14 +3,13 @@
 import json
 import math
 import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from distgemm.atomic_files import write_atomically
 from distgemm.errors import ArgumentError
 
 FORMAT, FORMAT_VERSION = "distgemm-machine", 1
@@ -96,19 +95,8 @@ def save_machine(machine: Machine, path: Path) -> None:
     try:
         if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
             path.write_text(machine.to_json())
-            return
-        target = Path(os.path.realpath(path))
-        temporary = target.with_name(f".distgemm-{secrets.token_hex(8)}")
-        try:
-            with temporary.open("x") as file:
-                file.write(machine.to_json())
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, temporary)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        else:
+            write_atomically(Path(os.path.realpath(path)), machine.to_json().encode())
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 

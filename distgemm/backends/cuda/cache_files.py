@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
+
+from distgemm.atomic_files import write_atomically
 
 
 def entry_path(folder: str, key: str, suffix: str) -> Path:
@@ -14,10 +15,4 @@ def entry_path(folder: str, key: str, suffix: str) -> Path:
 def write_whole(path: Path, content: bytes) -> None:
     """A reader sees the old entry or the new one, never a part. Raises OSError if the folder is unusable."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    write_atomically(path, content, mode=0o600, sync=False)
