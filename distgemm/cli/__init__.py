@@ -15,13 +15,13 @@ from distgemm.cli.commands import parser_for
 from distgemm.cluster.launcher import is_first_rank
 from distgemm.comm.lifetime import deliver_output, has_failed
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, UnsupportedError
-from distgemm.outofcore.supervisor import say
+from distgemm.outofcore.progress import say
 
 _SECONDS_TO_AGREE = 5
 
 
 def _world() -> Any:
-    """None unless MPI is running."""
+    """MPI's world communicator, or None unless MPI is running."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi.COMM_WORLD if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
@@ -31,7 +31,7 @@ def _is_printer() -> bool:
 
 
 def _all_ranks_failed() -> bool:
-    """Most errors are raised on every rank, and then one prints and all end in good order."""
+    """Whether the other ranks have raised an error too, so that one can print and all end in good order."""
     if not (world := _world()):
         return True
     barrier, deadline = world.Ibarrier(), time.monotonic() + _SECONDS_TO_AGREE
@@ -44,7 +44,7 @@ def _all_ranks_failed() -> bool:
 
 @contextmanager
 def _output_as_notes() -> Iterator[None]:
-    """NCCL and MPI libraries log to standard output, which belongs to the report."""
+    """Sends standard output to standard error. NCCL and MPI log there, but it belongs to the report."""
     try:
         kept = os.dup(1)
     except OSError:
@@ -59,7 +59,7 @@ def _output_as_notes() -> Iterator[None]:
 
 
 def _print_report(text: str) -> bool:
-    """The other ranks are leaving by now, so a failure is not raised."""
+    """Whether the text could be printed. The other ranks are leaving by now, so a failure is not raised."""
     try:
         print(text, flush=True)
     except OSError as error:
@@ -71,7 +71,7 @@ def _print_report(text: str) -> bool:
 
 
 def _end_the_job(status: int) -> int:
-    """This rank has failed alone, and the others would wait for it."""
+    """Aborts all ranks, which would wait for this one after it has failed alone."""
     if (world := _world()) and world.size > 1:
         deliver_output()
         world.Abort(status)

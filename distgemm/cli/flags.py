@@ -6,18 +6,17 @@ from collections.abc import Callable, Sequence
 from math import isqrt
 from typing import IO, Any, NoReturn
 
+from distgemm.api.settings import LAYOUT_ROLES, SCALES, settings_with
 from distgemm.cluster.launcher import is_first_rank
+from distgemm.diagnostics.generated import GeneratedProduct
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, BlockCyclic, Layout, Partial, Replicated, Root, Sharded
 from distgemm.outofcore.files.arrays import checked_shape
-from distgemm.problem.call import Settings, checked_settings
-from distgemm.problem.elements import ElementType, element_type
+from distgemm.problem.elements import element_type
 from distgemm.problem.options import TYPE_FIELDS, ComputeType, Epilog, MatmulOptions
 from distgemm.quantities import parse_bytes, parse_scalar
 from distgemm.runtime.context import Context
 
-SCALES = ("a_scale", "b_scale", "d_scale")
 _LAYOUT_SPELLINGS = (
     "replicated, root, root:RANK, sharded:AXIS, block-cyclic:8x8:256x256, block-cyclic:auto:64x64, partial"
 )
@@ -44,7 +43,7 @@ class _Transpose(argparse.Action):
 
 
 def join_negative_values(arguments: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--beta -1+2i` for a flag."""
+    """The arguments with `--beta -1+2i` as one, since argparse would take the value for a flag."""
     joined: list[str] = []
     for argument in arguments:
         if joined and re.fullmatch(r"--(alpha|beta|[abd]-scale)", joined[-1]) and re.match(r"-[^-]", argument):
@@ -55,7 +54,7 @@ def join_negative_values(arguments: Sequence[str]) -> list[str]:
 
 
 def value(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Lets argparse name the flag beside our message."""
+    """An argparse type that parses with `parse`, so that argparse names the flag beside our message."""
 
     def parse_value(text: str) -> Any:
         try:
@@ -64,6 +63,9 @@ def value(parse: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return parse_value
+
+
+_size = value(lambda text: parse_bytes(text, "the size"))
 
 
 def count(least: int) -> Callable[[str], int]:
@@ -85,6 +87,11 @@ def parse_split(text: str) -> str | dict[str, int]:
     return grid
 
 
+def squarest_grid(ranks: int) -> tuple[int, int]:
+    rows = max(divisor for divisor in range(1, isqrt(ranks) + 1) if ranks % divisor == 0)
+    return rows, ranks // rows
+
+
 def parse_layout(text: str, ranks: int) -> Layout:
     spelt = text.lower()
     if spelt in ("replicated", "partial"):
@@ -94,24 +101,22 @@ def parse_layout(text: str, ranks: int) -> Layout:
     if match := re.fullmatch(r"sharded:(?:(batch|m|n|k)|(-?\d{1,2}))", spelt):
         return Sharded(match[1] or int(match[2]))
     if match := re.fullmatch(r"block-cyclic:(?:auto|(\d{1,9})x(\d{1,9})):(\d{1,9})x(\d{1,9})", spelt):
-        rows = max(divisor for divisor in range(1, isqrt(ranks) + 1) if ranks % divisor == 0)
-        grid = (int(match[1]), int(match[2])) if match[1] else (rows, ranks // rows)
+        grid = (int(match[1]), int(match[2])) if match[1] else squarest_grid(ranks)
         return BlockCyclic(grid, (int(match[3]), int(match[4])))
     raise ArgumentError(f"{text!r} is not a layout; they are spelt {_LAYOUT_SPELLINGS}")
 
 
-def add_site_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_target_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     group = parser.add_argument_group("context")
     group.add_argument("--backend", type=str.lower, choices=("auto", "cuda", "cpu"), default="auto")
-    size = value(lambda text: parse_bytes(text, "the size"))
-    group.add_argument("--memory-limit", type=size, metavar="SIZE", help="workspace on each rank, such as 20GiB")
+    group.add_argument("--memory-limit", type=_size, metavar="SIZE", help="workspace on each rank, such as 20GiB")
     group.add_argument("--machine", metavar="FILE", help="rates saved by `info --save`")
     return group
 
 
 def add_context_flags(parser: argparse.ArgumentParser) -> None:
-    group = add_site_flags(parser)
+    group = add_target_flags(parser)
     group.add_argument("--transport", type=str.lower, choices=("auto", "nccl", "mpi"), default="auto")
     group.add_argument(
         "--device", type=count(0), metavar="N", help="the GPU (default: by the rank's place on its node)"
@@ -141,7 +146,7 @@ def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scal
     group.add_argument("--split", type=value(parse_split), default="auto", help="auto, batch, m, n, k, or m=2,k=4")
 
     group = parser.add_argument_group("layouts", f"{_LAYOUT_SPELLINGS} (default: {default_layout})")
-    for role in ("a", "b", "c", "out"):
+    for role in LAYOUT_ROLES:
         group.add_argument(f"--{role}-layout", metavar="LAYOUT")
 
     group = parser.add_argument_group("precision and kernels")
@@ -149,7 +154,7 @@ def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scal
         group.add_argument(flag(name), type=value(element_type), metavar="TYPE")
     group.add_argument("--compute-type", help=", ".join(ComputeType))
     group.add_argument("--algo", default="default", help="default, algo0 to algo17, their _tensor_op forms, autotune")
-    group.add_argument("--max-workspace-bytes", type=value(lambda text: parse_bytes(text, "the size")), metavar="SIZE")
+    group.add_argument("--max-workspace-bytes", type=_size, metavar="SIZE")
     group.add_argument("--fast-accum", action="store_true", help="fp8 fast accumulation")
     group.add_argument("--reproducible", action="store_true", help="the same bits on any ranks and back end")
 
@@ -158,22 +163,22 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def settings_of(options: argparse.Namespace, ranks: int, defaults: dict[str, Layout] | None = None) -> Settings:
+def matmul_options(options: argparse.Namespace) -> MatmulOptions:
     names = (*TYPE_FIELDS, "compute_type", "epilog", "algo", "max_workspace_bytes", "fast_accum", "reproducible")
     fields = {name: getattr(options, name) for name in names}
     for x in "ab":
         fields[f"transpose_{x}"] = getattr(options, f"trans_{x}") == "T"
         fields[f"conjugate_transpose_{x}"] = getattr(options, f"trans_{x}") == "C"
-    layouts: list[Layout | None] = []
-    for role in ("a", "b", "c", "out"):
-        text, default = getattr(options, f"{role}_layout"), None if role == "c" else Replicated()
-        layouts.append((defaults or {}).get(role, default) if text is None else parse_layout(text, ranks))
-    a, b, c, out = layouts
-    return checked_settings(a, b, c, out, MatmulOptions(**fields), options.split)
+    return MatmulOptions(**fields)
+
+
+def named_layouts(options: argparse.Namespace, ranks: int) -> dict[str, Layout]:
+    texts = {role: getattr(options, f"{role}_layout") for role in LAYOUT_ROLES}
+    return {role: parse_layout(text, ranks) for role, text in texts.items() if text is not None}
 
 
 def refuse_flags_of_c(options: argparse.Namespace, missing: str) -> None:
-    """In BLAS, C is the result, so they may be meant for that."""
+    """Refuses flags that describe an absent C. In BLAS, C is the result, so they may be meant for that."""
     for name, meant in (("c_layout", "--out-layout"), ("type_c", "--type-d")):
         if getattr(options, name) is not None:
             raise ArgumentError(
@@ -191,20 +196,14 @@ def add_size_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def generated_arrays(options: argparse.Namespace, result: ElementType) -> dict[str, tuple[Shape, ElementType]]:
-    """The global shape, as stored, and the type of each input that the size flags describe."""
+def generated_product(options: argparse.Namespace, ranks: int) -> GeneratedProduct:
+    """The product that the size and product flags describe."""
+    settings = settings_with(named_layouts(options, ranks), matmul_options(options), options.split)
     if options.beta is None:
         refuse_flags_of_c(options, "--beta")
     batch = () if options.batch is None else (options.batch,)
     m, n, k = options.m, options.n, options.k
     for name, shape in (("A", (m, k)), ("B", (k, n)), ("the result", (m, n))):
         checked_shape((*batch, *shape), options.dtype.size, name)
-    arrays = {
-        "a": ((*batch, *((m, k) if options.trans_a == "N" else (k, m))), options.type_a or options.dtype),
-        "b": ((*batch, *((k, n) if options.trans_b == "N" else (n, k))), options.type_b or options.dtype),
-    }
-    if options.beta:
-        arrays["c"] = (*batch, m, n), options.type_c or result
-    if "bias" in options.epilog.lower():
-        arrays["bias"] = (n,), result
-    return arrays
+    scalars = {name: getattr(options, name) for name in ("alpha", "beta", *SCALES)}
+    return GeneratedProduct((*batch, m, n, k), options.dtype, settings, scalars, options.operands == "device")

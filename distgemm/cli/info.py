@@ -13,12 +13,13 @@ from distgemm.cluster.cublas_bugs import BUGS, Bug
 from distgemm.cluster.launcher import load_mpi
 from distgemm.cluster.machine import Machine, save_machine
 from distgemm.cluster.topology import format_list
-from distgemm.diagnostics.calibration import measure
+from distgemm.diagnostics.calibration import measure_machine
 from distgemm.diagnostics.findings import Finding, Request, diagnose
 from distgemm.diagnostics.inspection import RankSetup, inspect_rank
 from distgemm.errors import DistGemmError
 from distgemm.quantities import format_bytes, format_seconds
 from distgemm.runtime.context import Context
+from distgemm.runtime.resources import Resources
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +74,7 @@ def _bug_facts(bug: Bug) -> dict[str, str]:
     return {"id": bug.id, "problem": bug.problem, "avoidance": bug.avoidance, "remedy": bug.remedy}
 
 
-def _wish(options: argparse.Namespace) -> Request:
+def _request(options: argparse.Namespace) -> Request:
     backend, transport = (
         os.environ.get(f"DISTGEMM_{name.upper()}", given).lower() if given == "auto" else given
         for name, given in (("backend", options.backend), ("transport", options.transport))
@@ -82,10 +83,10 @@ def _wish(options: argparse.Namespace) -> Request:
 
 
 def execute(options: argparse.Namespace) -> Report:
-    """The survey needs no GPU, so that it can explain a context that does not open."""
+    """The set-up is inspected without a GPU, so that it can explain a context that does not open."""
     with Context(backend="cpu", transport="mpi", timeout=options.timeout) as plain:
-        setups = plain._dispatcher.team.allgather_checked(inspect_rank, "the survey of the set-up")
-    findings = diagnose(setups, _wish(options))
+        setups = Resources(plain).team.allgather_checked(inspect_rank, "the survey of the set-up")
+    findings = diagnose(setups, _request(options))
     try:
         with flags.open_context(options) as context:
             return _report(context, options.save, setups, findings)
@@ -96,8 +97,9 @@ def execute(options: argparse.Namespace) -> Report:
 
 
 def _report(context: Context, file: Path | None, setups: list[RankSetup], findings: list[Finding]) -> Report:
-    team, engine = context._dispatcher.team, context._dispatcher.engine
-    machine, unmeasured = measure(context)
+    resources = Resources(context)
+    team, engine = resources.team, resources.engine
+    machine, unmeasured = measure_machine(context)
 
     team.allgather_checked(lambda: save_machine(machine, file) if file and team.rank == 0 else None)
     bug_ids = team.allgather_checked(lambda: [bug.id for bug in getattr(engine, "cublas_bugs", ())])

@@ -8,11 +8,9 @@ from typing import Any
 from distgemm.cli import flags
 from distgemm.cli.report import Report, table
 from distgemm.cluster.machine import load_machine, nominal_machine
-from distgemm.compiler.dry_run import DryRun, dry_run, imagined_calls
+from distgemm.compiler.dry_run import DryRun
 from distgemm.compiler.explain import format_grid
-from distgemm.diagnostics.benchmark import precision_of
 from distgemm.errors import ArgumentError
-from distgemm.problem.call import ScalarKinds
 from distgemm.quantities import format_bytes, format_seconds, parse_bytes, parse_scalar
 
 _MOST_RANKS = 1 << 17
@@ -32,7 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_size_flags(parser)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the partition and the predicted scaling")
     flags.add_product_flags(parser, "replicated", parse_scalar)
-    flags.add_site_flags(parser)
+    flags.add_target_flags(parser)
 
 
 def _dry_run(options: argparse.Namespace, ranks: int) -> DryRun:
@@ -42,13 +40,7 @@ def _dry_run(options: argparse.Namespace, ranks: int) -> DryRun:
     limit = options.memory_limit
     if limit is None and (text := os.environ.get("DISTGEMM_MEMORY_LIMIT")):
         limit = parse_bytes(text, "DISTGEMM_MEMORY_LIMIT")
-    settings = flags.settings_of(options, ranks)
-    arrays = flags.generated_arrays(options, precision_of(options.dtype, options.dtype, settings).d)
-    a_scale, b_scale, gain = (1 if (each := getattr(options, name)) is None else each for name in flags.SCALES)
-    alpha, has_scales = options.alpha * a_scale * b_scale, any(getattr(options, name) for name in flags.SCALES)
-    scalars = ScalarKinds(alpha == 0, alpha == 1, not options.beta, gain == 1, has_scales)
-    calls = imagined_calls(arrays, settings, scalars, ranks, machine.has_device and options.operands == "device")
-    return dry_run(calls, machine, limit)
+    return flags.generated_product(options, ranks).dry_run(ranks, machine, limit)
 
 
 def _facts(run: DryRun) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The figures of the machine model, measured through the public calls on all ranks at once."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
@@ -11,7 +10,7 @@ import numpy as np
 from distgemm.api import plan, redistribute
 from distgemm.backends.host import store
 from distgemm.cluster.machine import Machine
-from distgemm.diagnostics.benchmark import to_device
+from distgemm.diagnostics.benchmark import time_calls, to_device
 from distgemm.errors import UnsupportedError
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Replicated, Sharded
@@ -19,6 +18,7 @@ from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import MatmulOptions
 from distgemm.runtime.context import Context
+from distgemm.runtime.resources import Resources
 
 _RATE_TYPES = {type_.name: type_ for type_ in (*el.BLAS_TYPES, el.FLOAT16, el.INT8)} | {
     "tf32": el.FLOAT32,
@@ -28,8 +28,11 @@ _OWN = Sharded(0)
 
 
 class _Meter:
+    """Times products and all-gathers in one context."""
+
     def __init__(self, context: Context) -> None:
-        self.context, self.team = context, context._dispatcher.team
+        self.context, self.resources = context, Resources(context)
+        self.team = self.resources.team
 
     def array(self, shape: Shape, type_: ElementType, on_host: bool = False) -> Any:
         pattern = np.empty(65521, type_.dtype)
@@ -39,13 +42,7 @@ class _Meter:
 
     def seconds(self, call: Callable[[], object], repeats: int = 3) -> float:
         call()
-        times = []
-        for _ in range(repeats):
-            self.team.allgather_checked(lambda: None, "measuring")
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        return median(self.team.allgather_checked(lambda: median(times), "measuring"))
+        return median(map(median, time_calls(self.team, call, repeats, "measuring")))
 
     def product(self, type_: ElementType, m: int, n: int, k: int, on_host: bool = False, **options: Any) -> float:
         """The time of one product on each rank."""
@@ -58,19 +55,18 @@ class _Meter:
     def link(self) -> tuple[float, float]:
         """Latency and bandwidth, from a tiny and a large all-gather."""
         size = self.context.size
-        count = (
-            (256 if self.context.transport == "nccl" and self.context._dispatcher.planner.sharers == 1 else 16) << 18
-        ) // size
+        is_fast = self.context.transport == "nccl" and self.resources.sharers == 1
+        count = ((256 if is_fast else 16) << 18) // size
         tiny, large = (self.array((n,), el.FLOAT32) for n in (1, count))
         latency = self.seconds(lambda: redistribute(tiny, _OWN, Replicated(), comm=self.context), 7)
         seconds = self.seconds(lambda: redistribute(large, _OWN, Replicated(), comm=self.context))
         return latency / (size - 1).bit_length(), 4 * count * (size - 1) / max(seconds - latency, seconds / 2)
 
 
-def measure(context: Context) -> tuple[Machine, list[str]]:
+def measure_machine(context: Context) -> tuple[Machine, list[str]]:
     """The model with every figure that this job can measure, and the names of those that stay nominal."""
-    meter, planner = _Meter(context), context._dispatcher.planner
-    nominal, has_device = planner.machine, context.backend == "cuda"
+    meter, resources = _Meter(context), Resources(context)
+    nominal, has_device = resources.machine, context.backend == "cuda"
     overhead, n = meter.product(el.FLOAT32, 8, 8, 8), 4096 if has_device else 512
 
     def net(seconds: float) -> float:
@@ -84,16 +80,16 @@ def measure(context: Context) -> tuple[Machine, list[str]]:
         except UnsupportedError:
             rates[key] = rates["float32"]
 
-    rows = 32768 if has_device and planner.sharers == 1 else 2048
+    rows = 32768 if has_device and resources.sharers == 1 else 2048
     rows = min(meter.team.allgather_checked(lambda: rows))
     nbytes = rows * 4096 * 4
     figures: dict[str, Any] = {"memory_bandwidth": nbytes / net(meter.product(el.FLOAT32, rows, 1, 4096))}
     if has_device:
         figures["host_bandwidth"] = nbytes / net(meter.product(el.FLOAT32, rows, 1, 4096, on_host=True))
-    free = planner.engine.free_bytes() // planner.sharers + planner.engine.workspace_bytes
+    free = resources.engine.free_bytes() // resources.sharers + resources.engine.workspace_bytes
     figures["memory_bytes"] = min(meter.team.allgather_checked(lambda: free))
 
-    nodes, rank = planner.nodes, context.rank
+    nodes, rank = resources.nodes, context.rank
     place = int((nodes[:rank] == nodes[rank]).sum())
     figures["ranks_per_node"] = int(np.bincount(nodes).max())
     for name, colour, exists in (
@@ -103,7 +99,7 @@ def measure(context: Context) -> tuple[Machine, list[str]]:
         if exists:
             figures[f"{name}_latency"], figures[f"{name}_bandwidth"] = _link_among(context, meter, colour)
     unmeasured = [name for name in ("link", "network") if f"{name}_latency" not in figures]
-    return replace(nominal, name=f"{planner.engine.description} (measured)", gemm_rates=rates, **figures), unmeasured
+    return replace(nominal, name=f"{resources.engine.description} (measured)", gemm_rates=rates, **figures), unmeasured
 
 
 def _link_among(context: Context, meter: _Meter, colour: int) -> tuple[float, float]:
@@ -112,8 +108,8 @@ def _link_among(context: Context, meter: _Meter, colour: int) -> tuple[float, fl
         return meter.link()
     comm, found = meter.team.comm.Split(colour), None
     if comm.size > 1:
-        target: dict[str, Any] = {name: getattr(context, name) for name in ("backend", "transport", "device")}
-        with Context(comm, **target, timeout=meter.team.timeout) as group:
+        same: dict[str, Any] = {name: getattr(context, name) for name in ("backend", "transport", "device")}
+        with Context(comm, **same, timeout=meter.team.timeout) as group:
             found = _Meter(group).link()
     comm.Free()
     latencies, bandwidths = zip(*filter(None, meter.team.allgather_checked(lambda: found, "measuring")))

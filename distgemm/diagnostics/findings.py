@@ -21,7 +21,7 @@ class Finding(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What the command was told to use."""
+    """The back end, transport and GPU that the user has asked for."""
 
     backend: str = "auto"
     transport: str = "auto"
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 
 def diagnose(setups: Sequence[RankSetup], request: Request) -> list[Finding]:
-    """`setups` are in rank order. What many nodes or ranks have in common is said once."""
+    """The faults of `setups`, which are in rank order. What many nodes or ranks have in common is said once."""
     nodes: dict[str, list[RankSetup]] = defaultdict(list)
     for setup in setups:
         nodes[setup.node].append(setup)
@@ -46,7 +46,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _family(description: str) -> str | None:
-    """MPI libraries of one family can start each other's programs."""
+    """The family of an MPI library or launcher. Those of one family can start each other's programs."""
     marks = {"Open MPI": ("Open MPI", "OpenRTE"), "MPICH": ("MPICH", "HYDRA", "Intel(R) MPI", "MVAPICH")}
     return next((family for family, words in marks.items() if any(word in description for word in words)), None)
 

@@ -1,4 +1,4 @@
-"""What each rank finds around it, gathered for `info` before any GPU is put to use."""
+"""A rank's set-up: its cores, GPUs, launcher and software, read without putting a GPU to use."""
 
 import errno
 import os

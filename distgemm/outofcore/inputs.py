@@ -1,6 +1,5 @@
-"""The input files of `run`: their flags, their types, and copies of those that cannot be mapped as they are."""
+"""A job's input files: their types, and converted copies of those that cannot be mapped as they are."""
 
-import argparse
 import os
 import time
 from collections.abc import Iterator
@@ -11,52 +10,24 @@ from pathlib import Path
 
 import numpy as np
 
-from distgemm.cli import flags
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.outofcore.files.arrays import Array, Block, Contiguous, FileArray, described, slices, writing
 from distgemm.outofcore.files.decoding import transposed
-from distgemm.outofcore.files.raw import RawFlags, parse_dtype, parse_shape
 from distgemm.outofcore.files.registry import Locator, open_array
+from distgemm.outofcore.settings import JobSettings
 from distgemm.outofcore.shared_file import SharedFile, reserve
 from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType, element_type
-from distgemm.quantities import parse_bytes
 
-ROLES = ("a", "b", "c", "bias", *flags.SCALES)
-RAW_ROLES = ("a", "b", "c", "bias")
-RAW_FIELDS = ("shape", "dtype", "order", "offset")
 _ROUND_SECONDS = 0.2  # between two looks at the other ranks and at signals
 _EXACT_INTEGERS = 2**53
 
 
-def parse_order(text: str) -> str:
-    for order, spellings in (
-        ("row", "c row row-major rowmajor"),
-        ("col", "f fortran col column col-major column-major colmajor"),
-    ):
-        if text.lower().replace("_", "-") in spellings.split():
-            return order
-    raise ArgumentError(f"{text!r} is not an order; use row (or C) or col (or F)")
-
-
-def add_raw_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("raw binary inputs", "The same four flags exist for --b-, --c- and --bias-.")
-    parsers = parse_shape, parse_dtype, parse_order, lambda text: parse_bytes(text, "the offset")
-    helps = (
-        "such as 300x200",
-        "such as f64, int16 or '>f8' (default: --type-a); alone, complex128 or complex64 pairs up a last axis of 2",
-        "row (default) or col (default for a Fortran record)",
-        "bytes to skip",
-    )
-    for role in RAW_ROLES:
-        for field, parse, text in zip(RAW_FIELDS, parsers, helps):
-            shown = text if role == "a" else argparse.SUPPRESS
-            group.add_argument(f"--{role}-{field}", type=flags.value(parse), metavar=field.upper(), help=shown)
-
-
 @dataclass(frozen=True)
 class Input:
+    """An array in a file, and how the library is to get it."""
+
     locator: Locator
     stored: FileArray
     type: ElementType  # in which the library gets it
@@ -97,7 +68,7 @@ class Input:
         return whole
 
     def copy(self, path: Path, supervisor: Supervisor, spans_nodes: bool) -> Array:
-        """Collective. Each element is decoded once, into a plain file that all ranks then map."""
+        """The map of a contiguous copy at `path`, for which each element is decoded once. Collective."""
         team, phase = supervisor.team, f"converting {self.locator}"
         copy = Contiguous(path, self.stored.shape, self.type.dtype, 0, self.stored.is_fortran)
         pending = self.blocks(team.rank, team.size)
@@ -123,18 +94,7 @@ class Input:
             while count := sum(supervisor.allgather_checked(convert_some, phase)):
                 show(done := done + count)
                 supervisor.stop_if_asked()
-        return supervisor.alone(copy.map, phase)
-
-
-def _raw(options: argparse.Namespace, role: str, declared: ElementType | None) -> RawFlags | None:
-    if role not in RAW_ROLES:
-        return None
-    shape, dtype, order, offset = given = [getattr(options, f"{role}_{field}") for field in RAW_FIELDS]
-    if getattr(options, role) is None and any(each is not None for each in given):
-        raise ArgumentError(f"--{role}-shape, -dtype, -order and -offset describe a file, but there is no --{role}")
-    if dtype is None and declared and shape is not None:
-        dtype = declared.dtype
-    return RawFlags(f"--{role}-", shape, dtype, None if order is None else order == "col", offset)
+        return supervisor.on_each_rank(copy.map, phase)
 
 
 def _typed(locator: Locator, stored: FileArray, role: str, declared: ElementType | None, flag: str) -> Input:
@@ -159,25 +119,22 @@ def _typed(locator: Locator, stored: FileArray, role: str, declared: ElementType
     return Input(locator, stored, element_type(dtype, f"the type of {locator}"))
 
 
-def open_inputs(options: argparse.Namespace) -> dict[str, Input]:
-    """From the headers alone."""
+def open_inputs(settings: JobSettings) -> dict[str, Input]:
+    """The inputs by role, from their headers alone."""
     inputs = {}
-    for role in ROLES:
+    for role, locator in settings.inputs.items():
         # A bias or a scale in plain bytes is taken to have the result's type.
         letter = role if role in ("a", "b", "c") else "d"
-        declared, locator = getattr(options, f"type_{letter}"), getattr(options, role)
-        raw = _raw(options, role, declared if letter == role else None)
-        if not isinstance(locator, Locator):
-            continue
+        declared, raw = settings.declared_type(f"type_{letter}"), settings.raw.get(role)
+        if raw and raw.dtype is None and raw.shape is not None and declared and letter == role:
+            raw = raw._replace(dtype=declared.dtype)
         stored = open_array(locator, raw)
         if len(stored.shape) < 2 and role in ("a", "b"):
             raise ArgumentError(f"{locator} has shape {stored.shape}, but a matrix needs two or more axes")
         inputs[role] = _typed(locator, stored, role, declared, f"--type-{letter}")
-    if "c" not in inputs:
-        flags.refuse_flags_of_c(options, "--c")
     for role in "ab":
         if scale := inputs.get(f"{role}_scale"):
-            inputs[f"{role}_scale"] = _oriented(scale, inputs[role], role, getattr(options, f"trans_{role}") != "N")
+            inputs[f"{role}_scale"] = _oriented(scale, inputs[role], role, settings.transposition(role) != "N")
     return inputs
 
 
@@ -216,9 +173,3 @@ def notes_on(inputs: dict[str, Input]) -> list[str]:
                 remedy = f"--{role}-scale {locator} multiplies by it" if role in ("a", "b") else "multiply by it first"
                 notes.append(f"{each.locator} has the scale {name} beside it, which is not applied; {remedy}")
     return list(dict.fromkeys(notes))
-
-
-def real_paths(inputs: dict[str, Input]) -> list[Path]:
-    return [
-        Path(os.path.realpath(path)) for each in inputs.values() for path in (each.locator.path, *each.stored.paths)
-    ]

@@ -1,4 +1,4 @@
-"""How `run` cuts a result into parts. Each part is one library call, and has all of k."""
+"""How a job cuts a result into parts. Each part is one library call, and has all of k."""
 
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
@@ -10,7 +10,7 @@ from distgemm.outofcore.files.arrays import Window, run_length
 from distgemm.quantities import ceil_div
 
 _FEWEST_ELEMENTS = 1 << 14  # memory never forces a part below this
-_SMALL_BYTES = 8 << 20  # a rank's share of a part that is not worth cutting
+_SMALL_BYTES = 8 << 20  # a rank's shard of a part that is not worth cutting
 _SHORT_SECONDS = 5  # nor is a part that takes less, for progress or for a stop
 _TOLERATED = 1.05  # the time with small parts, over that with the largest that fit
 
@@ -42,7 +42,7 @@ def axes_followed(role: str, own: Shape, result: Shape, transposed: bool) -> tup
 
 
 class JobRates(NamedTuple):
-    """Of the whole job, as modelled."""
+    """The modelled speeds of a whole job."""
 
     product_seconds: float
     bandwidth: float  # at which all ranks together get at the files
@@ -72,8 +72,8 @@ def economic_part(
         def cost(smaller: Shape) -> float:
             return (seconds(smaller) - seconds(part)) / (1 - prod(smaller) / prod(part))
 
-        cuts = ((*part[:i], 1 << (n - 1).bit_length() - 1, *part[i + 1 :]) for i, n in enumerate(part) if n > 1)
-        return min(cuts, key=cost)
+        halves = ((*part[:i], 1 << (n - 1).bit_length() - 1, *part[i + 1 :]) for i, n in enumerate(part) if n > 1)
+        return min(halves, key=cost)
 
     part = result
     while prod(part) > _FEWEST_ELEMENTS and held(part) > room:
@@ -87,7 +87,7 @@ def economic_part(
 
 
 def reproducible_part(result: Shape, k: int) -> Shape:
-    """A function of the extents alone, which must never change: the bits of a result depend on it.
+    """The part under --reproducible. It must never change, and follows the extents alone: the bits depend on it.
 
     A side of about 2k keeps the inputs that a part reads no larger than the part.
     """

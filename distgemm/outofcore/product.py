@@ -1,7 +1,7 @@
 """A product of files, one part of the result at a time."""
 
-import argparse
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from distgemm.api import Plan, plan, redistribute
+from distgemm.api.settings import SCALES, is_absent, keywords_of
 from distgemm.backends.host import block_indices, store
-from distgemm.cli import flags
 from distgemm.compiler.cost.schedules import product_seconds
 from distgemm.compiler.dry_run import distribution_of, imagined_calls
 from distgemm.compiler.explain import Stats
-from distgemm.diagnostics.benchmark import host_bytes_each, is_absent, keywords_of
 from distgemm.errors import MemoryLimitError
 from distgemm.layout.distribution import Distribution, Holding
 from distgemm.layout.indices import Region, Shape, lengths
@@ -24,6 +23,7 @@ from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Window
 from distgemm.outofcore.inputs import Input
 from distgemm.outofcore.parts import Footprint, JobRates, axes_followed, economic_part, reproducible_part
 from distgemm.outofcore.read_ahead import ReadAhead
+from distgemm.outofcore.settings import JobSettings
 from distgemm.outofcore.shared_file import reserve
 from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem.call import ScalarKinds, Settings
@@ -32,20 +32,21 @@ from distgemm.problem.precision import addend_type
 from distgemm.problem.product import build_problem
 from distgemm.quantities import ceil_div, format_bytes, round_up
 from distgemm.runtime.context import Context
+from distgemm.runtime.resources import Resources
 
 _DISK_BANDWIDTH = 1e9  # of a node, for inputs that do not fit the page cache
 _BLAS_EXTENT = 256  # from here on a core multiplies at about its full rate
 _ALWAYS_IN_MEMORY = 1 << 18
 
 
-def consecutive(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
+def file_order_layout(shape: Shape, ranks: int, is_fortran: bool) -> Sharded:
     """The layout that gives each rank long runs of a file, in near-equal shards."""
     axes = sorted(range(len(shape)), reverse=is_fortran)
     return Sharded(next((i for i in axes if round_up(shape[i], ranks) <= 1.25 * shape[i]), shape.index(max(shape))))
 
 
 def local_shard(whole: Array, distribution: Distribution, rank: int) -> Array:
-    """A view where the layout allows it, so that a memory map is read only as the product needs it."""
+    """A rank's shard: a view where the layout allows it, so that a map is read only as the product needs it."""
     region = distribution.region(rank)
     if distribution.holding is Holding.ADDENDS and rank:
         return np.zeros(lengths(region), whole.dtype)
@@ -59,26 +60,26 @@ def _starts(region: Region) -> Shape:
 
 
 class FileProduct:
-    """Collective throughout. Making one reads no element."""
+    """Chooses the parts and layouts of a job, and multiplies a part at a time. Collective. Making one reads no data."""
 
     def __init__(
         self,
         context: Context,
-        options: argparse.Namespace,
+        job: JobSettings,
         inputs: dict[str, Input],
         supervisor: Supervisor,
         scratch: Path,
     ) -> None:
-        self._context, self._options, self._supervisor, self._scratch = context, options, supervisor, scratch
-        self.scalars = {name: getattr(options, name) for name in ("alpha", "beta", *flags.SCALES) if name not in inputs}
-        alone = Settings(options=flags.settings_of(options, context.size).options)
+        self._context, self._job, self._supervisor, self._scratch = context, job, supervisor, scratch
+        self.scalars: dict[str, Any] = dict(job.scalars)
+        alone, beta = Settings(options=job.for_library({}).options), job.scalars["beta"]
         kinds = ScalarKinds(
-            alpha_is_zero=options.alpha == 0,
-            beta_is_zero=None if options.beta is None else options.beta == 0,
-            has_scales=any(self.scalars.get(name) is not None for name in flags.SCALES),
+            alpha_is_zero=job.scalars["alpha"] == 0,
+            beta_is_zero=None if beta is None else beta == 0,
+            has_scales=any(job.scalars.get(name) is not None for name in SCALES),
         )
         arrays = {role: (each.stored.shape, each.type) for role, each in inputs.items()}
-        with about(f"{options.a} times {options.b}"):
+        with about(f"{job.inputs['a']} times {job.inputs['b']}"):
             self.problem = build_problem(imagined_calls(arrays, alone, kinds, 1, False), has_device=False)
         self.shape = self.problem.extents[:-1][-max(len(arrays[role][0]) for role in "ab") :]
         self.type = self.problem.precision.d
@@ -86,24 +87,27 @@ class FileProduct:
         self._files = {
             role: Footprint(
                 shape,
-                axes_followed(role, shape, self.shape, getattr(options, f"trans_{role}", "N") != "N"),
+                axes_followed(role, shape, self.shape, job.transposition(role) != "N"),
                 type_.size,
                 inputs[role].stored.is_fortran,
             )
             for role, (shape, type_) in arrays.items()
         }
-        self._out = Footprint(self.shape, tuple(range(len(self.shape))), self.type.size, options.out_order == "col")
+        self._out = Footprint(self.shape, tuple(range(len(self.shape))), self.type.size, job.is_fortran)
 
-        planner = context._dispatcher.planner
-        self._planner, self._nodes = planner, len(set(planner.nodes.tolist()))
-        self.host_bytes = host_bytes_each(context)
-        self._room = min(self.host_bytes, planner.memory_limit or self.host_bytes) // 4  # for a rank's shard of a part
+        resources = Resources(context)
+        self._machine, self._nodes = resources.machine, len(set(resources.nodes.tolist()))
+        self.host_bytes, limit = resources.host_bytes(), resources.memory_limit
+        self._room = min(self.host_bytes, limit or self.host_bytes) // 4  # for a rank's shard of a part
         self._plans: dict[Shape, Plan] = {}
         self._buffer = np.empty(0, np.uint8)
         self.stats = Stats(dict.fromkeys(("batch", "m", "n", "k"), 1), [], 0, 0, "none")
         self._reader, self._asked_for = ReadAhead(), dict[str, Window]()
         self.part = self._choose_part()
-        self._share_limit()
+        # On the CPU the library's workspace and a part draw on the same memory, so they divide the limit.
+        self._divides_limit, self._cleanup = bool(limit) and not self._machine.has_device, ExitStack()
+        if limit and self._divides_limit:
+            self._cleanup.enter_context(resources.limited_to(limit - min(sum(self._needs(self.part)), limit // 4)))
 
     @property
     def spans_nodes(self) -> bool:
@@ -111,27 +115,27 @@ class FileProduct:
 
     @property
     def _shares_cache(self) -> bool:
-        """On one node's cores the page cache already gives every rank all of a file, without a copy."""
-        return self._nodes == 1 and not self._planner.machine.has_device
+        """Whether the ranks are one node's cores, where the page cache gives each all of a file without a copy."""
+        return self._nodes == 1 and not self._machine.has_device
 
     def _settings(self, part: Shape) -> Settings:
         ranks = self._context.size
-        defaults: dict[str, Layout] = {"out": self._writing(part)}
+        defaults: dict[str, Layout] = {"out": self._output_layout(part)}
         for role in self._files.keys() & {"a", "b", "c"}:
             file = self._files[role]
             is_broadcast = role == "c" and file.shape != self.shape
-            sharded = consecutive(file.window_shape(part), ranks, file.is_fortran)
+            sharded = file_order_layout(file.window_shape(part), ranks, file.is_fortran)
             defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
-        settings = flags.settings_of(self._options, ranks, defaults)
+        settings = self._job.for_library(defaults)
         is_default = settings.split == "auto" and all(settings.layout(role) == each for role, each in defaults.items())
-        axis = int(self._writing(part).axis) - len(part)
+        axis = int(self._output_layout(part).axis) - len(part)
         if self._shares_cache and is_default and axis >= -2 and part[axis] >= _BLAS_EXTENT * ranks:
             # Each rank multiplies what it writes, which takes neither messages nor workspace.
             return replace(settings, split="mn"[axis])
         return settings
 
-    def _writing(self, part: Shape) -> Sharded:
-        return consecutive(part, self._context.size, self._out.is_fortran)
+    def _output_layout(self, part: Shape) -> Sharded:
+        return file_order_layout(part, self._context.size, self._out.is_fortran)
 
     def _needs(self, part: Shape) -> tuple[int, int]:
         """The bytes that the busiest rank holds of the part, and of inputs that its layouts make it copy."""
@@ -151,10 +155,10 @@ class FileProduct:
         return result, copies
 
     def _choose_part(self) -> Shape:
-        machine, ranks, files = self._planner.machine, self._context.size, [*self._files.values(), self._out]
+        machine, ranks, files = self._machine, self._context.size, [*self._files.values(), self._out]
         if not prod(self.shape):
             return tuple(max(extent, 1) for extent in self.shape)
-        if self._options.reproducible:
+        if self._job.options.reproducible:
             part = reproducible_part(self.shape, self.problem.extents[-1])
         else:
             is_cached = sum(prod(file.shape) * file.itemsize for file in files[:-1]) < self.host_bytes * ranks / 2
@@ -174,13 +178,6 @@ class FileProduct:
             )
         return part
 
-    def _share_limit(self) -> None:
-        """On the CPU the library's workspace and a part draw on the same memory, so they divide the limit."""
-        limit = self._planner.memory_limit
-        if limit and not self._planner.machine.has_device:
-            rest = limit - min(sum(self._needs(self.part)), limit // 4)
-            self._context._dispatcher.planner = replace(self._planner, memory_limit=rest)
-
     def _new_result(self, shape: Shape) -> Array:
         need = prod(shape) * self.type.size
         if len(self._buffer) < need <= max(self._room, _ALWAYS_IN_MEMORY):
@@ -193,13 +190,13 @@ class FileProduct:
         return np.ndarray(shape, self.type.dtype, self._buffer, order="F" if self._out.is_fortran else "C")
 
     def read_ahead(self, arrays: dict[str, Array], part: Window) -> None:
-        """Local. Each rank asks for the shard that the default layouts give it, if that fits its node's cache."""
-        for role, window in self.windows(arrays, part).items():
-            box, ranks = self._files[role].window(part), self._context.size
-            if self._asked_for.get(role) == box or getattr(self._options, f"{role}_layout", None):
+        """Prefetches the shards that the default layouts give this rank, if they fit its node's cache. Local."""
+        for role, array in self.windows(arrays, part).items():
+            window, ranks = self._files[role].window(part), self._context.size
+            if self._asked_for.get(role) == window or role in self._job.layouts:
                 continue
-            self._asked_for[role], layout = box, consecutive(window.shape, ranks, self._files[role].is_fortran)
-            shard = local_shard(window, layout._distribute(window.shape, [layout] * ranks), self._context.rank)
+            self._asked_for[role], layout = window, file_order_layout(array.shape, ranks, self._files[role].is_fortran)
+            shard = local_shard(array, layout._distribute(array.shape, [layout] * ranks), self._context.rank)
             if shard.nbytes < self.host_bytes // 8:
                 self._reader.ask_for(shard)
 
@@ -219,19 +216,21 @@ class FileProduct:
                 shards["out"] = self._new_result(lengths(distribution.region(rank)))
             return shards
 
-        shards = self._supervisor.alone(gather, "reading the inputs")
+        shards = self._supervisor.on_each_rank(gather, "reading the inputs")
         if shape not in self._plans:
             self._plans[shape] = self._plan(shards, settings)
         result = self._plans[shape](**shards)
-        self._count(self._plans[shape].stats)
+        self._add_stats(self._plans[shape].stats)
 
-        region = distribution_of("out", shape, Settings(out_layout=self._writing(shape)), context.size).region(rank)
+        region = distribution_of("out", shape, Settings(out_layout=self._output_layout(shape)), context.size).region(
+            rank
+        )
         if isinstance(settings.out_layout, Replicated):
             result = result[slices(_starts(region), lengths(region))]
         elif isinstance(settings.out_layout, Root | Sharded):
             region = distribution.region(rank)
         else:
-            result = self._narrowed(redistribute(result, settings.out_layout, self._writing(shape), comm=context))
+            result = self._narrowed(redistribute(result, settings.out_layout, self._output_layout(shape), comm=context))
         if result is None:
             result = np.empty(lengths(region), self.type.dtype)
         return tuple(map(sum, zip(origin, _starts(region)))), result
@@ -240,14 +239,14 @@ class FileProduct:
         try:
             return plan(**shards, **self.scalars, **keywords_of(settings), comm=self._context)
         except MemoryLimitError as error:
-            if self._context._dispatcher.planner is self._planner:
+            if not self._divides_limit:
                 raise
             raise MemoryLimitError(
                 f"{error}. Up to a quarter of --memory-limit holds the result, so add a third"
             ) from None
 
     def _narrowed(self, sums: Array) -> Array:
-        """A Partial result has the accumulator's type."""
+        """A Partial result, which has the accumulator's type, in the output's."""
         if sums.dtype == self.type.dtype:
             return sums
         values = np.empty(sums.shape, self.type.dtype)
@@ -259,7 +258,7 @@ class FileProduct:
     def windows(self, arrays: dict[str, Array], part: Window) -> dict[str, Array]:
         return {role: array[slices(*self._files[role].window(part))] for role, array in arrays.items()}
 
-    def _count(self, latest: Stats) -> None:
+    def _add_stats(self, latest: Stats) -> None:
         total = self.stats
         self.stats = replace(
             latest,
@@ -270,6 +269,7 @@ class FileProduct:
         )
 
     def close(self) -> None:
+        self._cleanup.close()
         self._reader.close()
         for each in self._plans.values():
             each.close()

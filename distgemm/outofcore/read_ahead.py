@@ -14,7 +14,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class ReadAhead:
-    """Advice only: it takes no private memory, and nothing waits for it."""
+    """A thread that advises the kernel. It takes no private memory, and nothing waits for it."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "distgemm-read-ahead")

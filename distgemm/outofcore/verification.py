@@ -1,4 +1,4 @@
-"""`run --verify`: the result is checked as its file holds it, so the check covers writing and resuming too."""
+"""Verifies a result as its file holds it, so that the check covers writing and resuming too."""
 
 from dataclasses import replace
 from math import prod
@@ -7,16 +7,17 @@ from distgemm.compiler.dry_run import distribution_of
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import blocks, boxes
 from distgemm.outofcore.files.arrays import Array, slices
-from distgemm.outofcore.product import FileProduct, consecutive, local_shard
+from distgemm.outofcore.product import FileProduct, file_order_layout, local_shard
 from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem.call import Settings
-from distgemm.verify.freivalds import Shard, Verdict, verify
+from distgemm.verify import Verdict, verify
+from distgemm.verify.projection import Shard
 
 _AT_ONCE = 1 << 14
 
 
 def _steps(extents: Shape) -> Shape:
-    """The check keeps vectors along m, n and k. A step as long as the other extents reads little twice."""
+    """The extents checked at once, which bound the check's vectors. One as long as the others reads little twice."""
     *batch, m, n, k = extents
     rows, columns, terms = (
         max(1, min(own, max(_AT_ONCE, min(others)))) for own, *others in ((m, n, k), (n, m, k), (k, m, n))
@@ -26,7 +27,7 @@ def _steps(extents: Shape) -> Shape:
 
 
 def verify_file(product: FileProduct, arrays: dict[str, Array], result: Array, supervisor: Supervisor) -> Verdict:
-    """Collective."""
+    """The verdict of Freivalds' check on one window of the result after another. Collective."""
     team, problem = supervisor.team, product.problem
     *step, k_step = _steps(problem.extents)
     error, done, result = 0.0, 0, result.reshape(problem.extents[:-1], order="A")
@@ -37,7 +38,7 @@ def verify_file(product: FileProduct, arrays: dict[str, Array], result: Array, s
                 role: Shard(array, distribution_of(role, array.shape, Settings(), team.size))
                 for role, array in windows.items()
             }
-            layout = consecutive(shape, team.size, result.flags.fnc)
+            layout = file_order_layout(shape, team.size, result.flags.fnc)
             distribution = distribution_of("out", shape, Settings(out_layout=layout), team.size)
             shard = Shard(local_shard(result[slices(starts, shape)], distribution, team.rank), distribution)
             part = replace(problem, extents=(*shape, problem.extents[-1]))

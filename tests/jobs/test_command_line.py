@@ -52,9 +52,9 @@ def test_files_with_every_kind_of_flag(tmp_path):
 SLOWLY = """
 import os, sys, time
 from distgemm.cli import main
-from distgemm.outofcore import supervisor
+from distgemm.outofcore import progress
 from distgemm.outofcore.files.arrays import Contiguous
-write, supervisor._QUIET_SECONDS = Contiguous.write, 0
+write, progress._QUIET_SECONDS = Contiguous.write, 0
 def slowly(*arguments):
     with open("writers", "a") as file:
         print(os.getpid(), file=file)

@@ -18,10 +18,11 @@ FALLOCATE = {"x86_64": 285, "aarch64": 47}
 RECORDING = """
 import fcntl, os, pickle, socket, sys, time
 from mpi4py import MPI
-from distgemm.cli import main, run
+from distgemm.cli import main
+from distgemm.outofcore import job
 from distgemm.outofcore.files.arrays import Contiguous
 node = MPI.COMM_WORLD.rank % int(sys.argv[1])
-socket.gethostname, run._LOADED_BYTES, events = lambda: f"node{node}", 0, []
+socket.gethostname, job._LOADED_BYTES, events = lambda: f"node{node}", 0, []
 pwrite, fadvise, map_ = os.pwrite, os.posix_fadvise, Contiguous.map
 def note(kind, path, *details):
     events.append((time.monotonic_ns(), node, kind, os.path.basename(path), details))
@@ -99,7 +100,8 @@ def test_one_node_keeps_its_cache(tmp_path):
 # The kernel answers fallocate as NFS does before version 4.2, so that the C library's own fallback is at work.
 WITHOUT_FALLOCATE = """
 import ctypes, errno, os, struct, sys
-from distgemm.cli import main, run
+from distgemm.cli import main
+from distgemm.outofcore import job
 from distgemm.outofcore.files.arrays import Contiguous
 LOAD, IF_EQUAL, RETURN, FAIL, ALLOW = 0x20, 0x15, 6, 5 << 16 | errno.ENOTSUP, 0x7FFF << 16
 NO_NEW_PRIVILEGES, SECCOMP, FILTER = 38, 22, 2
@@ -108,7 +110,7 @@ code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step 
 prctl, program = ctypes.CDLL(None).prctl, struct.pack("HP", len(steps), ctypes.addressof(code))
 if prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) or prctl(SECCOMP, FILTER, program, 0, 0):
     sys.exit(print("no filter"))
-write, seen, run._LOADED_BYTES = Contiguous.write, set(), 0
+write, seen, job._LOADED_BYTES = Contiguous.write, set(), 0
 def noting_write(array, file, *arguments):
     if array.path not in seen:
         seen.add(array.path)

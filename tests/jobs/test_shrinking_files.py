@@ -13,12 +13,11 @@ from support.jobs import python
 # Just before a step the files that match a pattern are cut to a fraction of their size.
 SHRINKING = """
 import glob, os, sys
-from distgemm.outofcore import inputs
 from distgemm.cli import main
-from distgemm.cli import run
+from distgemm.outofcore import inputs, job, verification
 step, pattern, fraction = sys.argv[1:4]
-owner = {"multiply": run.FileProduct, "copy": inputs.Input, "verify": sys.modules["distgemm.outofcore.verification"]}[step]
-original, run._LOADED_BYTES = getattr(owner, step), 0
+owner = {"multiply": job.FileProduct, "copy": inputs.Input, "verify": verification}[step]
+original, job._LOADED_BYTES = getattr(owner, step), 0
 def shrinking(*arguments):
     for path in glob.glob(pattern):
         os.truncate(path, int(os.path.getsize(path) * float(fraction)))

@@ -132,7 +132,7 @@ with dg.Context():
 
 
 ON_RANK_1 = """
-import sys, distgemm.cli, distgemm.cli.{module} as module, distgemm as dg
+import sys, distgemm.cli, distgemm.{module} as module, distgemm as dg
 from mpi4py import MPI
 def fail(*arguments, **keywords):
     raise {error}
@@ -145,9 +145,9 @@ sys.exit(distgemm.cli.main("bench --m 99 --n 99 --k 99 --split k --timeout 600".
 @pytest.mark.parametrize(
     ("module", "function", "error"),
     [
-        ("job", "verify", "OSError('a fault of its own')"),
-        ("job", "verify", "dg.ArgumentError('a fault of its own')"),
-        ("bench", "table", "dg.ArgumentError('a fault of its own')"),
+        ("diagnostics.benchmark", "verify", "OSError('a fault of its own')"),
+        ("diagnostics.benchmark", "verify", "dg.ArgumentError('a fault of its own')"),
+        ("cli.bench", "table", "dg.ArgumentError('a fault of its own')"),
     ],
 )
 def test_the_command_line_ends_the_job_when_one_rank_fails(tmp_path, module, function, error):

@@ -15,6 +15,7 @@ from support.file_jobs import integers
 import distgemm as dg
 from distgemm.cli import flags
 from distgemm.cli.commands import parser_for
+from distgemm.cli.run import job_settings
 from distgemm.outofcore.files.arrays import Contiguous
 from distgemm.outofcore.files.raw import parse_dtype, parse_shape
 from distgemm.outofcore.files.registry import destination_for, parse_locator
@@ -88,7 +89,7 @@ def with_odd_value(chance, tree):
 
 
 def read_all(parser, name):
-    for each in open_inputs(parser.parse_args(["run", name, name, "-o", "D.npy"])).values():
+    for each in open_inputs(job_settings(parser.parse_args(["run", name, name, "-o", "D.npy"]), 1)).values():
         assert each.nbytes < 10**6 and (each.map() if each.is_mappable else each.load()).shape == each.stored.shape
 
 
@@ -112,10 +113,12 @@ def test_flags(parser):
         if chance.random() < 0.2:
             arguments[chance.randrange(len(arguments))] = chance.choice(WORDS)
         options = parser.parse_args(flags.join_negative_values(arguments))
-        if hasattr(options, "alpha"):
-            flags.settings_of(options, 2)
+        if hasattr(options, "m"):
+            flags.generated_product(options, 2)
         if hasattr(options, "output"):
-            open_inputs(options)
+            settings = job_settings(options, 2)
+            settings.for_library({})
+            open_inputs(settings)
             destination_for(options.output, np.dtype(float), options.out_order == "col")
 
     fuzz(3000, attempt)

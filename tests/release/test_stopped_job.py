@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.file_jobs import hidden_files, run
 
-from distgemm.outofcore import product as parts
+from distgemm.outofcore import product as file_product
 from distgemm.outofcore.files.arrays import Contiguous, slices
 
 DATA = Path(__file__).with_name("0.1.0") / "jobs"
@@ -83,7 +83,7 @@ def test_only_the_rest_is_computed(restore, monkeypatch, name):
 def test_the_job_can_be_stopped_again(restore, monkeypatch, name):
     line, write = restore(name), Contiguous.write
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "economic_part", lambda *_: (2, 2))
+        patch.setattr(file_product, "economic_part", lambda *_: (2, 2))
         patch.setattr(Contiguous, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGUSR1)))
         run(line, 75)
     assert run(line)["resumed"] == pytest.approx((SAVED.sum() + 4) / SAVED.size)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from distgemm.cli import run as command
+from distgemm.outofcore import job as engine
 from distgemm.outofcore.files import npy
 from support.file_jobs import attempt, hidden_files, integers, run
 
@@ -29,7 +29,7 @@ def folder(tmp_path, monkeypatch):
 def any_size(request, monkeypatch):
     """Small arrays take the paths of large ones: scratch files, many blocks, and maps into archives."""
     if request.param == "large":
-        monkeypatch.setattr(command, "_LOADED_BYTES", 0)
+        monkeypatch.setattr(engine, "_LOADED_BYTES", 0)
         monkeypatch.setattr(npy, "_ALWAYS_DECODED", 0)
         for name, module in list(sys.modules.items()):
             if name.startswith("distgemm.outofcore.files.") and hasattr(module, "BLOCK_ELEMENTS"):

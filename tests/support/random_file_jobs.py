@@ -10,9 +10,10 @@ import h5py
 import numpy as np
 from mpi4py import MPI
 
-from distgemm.cli import main, run
+from distgemm.cli import main
 from distgemm.comm.team import Team
-from distgemm.outofcore import product as parts
+from distgemm.outofcore import job as engine
+from distgemm.outofcore import product as file_product
 from distgemm.outofcore import verification
 
 TEAM = Team(MPI.COMM_WORLD, 120)
@@ -62,10 +63,10 @@ def one_job(seed):
 
     # Small arrays take the paths of large ones, and of ranks that do not share a page cache.
     part, steps = ([chance.choice([2, 8, 64]) for _ in range(5)] for _ in range(2))
-    parts.economic_part = lambda result, *_: tuple(map(min, result, part))
+    file_product.economic_part = lambda result, *_: tuple(map(min, result, part))
     verification._steps = lambda extents: tuple(map(min, extents, steps))
-    parts.FileProduct._shares_cache = chance.random() < 0.5
-    run._LOADED_BYTES = chance.choice([0, 1 << 20])
+    file_product.FileProduct._shares_cache = chance.random() < 0.5
+    engine._LOADED_BYTES = chance.choice([0, 1 << 20])
     TEAM.allgather_checked(lambda: None)
     with contextlib.redirect_stdout(io.StringIO()) as out:
         status = main(["run", files[0], files[2], files[1], files[3], "-o", "d.npy", *flags])

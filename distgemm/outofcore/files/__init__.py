@@ -1,1 +1,1 @@
-"""Array files, read and written by all ranks at once."""
+"""The file formats, one module each and listed in `registry`, and the arrays that their readers return."""

@@ -73,7 +73,7 @@ class Contiguous(_Remarks):
         return _dealt_blocks(self.map(), self.is_fortran, rank, ranks)
 
     def write(self, descriptor: int, starts: Shape, values: Array) -> None:
-        """Writes those bytes alone. A shared map would write whole pages, which other nodes write to as well."""
+        """Writes a block's bytes alone. A shared map would write whole pages, which other nodes write to as well."""
         step = -1 if self.is_fortran else 1
         file, values = View.dense(self.shape[::step]), values.T if self.is_fortran else values
         window = file.window(starts[::step], values.shape)
@@ -182,7 +182,7 @@ def chosen_name(path: Path, name: str | None, names: Sequence[str]) -> str:
 
 @contextmanager
 def reading(path: object, expected: str) -> Iterator[None]:
-    """Libraries answer a damaged file with exceptions of a dozen kinds, and every rank would repeat a warning."""
+    """Turns a library's many kinds of exception into ArgumentError, and mutes warnings that all ranks would repeat."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -231,15 +231,11 @@ def create_hdf5(array: Contiguous, name: str, old: Path | None) -> int:
         raise OSError(str(error)) from None
 
 
-def _check_output(path: Path, dtype: np.dtype[Any]) -> None:
-    h5py_for(path)
-
-
 FORMAT = Format(
     "HDF5",
     _recognises,
     open_hdf5,
     (".h5", ".hdf5", ".hdf", ".he5"),
     has_complex=False,
-    writer=Writer(create_hdf5, _check_output, names_in),
+    writer=Writer(create_hdf5, lambda path, dtype: h5py_for(path), names_in),
 )

@@ -19,7 +19,7 @@ class Writer(NamedTuple):
     # Of the array, its name, and an older file whose other arrays are kept. Returns where the elements begin.
     create: Callable[[Contiguous, str, Path | None], int]
     # Refuses a path or a type before any work is done.
-    check: Callable[[Path, np.dtype[Any]], None] = lambda path, dtype: None
+    check: Callable[[Path, np.dtype[Any]], object] = lambda path, dtype: None
     # The arrays of an older file, or None if it is not in this format.
     names_in: Callable[[Path], list[str] | None] = lambda path: None
 

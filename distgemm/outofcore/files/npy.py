@@ -105,7 +105,7 @@ def open_npz(path: Path, name: str | None) -> FileArray:
     return with_scales(Encoded((path,), array.shape, array.dtype, array.is_fortran, decode), name, members)
 
 
-def create_npy(array: Contiguous, name: str = "", old: Path | None = None) -> int:
+def create_npy(array: Contiguous, name: str, old: Path | None) -> int:
     """Writes the header, and returns where the elements begin."""
     # NumPy has no code for the types of ml_dtypes, so their bits are stored as plain bytes.
     description = array.dtype.str if array.dtype.isbuiltin == 1 else f"|V{array.dtype.itemsize}"

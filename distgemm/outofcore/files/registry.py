@@ -1,4 +1,4 @@
-"""From a name such as `file.h5:group/name` to a format's reader or writer."""
+"""The list of formats, and the way from a name such as `file.h5:group/name` to a reader or writer."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class Locator(NamedTuple):
 
 
 def parse_locator(text: str) -> Locator:
-    """Paths and names may both hold colons. The one that parts them follows a file, or a known extension."""
+    """The file and array that a text names. Both may hold colons; the parting one follows a file or an extension."""
     if not text or "\0" in text:
         raise ArgumentError(f"{text!r} is not the name of a file")
     if not os.path.isfile(text):
@@ -95,7 +95,7 @@ def open_array(locator: Locator, flags: RawFlags | None = None) -> FileArray:
 
 
 def _paired(stored: FileArray, locator: Locator, kind: Format, flags: RawFlags) -> FileArray:
-    """Only the user can tell whether an unmarked last axis of 2 holds real and imaginary parts."""
+    """The array, as complex if the flags say so: only the user can tell what an unmarked last axis of 2 holds."""
     if flags.dtype is not None:
         stored = stored if stored.dtype.kind == "c" else as_complex(stored, locator)
         if flags.dtype.name != stored.dtype.name:

@@ -114,14 +114,10 @@ def create_safetensors(array: Contiguous, name: str, old: Path | None) -> int:
     return offset
 
 
-def _check_output(path: Path, dtype: np.dtype[Any]) -> None:
-    type_code(dtype)
-
-
 FORMAT = Format(
     "safetensors",
     _recognises,
     open_safetensors,
     (".safetensors",),
-    writer=Writer(create_safetensors, _check_output, names_in),
+    writer=Writer(create_safetensors, lambda path, dtype: type_code(dtype), names_in),
 )

@@ -11,7 +11,7 @@ from distgemm.outofcore.resume.record import Checkpoint, Fingerprint, FinishedJo
 
 
 def _digests(job: Fingerprint, file: Path) -> tuple[str, str, str | None]:
-    """As in `FinishedJob`. The file's own identity and inputs are left out, because the result changes them."""
+    """The digests of a `FinishedJob`, without the file's own identity and inputs, which the result changes."""
     files = {path: each for path, each in job.files.items() if path != str(file)}
     inputs = {role: each for role, each in (job.inputs or {}).items() if each.path != str(file)}
     return checksum(job.options), checksum(files), None if job.inputs is None else checksum(inputs)

@@ -55,6 +55,6 @@ def locked(path: Path, output: Path) -> Iterator[None]:
 
 
 def check_abandoned(partial: Path, output: Path) -> None:
-    """A job of release 0.1.0 locks only its partial file."""
+    """Refuses a partial file that is in use. A job of release 0.1.0 locks only that."""
     with partial.open("r+b") as file:
         _take(file.fileno(), output)

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from distgemm.atomic_files import rename_synced, write_synced
 from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.outofcore.files import raw
 from distgemm.outofcore.files.arrays import Contiguous, Window, writing
@@ -35,18 +36,8 @@ def _hidden(final: Path, suffix: str) -> Path:
 
 
 def output_lock(path: Path) -> AbstractContextManager[None]:
-    """To be held from before a job looks at any file, since the output may be an input or hold other arrays."""
+    """The lock to hold before a job looks at any file, since the output may be an input or hold other arrays."""
     return lock.locked(_hidden(Path(os.path.realpath(path)), "lock"), path)
-
-
-def _rename(source: Path, target: Path) -> None:
-    os.replace(source, target)
-    with suppress(OSError):  # not every file system syncs a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def _is_readable(destination: Destination, array: Contiguous) -> bool:
@@ -66,10 +57,12 @@ def _is_readable(destination: Destination, array: Contiguous) -> bool:
 
 
 class Output:
+    """The partial file and the record of one job. Of `result` only the shape, type and order count."""
+
     def __init__(self, destination: Destination, result: Contiguous, job: Fingerprint, scratch: Path) -> None:
-        """`result` gives the shape, type and order."""
         self._destination, self._result, self._scratch = destination, result, scratch
         self._final = final = Path(os.path.realpath(destination.locator.path))
+        self._scratch_stem = f".distgemm.{_key(final)}."
         self._name = "/".join(filter(None, (destination.locator.name or "").split("/")))
         self._is_input = str(final) in job.files
         self._old = self._kept_state()
@@ -85,7 +78,7 @@ class Output:
         self.is_verified = False  # by this run, or by the one that has published it
 
     def _kept_state(self) -> str | None:
-        """Of an older output whose contents go into the new one, and in which a later change would be lost."""
+        """The state of an older output whose contents go into the new one, where a later change would be lost."""
         if not self._final.exists():
             return None
         return (
@@ -103,7 +96,7 @@ class Output:
 
     @property
     def scratch_prefix(self) -> Path:
-        return self._scratch / f".distgemm.{_key(self._final)}.{self._token}."
+        return self._scratch / f"{self._scratch_stem}{self._token}."
 
     def open(self, resume: bool) -> tuple[Contiguous, list[Window]] | None:
         """The array to fill, and what is missing from it. None if an earlier run has done it all."""
@@ -190,7 +183,7 @@ class Output:
         return self._final.exists() and any(each.is_update for each in self._history)
 
     def _other_partials(self) -> list[Path]:
-        """Those of jobs that were stopped or killed."""
+        """The partial files of jobs that were stopped or killed."""
         pattern = re.escape(_hidden(self._final, "").name) + r"[0-9a-f]{8}\.part"
         paths = [self._final.with_name(name) for name in os.listdir(self._final.parent) if re.fullmatch(pattern, name)]
         for path in paths:
@@ -200,7 +193,7 @@ class Output:
     def _remove_leftovers(self, partials: list[Path]) -> None:
         for path in partials:
             path.unlink(missing_ok=True)
-        self._remove_scratch(f".distgemm.{_key(self._final)}.")
+        self._remove_scratch(self._scratch_stem)
 
     def _remove_scratch(self, prefix: str) -> None:
         for path in self._scratch.glob(f"{prefix}*"):
@@ -208,12 +201,9 @@ class Output:
 
     def _write_record(self, checkpoint: Checkpoint | None) -> None:
         with writing(self._record_path):
-            with self._draft.open("wb") as file:
-                file.write(records.encode(Record(checkpoint, self._history)))
-                file.flush()
-                os.fsync(file.fileno())
+            write_synced(self._draft, records.encode(Record(checkpoint, self._history)))
             self._is_worth_keeping = checkpoint is not None
-            _rename(self._draft, self._record_path)
+            rename_synced(self._draft, self._record_path)
 
     def _check_whole(self, is_thorough: bool) -> None:
         assert self._checkpoint is not None
@@ -227,7 +217,7 @@ class Output:
         )
 
     def save(self, unfinished: list[Window]) -> None:
-        """Every rank has synced all that is not in `unfinished`."""
+        """Records a checkpoint. Every rank must have synced all that is not in `unfinished`."""
         assert self._checkpoint is not None
         self._check_whole(is_thorough=False)
         self._write_record(
@@ -249,18 +239,18 @@ class Output:
                 unfinished=[], published=stamp(self._partial), sample=sample, verified=self.is_verified
             )
             self._write_record(done)
-            _rename(self._partial, self._final)
+            rename_synced(self._partial, self._final)
             self._history = history.extended(self._history, done, self._final)
             self._tidy_up()
 
     def _tidy_up(self) -> None:
-        """A job that has replaced an input must not run again if it is resumed, so the record then stays."""
-        self._remove_scratch(f".distgemm.{_key(self._final)}.")
+        """Removes scratch files, and the record unless a resumed job would then replace its input twice."""
+        self._remove_scratch(self._scratch_stem)
         if not self._has_updates:
             self._record_path.unlink(missing_ok=True)
 
     def discard(self) -> None:
-        """Nothing may go on from the parts that were saved. The history stays."""
+        """Forgets the saved parts, so that nothing goes on from them. The history stays."""
         if self._history:
             self._write_record(None)
         else:

@@ -17,7 +17,7 @@ _MOST_BYTES = 256 << 20
 
 
 class InputFingerprint(NamedTuple):
-    """An input array."""
+    """What tells one input array from another."""
 
     path: str  # the real one of the file that holds it
     decoding: str
@@ -66,13 +66,13 @@ class Record(NamedTuple):
 
 
 def stamp(path: Path) -> str:
-    """Changes when a file is written to, and not when it is renamed."""
+    """A file's size and time, which change when it is written to, and not when it is renamed."""
     status = path.stat()
     return f"{status.st_size} bytes, modified at {status.st_mtime_ns} ns"
 
 
 def identity(path: Path) -> str:
-    """Tools can set the time of modification back, but not the time of the last change."""
+    """The stamp and the time of the last change, which tools cannot set back."""
     return f"{stamp(path)}, changed at {path.stat().st_ctime_ns} ns"
 
 
@@ -122,7 +122,7 @@ def _finished(fields: dict[str, Any]) -> FinishedJob:
 
 
 def load(path: Path) -> Record:
-    """An empty record if there is no such file."""
+    """The record in a file, or an empty one if there is no such file."""
     try:
         with path.open("rb") as file:
             fields = json.loads(file.read(min(path.stat().st_size, _MOST_BYTES)))

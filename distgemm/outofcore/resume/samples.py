@@ -15,14 +15,14 @@ _EXCERPT_BYTES = 16 << 10
 
 
 def _excerpts(start: int, end: int, count: int) -> Iterator[tuple[int, int]]:
-    """Places and lengths: all of a short range, or else its ends and a piece of each of equal sections."""
+    """Places and lengths: all of a short range, or else its ends and an excerpt of each of equal sections."""
     if end - start <= count * _EXCERPT_BYTES:
         yield start, max(end - start, 0)
         return
     section = (end - start) // count
     yield start, _EXCERPT_BYTES
     for number in range(count):
-        # Evenly spaced pieces could all fall into the same columns.
+        # Evenly spaced excerpts could all fall into the same columns.
         shift = int.from_bytes(hashlib.sha256(bytes([number])).digest()[:8]) % (section - _EXCERPT_BYTES + 1)
         yield start + number * section + shift, _EXCERPT_BYTES
     yield end - _EXCERPT_BYTES, _EXCERPT_BYTES
@@ -38,12 +38,12 @@ def _sample(ranges: Iterable[tuple[Path, int, int]], count: int = _EXCERPTS) -> 
 
 
 def array_sample(array: FileArray) -> str:
-    """For plain elements it does not depend on where they lie, so it also tells an array from others in its file."""
+    """The digest of an array. A contiguous one's ignores its place, and tells it from others in its file."""
     if isinstance(array, Contiguous):
         return _sample([(array.path, array.offset, array.end)])
     return _sample([(path, 0, path.stat().st_size) for path in array.paths], max(_EXCERPTS // len(array.paths), 1))
 
 
 def surroundings_sample(array: Contiguous) -> str:
-    """Of all that the file holds but the array's elements: headers, and other arrays."""
+    """The digest of all that the file holds but the array's elements: headers, and other arrays."""
     return _sample([(array.path, 0, array.offset), (array.path, array.end, array.path.stat().st_size)])

@@ -1,25 +1,26 @@
-"""The files that a job reads, which must stay as they are until its result has its name."""
+"""Detects changes to the files that a job reads, which must stay as they are until its result has its name."""
 
 from os.path import realpath
 from pathlib import Path
 
 from distgemm.outofcore.files.arrays import reading
-from distgemm.outofcore.inputs import Input, real_paths
+from distgemm.outofcore.inputs import Input
 from distgemm.outofcore.resume.record import InputFingerprint, identity, stamp
 from distgemm.outofcore.resume.samples import array_sample
 
 
 class Snapshot:
-    """Of the inputs as the job begins, and of their converted copies once those are whole."""
+    """The state of the inputs as the job begins, and of their converted copies once those are whole."""
 
     def __init__(self, inputs: dict[str, Input]) -> None:
         self._arrays = {role: each.stored for role, each in inputs.items()}
         self._stamps: dict[Path, tuple[int, str]] = {}
+        paths = [Path(realpath(path)) for each in inputs.values() for path in (each.locator.path, *each.stored.paths)]
         with reading("an input", "readable"):
-            self.files = {str(path): identity(path) for path in real_paths(inputs)}
-            for path in real_paths(inputs):
+            self.files = {str(path): identity(path) for path in paths}
+            for path in paths:
                 self.add(path)
-            self.sources = {
+            self.fingerprints = {
                 role: InputFingerprint(realpath(array.paths[0]), array.decoding, array_sample(array))
                 for role, array in self._arrays.items()
             }
@@ -47,6 +48,6 @@ class Snapshot:
         with reading("an input", "readable"):
             for role, array in self._arrays.items():
                 is_in_place = all(self._is_in_place(Path(realpath(path))) for path in array.paths)
-                if is_in_place and array_sample(array) != self.sources[role].sample:
-                    return Path(self.sources[role].path)
+                if is_in_place and array_sample(array) != self.fingerprints[role].sample:
+                    return Path(self.fingerprints[role].path)
         return None

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.file_jobs import hidden_files, integers, run
 
-from distgemm.cli import run as command
 from distgemm.outofcore import inputs
+from distgemm.outofcore import job as engine
 from distgemm.outofcore.files.arrays import Contiguous
 
 A, B = integers(301, 20), integers(20, 290)
@@ -22,7 +22,7 @@ JOB = "A.npy B.npy -o D.npy --memory-limit 512KiB"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "_SAVE_SECONDS", (0, 0))
+    monkeypatch.setattr(engine, "_SAVE_SECONDS", (0, 0))
     np.save("A", A)
     np.save("B", B)
 
@@ -121,7 +121,7 @@ def test_damage_to_another_array_of_the_output_is_never_published(stop):
 
 @pytest.mark.parametrize("name", ["D.npy", "D.raw"])
 def test_a_partial_file_that_shrinks(at_call, name):
-    at_call(command.FileProduct, "multiply", 3, lambda: os.truncate(partial_file(), 1000))
+    at_call(engine.FileProduct, "multiply", 3, lambda: os.truncate(partial_file(), 1000))
     assert ".part has been cut short" in run(f"{JOB} -o {name}", 1)
     assert not os.path.exists(name)
 
@@ -131,7 +131,7 @@ def test_a_converted_copy_that_loses_its_last_element(at_call, monkeypatch):
         os.truncate(next(Path().glob(".distgemm.*.a")), A.nbytes - 8)
 
     np.save("A", A.astype(">f8"))
-    monkeypatch.setattr(command, "_LOADED_BYTES", 0)
+    monkeypatch.setattr(engine, "_LOADED_BYTES", 0)
     at_call(Contiguous, "write", 3, shrink)
     assert ".a has changed during the job" in run(f"{JOB} --verify", 1)
     run(f"{JOB} --resume")
@@ -140,6 +140,6 @@ def test_a_converted_copy_that_loses_its_last_element(at_call, monkeypatch):
 
 def test_an_input_that_shrinks_while_it_is_decoded(at_call, monkeypatch):
     np.savez_compressed("A", A)
-    monkeypatch.setattr(command, "_LOADED_BYTES", 0)
+    monkeypatch.setattr(engine, "_LOADED_BYTES", 0)
     at_call(inputs.Input, "copy", 1, lambda: os.truncate("A.npz", 100))
     assert "A.npz has changed during the job" in run(JOB.replace("A.npy", "A.npz"), 1)

@@ -10,6 +10,7 @@ from support.file_jobs import integers, run
 from support.input_files import SQUARE, A, B, Z, any_size, as_if_large, folder, gives, reads_as, refuses  # noqa: F401
 
 from distgemm.cli.commands import parser_for
+from distgemm.cli.run import job_settings
 from distgemm.outofcore.inputs import open_inputs
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -211,4 +212,4 @@ def test_only_a_changed_reading_has_a_decoding():
         "x.bin --a-shape 13x7 --a-dtype f64 --a-offset 0": "Fortran records from offset 0, column by column",
     }.items():
         options = parser_for(["run"]).parse_args(f"run {address} B.npy -o D.npy".split())
-        assert open_inputs(options)["a"].stored.decoding == decoding
+        assert open_inputs(job_settings(options, 1))["a"].stored.decoding == decoding

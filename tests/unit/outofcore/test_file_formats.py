@@ -336,7 +336,7 @@ def test_what_cannot_fit_the_disk_or_the_memory_is_refused(monkeypatch):
         file.create_dataset("wide", (2, 10**14), "f8", chunks=(2, 1000))
         file.create_dataset("one chunk", (2, 10**8), "f8", chunks=(2, 10**8), compression="gzip")
     refuses("x.h5:wide x.h5:wide --trans-b T -o D.npy", "another --scratch", 1)
-    monkeypatch.setattr("distgemm.diagnostics.benchmark.available_host_bytes", lambda: 10**9)
+    monkeypatch.setattr("distgemm.runtime.resources.available_host_bytes", lambda: 10**9)
     refuses("'x.h5:one chunk' 'x.h5:one chunk' --trans-b T -o D.npy", "smaller chunks", 1)
 
 

@@ -15,9 +15,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.file_jobs import attempt, hidden_files, integers, run, throw
 
-from distgemm.cli import run as command
-from distgemm.outofcore import product as parts
-from distgemm.outofcore import supervisor
+from distgemm.outofcore import job as engine
+from distgemm.outofcore import product as file_product
+from distgemm.outofcore import progress
 from distgemm.outofcore.files.arrays import Contiguous, slices
 from distgemm.outofcore.parts import Footprint, JobRates, economic_part, elements_in, parts_of, reproducible_part
 from distgemm.outofcore.resume import lock, output
@@ -29,7 +29,7 @@ JOB = "A.npy B.npy -o D.npy --memory-limit 512KiB"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "_SAVE_SECONDS", (0, 0))
+    monkeypatch.setattr(engine, "_SAVE_SECONDS", (0, 0))
     for name, array in {"A": A, "B": B, "D": OLD}.items():
         np.save(name, array)
 
@@ -145,7 +145,7 @@ def test_verification_in_boxes_misses_nothing(monkeypatch, at_call, place):
     def spoil():
         np.load(next(Path().glob(".*.part")), "r+")[place] += 1
 
-    at_call(command, "verify_file", 1, spoil)
+    at_call(engine, "verify_file", 1, spoil)
     assert "verification failed" in run(line, 1)
 
 
@@ -178,7 +178,7 @@ def test_a_finished_update_passes_as_verified_only_if_it_was():
 def test_a_job_killed_just_after_the_rename_is_only_tidied_up(monkeypatch):
     np.save("A", A.astype(">f8"))
     with monkeypatch.context() as patch:
-        patch.setattr(command, "_LOADED_BYTES", 0)
+        patch.setattr(engine, "_LOADED_BYTES", 0)
         for name in ("_tidy_up", "close"):
             patch.setattr(output.Output, name, lambda self: None)
         run(JOB)
@@ -228,7 +228,7 @@ def test_a_link_and_the_permissions_survive():
 
 def test_a_part_beyond_the_memory_limit_goes_through_a_scratch_file(monkeypatch):
     maps, memmap = [], np.memmap
-    monkeypatch.setattr(parts, "economic_part", lambda result, *_: result)
+    monkeypatch.setattr(file_product, "economic_part", lambda result, *_: result)
     monkeypatch.setattr(np, "memmap", lambda *given, **more: maps.append(more["shape"]) or memmap(*given, **more))
     run(JOB)
     assert maps == [OLD.nbytes] and (np.load("D.npy") == A @ B).all()
@@ -237,11 +237,11 @@ def test_a_part_beyond_the_memory_limit_goes_through_a_scratch_file(monkeypatch)
 @pytest.mark.parametrize("style", ["lines", "bar", "none"])
 def test_progress(monkeypatch, capfd, style):
     now = [0]
-    monkeypatch.setattr(supervisor.time, "monotonic", lambda: now[0])
-    progress = supervisor.Progress(style, "multiplying", 100, 20)
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    meter = progress.Progress(style, "multiplying", 100, 20)
     for now[0], done in ((0.5, 21), (900, 30), (900.01, 31), (7200, 100)):
-        progress.show(done)
-    progress.close()
+        meter.show(done)
+    meter.close()
     figures = [" 30%, 0:15:00 elapsed, 1:45:00 left", "100%, 2:00:00 elapsed, 0:00:00 left"]
     shown = capfd.readouterr().err
     if style == "bar":
@@ -288,6 +288,6 @@ def test_reproducible_parts_never_change():
 def test_a_log_on_a_full_disk_does_not_end_the_job(stop, monkeypatch):
     stop()
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor, "sys", Mock(**{"stderr.write.side_effect": OSError(errno.ENOSPC, "")}))
+        patch.setattr(progress, "sys", Mock(**{"stderr.write.side_effect": OSError(errno.ENOSPC, "")}))
         assert run(f"{JOB} --resume --progress none")["resumed"]
     assert_array_equal(np.load("D.npy"), A @ B)

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 from support.file_jobs import attempt, hidden_files, integers, run, throw
 
-from distgemm.cli import run as command
+from distgemm.outofcore import job as engine
 from distgemm.outofcore.files.arrays import Contiguous
 from distgemm.outofcore.resume import output
 
@@ -52,7 +52,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 1000 * clock())
 
 
-MOMENTS = [(command, "open_inputs"), (os, "statvfs"), (Contiguous, "write"), (output.Output, "_tidy_up")]
+MOMENTS = [(engine, "open_inputs"), (os, "statvfs"), (Contiguous, "write"), (output.Output, "_tidy_up")]
 
 
 @pytest.mark.parametrize("moment", MOMENTS, ids=[name for _, name in MOMENTS])

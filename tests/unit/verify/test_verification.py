@@ -12,7 +12,9 @@ from distgemm.compiler.dry_run import distribution_of, imagined_calls
 from distgemm.problem.call import ScalarKinds, Settings
 from distgemm.problem.elements import element_type
 from distgemm.problem.product import build_problem
-from distgemm.verify.freivalds import Shard, sampled_columns, verify
+from distgemm.verify import verify
+from distgemm.verify.freivalds import sampled_columns
+from distgemm.verify.projection import Shard
 
 
 def verdict(a, b, d, **options):
