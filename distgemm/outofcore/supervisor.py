@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from distgemm.comm.team import Team
@@ -76,8 +76,5 @@ class Supervisor:
 
     @contextmanager
     def progress(self, phase: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
-        progress = Progress(self._style, phase, total, done)
-        try:
+        with closing(Progress(self._style, phase, total, done)) as progress:
             yield progress.show
-        finally:
-            progress.close()

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
+from itertools import islice
 from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
@@ -114,9 +115,8 @@ def described(stored: _FileArray, decoding: str = "", note: str = "") -> _FileAr
 
 def _dealt_blocks(whole: Array, is_fortran: bool, rank: int, ranks: int) -> Iterator[Block]:
     step = -1 if is_fortran else 1
-    for number, (starts, shape) in enumerate(blocks(whole.shape[::step], BLOCK_ELEMENTS)):
-        if number % ranks == rank:
-            yield starts[::step], whole[slices(starts[::step], shape[::step])]
+    for starts, shape in islice(blocks(whole.shape[::step], BLOCK_ELEMENTS), rank, None, ranks):
+        yield starts[::step], whole[slices(starts[::step], shape[::step])]
 
 
 def sliced(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from itertools import islice
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -182,10 +183,9 @@ def _as_stored(h5py: Any, dataset: Any, label: str) -> FileArray:
         # No chunk is read twice, so none is cached.
         with reading(label, expected), h5py.File(holder, "r", rdcc_nbytes=0) as file:
             dataset = file[name]
-            for number, (starts, extents) in enumerate(boxes(shape, block)):
-                if number % ranks == rank:
-                    values = np.reshape(dataset[() if is_scalar else slices(starts, extents)], extents)
-                    yield starts, values.astype(dtype, copy=False)
+            for starts, extents in islice(boxes(shape, block), rank, None, ranks):
+                values = np.reshape(dataset[() if is_scalar else slices(starts, extents)], extents)
+                yield starts, values.astype(dtype, copy=False)
 
     is_fortran = run_length(shape, block, True) > run_length(shape, block, False)
     # HDF5 holds a chunk as stored and as decoded, beside the block.
