@@ -8,8 +8,8 @@ if not (package := find_spec("distgemm")):
 # The package is entered without running its __init__, which would load NumPy and all else a second time on each rank.
 sys.modules["distgemm"] = module_from_spec(package)
 
+from distgemm.cluster import binding, launcher  # noqa: E402
 from distgemm.errors import DistGemmError  # noqa: E402
-from distgemm.runtime import binding, launcher  # noqa: E402
 
 try:
     print(" ".join(binding.prefix()) if sys.argv[1:] == ["prefix"] else binding.ranks_for_node())
