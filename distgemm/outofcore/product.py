@@ -12,7 +12,7 @@ import numpy as np
 from distgemm.api import Plan, plan, redistribute
 from distgemm.api.settings import SCALES, is_absent, keywords_of
 from distgemm.backends.host import block_indices, store
-from distgemm.compiler.cost.schedules import product_seconds
+from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import distribution_of, imagined_calls
 from distgemm.compiler.explain import Stats
 from distgemm.errors import MemoryLimitError

@@ -41,5 +41,5 @@ class Resources:
 
 def problem_of(plan: Any) -> Problem:
     """The problem of an open plan's latest call."""
-    problem: Problem = plan._cache.latest.problem
+    problem: Problem = plan._cache.latest.report.problem
     return problem
