@@ -82,6 +82,9 @@ class Replicated(Layout):
     def _fits_any_shape(self, ranks: int) -> bool:
         return True
 
+    def _local_shape(self, shape: Shape, rank: int, ranks: int) -> Shape:
+        return shape
+
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         return Distribution.everywhere(shape, len(everyone), Holding.REPLICAS)
 
@@ -92,6 +95,9 @@ class Partial(Layout):
 
     def _fits_any_shape(self, ranks: int) -> bool:
         return True
+
+    def _local_shape(self, shape: Shape, rank: int, ranks: int) -> Shape:
+        return shape
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         return Distribution.everywhere(shape, len(everyone), Holding.ADDENDS)

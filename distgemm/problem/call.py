@@ -28,6 +28,7 @@ class ByRole(NamedTuple, Generic[_Value]):
 
 ROLES: tuple[str, ...] = ByRole._fields
 OUT = ROLES.index("out")
+_WHOLE = Replicated()
 Split = str | tuple[int, ...]  # "auto", or ranks along batch, m, n and k, or the name of the one split axis
 
 
@@ -70,7 +71,7 @@ class Settings:
         return Settings, (self.a_layout, self.b_layout, self.c_layout, self.out_layout, self.options, self.split)
 
     def layout(self, role: str) -> Layout:
-        layout: Layout = getattr(self, f"{role}_layout", Replicated())
+        layout: Layout = getattr(self, f"{role}_layout", _WHOLE)
         return layout
 
 

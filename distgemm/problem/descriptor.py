@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
+from typing import Any
 
-from distgemm.errors import ArgumentError
+from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.layout.indices import Shape, even_sizes
-from distgemm.layout.layouts import Layout, Root, Sharded, whole_number
+from distgemm.layout.layouts import Root, Sharded, whole_number
 from distgemm.layout.view import View, merge_axes
 from distgemm.problem.axes import axis_names
-from distgemm.problem.call import ROLES, ArraySpec, ByRole, Settings
+from distgemm.problem.call import ArraySpec, ByRole, Settings
 from distgemm.problem.operands import about
 
 MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
 C_LIBRARY = "c"  # of a form that stands for a pointer
+# For each role, the fields that may give its leading dimension, its offset and its stride. D's follow C's.
+_FIELDS = {
+    role: [tuple(map(pattern.format, letters)) for pattern in ("ld{}", "{}_offset", "{}_stride")]
+    for role, letters in zip(MATRIX_AXES, ("a", "b", "c", "dc"))
+}
 _CHOICES = ("trans_a", ("N", "T", "C")), ("trans_b", ("N", "T", "C")), ("order", ("row", "col"))
 
 
@@ -68,87 +75,113 @@ def _choice(value: object, field: str, choices: tuple[str, ...]) -> str:
 
 
 def stored_shape(desc: GemmDesc, role: str) -> Shape:
-    rows, columns = (getattr(desc, name) for name in MATRIX_AXES[role])
-    transposed = getattr(desc, f"trans_{role}", "N") != "N"
-    return (desc.batch_count, columns, rows) if transposed else (desc.batch_count, rows, columns)
+    if role == "a":
+        return (desc.batch_count, desc.m, desc.k) if desc.trans_a == "N" else (desc.batch_count, desc.k, desc.m)
+    if role == "b":
+        return (desc.batch_count, desc.k, desc.n) if desc.trans_b == "N" else (desc.batch_count, desc.n, desc.k)
+    return desc.batch_count, desc.m, desc.n
 
 
 def describe(
     desc: GemmDesc, settings: Settings, specs: Sequence[ArraySpec | None], rank: int, ranks: int
 ) -> tuple[Settings, ByRole[ArraySpec]]:
     """A `gemm` call as the `matmul` call on three-axis views that it stands for."""
-    options = settings.options
-    if any(getattr(options, f"{kind}_{role}") for kind in ("transpose", "conjugate_transpose") for role in "ab"):
-        raise ArgumentError("transposes come from the GemmDesc's trans_a and trans_b; leave them out of options")
-    options = replace(
-        options,
-        transpose_a=desc.trans_a == "T",
-        transpose_b=desc.trans_b == "T",
-        conjugate_transpose_a=desc.trans_a == "C",
-        conjugate_transpose_b=desc.trans_b == "C",
-    )
-    layouts = _sized_layouts(desc, settings, ranks)
-    viewed = list(specs)
-    for role, layout in layouts.items():
-        spec = specs[ROLES.index(role)]
-        with about("d" if role == "out" else role):
+    settings, viewed = _described_settings(desc, settings, ranks), list(specs)
+    for place, role in enumerate(MATRIX_AXES):  # they are the first roles
+        spec, layout = specs[place], settings.layout(role)
+        try:
             shape = layout._local_shape(stored_shape(desc, role), rank, ranks)
             if spec is None and role == "out" and all(shape):
                 raise ArgumentError(f"neither c nor d was passed, but this rank's part is {shape}")
             if spec is not None:
                 # As with MPI's collectives, a pointer that only the root needs may be anything elsewhere.
-                is_absent = not spec.view.size or spec.library == C_LIBRARY
-                is_placeholder = isinstance(layout, Root) and layout.rank != rank and is_absent
-                viewed[ROLES.index(role)] = None if is_placeholder else _view_into(spec, desc, role, shape)
-    keywords = {f"{role}_layout": layout for role, layout in layouts.items()}
-    return Settings(**keywords, options=options, split=settings.split), ByRole(*viewed)
+                is_elsewhere = type(layout) is Root and layout.rank != rank
+                is_placeholder = is_elsewhere and (not spec.view.size or spec.library == C_LIBRARY)
+                viewed[place] = None if is_placeholder else _view_into(spec, desc, role, shape)
+        except DistGemmError as error:
+            raise type(error)(f"{_letter(role)}: {error}") from None
+    return settings, ByRole(*viewed)
 
 
 def local_shape(desc: GemmDesc, settings: Settings, role: str, rank: int, ranks: int) -> Shape:
-    return _sized_layouts(desc, settings, ranks)[role]._local_shape(stored_shape(desc, role), rank, ranks)
+    return _described_settings(desc, settings, ranks).layout(role)._local_shape(stored_shape(desc, role), rank, ranks)
 
 
-def _sized_layouts(desc: GemmDesc, settings: Settings, ranks: int) -> dict[str, Layout]:
+def _letter(role: str) -> str:
+    return "d" if role == "out" else role
+
+
+def _described_settings(desc: GemmDesc, settings: Settings, ranks: int) -> Settings:
+    """With the descriptor's transposes, numbered axes and, on several ranks, the sizes of all shards."""
+    settings, has_shards = _transposed_settings(settings, desc.trans_a, desc.trans_b)
+    return replace(settings, **_sized_layouts(desc, settings, ranks)) if has_shards and ranks > 1 else settings
+
+
+@lru_cache(maxsize=256)
+def _transposed_settings(settings: Settings, trans_a: str, trans_b: str) -> tuple[Settings, bool]:
+    """The settings that every descriptor with these transposes has, and whether a layout is Sharded."""
+    options = settings.options
+    if any(getattr(options, f"{kind}_{role}") for kind in ("transpose", "conjugate_transpose") for role in "ab"):
+        raise ArgumentError("transposes come from the GemmDesc's trans_a and trans_b; leave them out of options")
+    options = replace(
+        options,
+        transpose_a=trans_a == "T",
+        transpose_b=trans_b == "T",
+        conjugate_transpose_a=trans_a == "C",
+        conjugate_transpose_b=trans_b == "C",
+    )
+    layouts = {}
+    for role in MATRIX_AXES:
+        with about(_letter(role)):
+            layouts[f"{role}_layout"] = settings.layout(role)._numbered(3, _names(role, trans_a, trans_b))
+    has_shards = any(isinstance(layout, Sharded) for layout in layouts.values())
+    return Settings(**layouts, options=options, split=settings.split), has_shards
+
+
+def _names(role: str, trans_a: str, trans_b: str) -> dict[str, int]:
+    return axis_names(*MATRIX_AXES[role], 3, {"a": trans_a, "b": trans_b}.get(role, "N") != "N", True)
+
+
+def _sized_layouts(desc: GemmDesc, settings: Settings, ranks: int) -> dict[str, Any]:
     """A flat buffer does not show its shape, so a shard without sizes follows one that has them."""
-    layouts, sharded_on, sizes = {}, {}, {}
-    for role, (rows, columns) in MATRIX_AXES.items():
-        names = axis_names(rows, columns, 3, getattr(desc, f"trans_{role}", "N") != "N", True)
-        with about("d" if role == "out" else role):
-            layout = layouts[role] = settings.layout(role)._numbered(3, names)
-        if isinstance(layout, Sharded):
-            name = next(name for name, axis in names.items() if axis == layout.axis)
+    sharded_on, sizes = {}, {}
+    for role in MATRIX_AXES:
+        if isinstance(layout := settings.layout(role), Sharded):
+            name = next(name for name, axis in _names(role, desc.trans_a, desc.trans_b).items() if axis == layout.axis)
             if layout.sizes is None:
                 sharded_on[role] = name, int(layout.axis)
             else:
                 sizes[name] = layout.sizes
-    for role, (name, axis) in sharded_on.items():
-        layouts[role] = Sharded(axis, sizes.get(name, even_sizes(stored_shape(desc, role)[axis], ranks)))
-    return layouts
+    return {
+        f"{role}_layout": Sharded(axis, sizes.get(name, even_sizes(stored_shape(desc, role)[axis], ranks)))
+        for role, (name, axis) in sharded_on.items()
+    }
+
+
+def _field(desc: GemmDesc, names: tuple[str, ...], default: int) -> tuple[str, int]:
+    """The name and value of the first of these fields that is set."""
+    for name in names:
+        if (value := getattr(desc, name)) is not None:
+            return name, value if type(value) is int and 0 <= value < 2**63 else whole_number(value, name)
+    return names[0], default
 
 
 def _view_into(buffer: ArraySpec, desc: GemmDesc, role: str, shape: Shape) -> ArraySpec:
-    flat, *_ = merge_axes([buffer.view])
+    flat = buffer.view if len(buffer.view.shape) == 1 else merge_axes([buffer.view])[0]
     if len(flat.shape) > 1 and flat.size:
         raise ArgumentError(
             f"an array of shape {buffer.view.shape} and strides {buffer.view.strides} is not a flat buffer; "
             "pass the array that it is a view of, or use matmul"
         )
-
-    def field(pattern: str, default: int) -> tuple[str, int]:
-        for letter in "dc" if role == "out" else role:
-            name = pattern.format(letter)
-            if getattr(desc, name) is not None:
-                return name, whole_number(getattr(desc, name), name)
-        return pattern.format(role), default
-
+    lds, offsets, batch_strides = _FIELDS[role]
     batch, rows, columns = shape
     slow, fast = (rows, columns) if desc.order == "row" else (columns, rows)
-    ld_name, ld = field("ld{}", fast)
+    ld_name, ld = _field(desc, lds, fast)
     if ld < fast:
         raise ArgumentError(
             f"{ld_name} is {ld}, but a {desc.order}-major {rows} x {columns} matrix needs at least {fast}"
         )
-    (_, offset), (_, stride) = field("{}_offset", 0), field("{}_stride", ld * slow)
+    (_, offset), (_, stride) = _field(desc, offsets, 0), _field(desc, batch_strides, ld * slow)
     view = View(offset, shape, (stride, ld, 1) if desc.order == "row" else (stride, 1, ld))
     if view.size and view.span[1] > buffer.view.size:
         is_null = buffer.library == C_LIBRARY and not buffer.view.size
@@ -158,5 +191,5 @@ def _view_into(buffer: ArraySpec, desc: GemmDesc, role: str, shape: Shape) -> Ar
             f"stride {stride} need {view.span[1]}"
         )
     step = flat.strides[0] if flat.size > 1 else 1
-    strides = tuple(step * each if extent > 1 else 0 for extent, each in zip(shape, view.strides))
-    return buffer._replace(view=View(flat.offset + step * offset, shape, strides))
+    strides = tuple([step * each if extent > 1 else 0 for extent, each in zip(shape, view.strides)])
+    return ArraySpec(buffer.dtype, buffer.itemsize, View(flat.offset + step * offset, shape, strides), *buffer[3:])
