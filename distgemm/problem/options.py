@@ -1,7 +1,8 @@
 """`MatmulOptions` and its enumerations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -128,6 +129,14 @@ class MatmulOptions:
         for field, value in settled.items():
             object.__setattr__(self, field, value)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MatmulOptions) and self._values == other._values
+
     def __hash__(self) -> int:
-        """Every call hashes its options, so this takes only the fields that differ most often."""
-        return hash((self.transpose_a, self.conjugate_transpose_a, self.transpose_b, self.blocking, self.epilog))
+        return hash(self._values)
+
+    @cached_property
+    def _values(self) -> tuple[Any, ...]:
+        """With names for the types, since NumPy's comparison takes float64 for None."""
+        values = (getattr(self, field.name) for field in fields(self))
+        return tuple(value.name if isinstance(value, np.dtype) else value for value in values)

@@ -46,14 +46,14 @@ def test_what_is_ruled_out(card, version, expected):
 
 def test_fp8_is_taken_away_with_its_only_algorithm():
     card = dg.TensorCoreCapabilities.for_compute_capability(*B200)
-    assert usable_capabilities(card, bugs_of(B200, 130300), is_emulated=False) == card
-    usable = usable_capabilities(card, bugs_of(B200, 130100), is_emulated=True)
+    assert usable_capabilities(card, bugs_of(B200, 130300), needs_int8=False) == card
+    usable = usable_capabilities(card, bugs_of(B200, 130100), needs_int8=True)
     assert usable.int8_supported and not usable.fp8_supported
 
 
 def test_int8_is_taken_away_or_refused():
     card = dg.TensorCoreCapabilities.for_compute_capability(*H100)
-    assert usable_capabilities(card, bugs_of(H100, 130002), is_emulated=True) == card
-    assert not usable_capabilities(card, bugs_of(H100, 130000), is_emulated=False).int8_supported
+    assert usable_capabilities(card, bugs_of(H100, 130002), needs_int8=True) == card
+    assert not usable_capabilities(card, bugs_of(H100, 130000), needs_int8=False).int8_supported
     with pytest.raises(dg.UnsupportedError, match=r"CUB-8874.*install cuBLAS 13\.0\.2 or newer"):
-        usable_capabilities(card, bugs_of(H100, 130000), is_emulated=True)
+        usable_capabilities(card, bugs_of(H100, 130000), needs_int8=True)

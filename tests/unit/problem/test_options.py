@@ -89,3 +89,7 @@ def test_the_narrow_types_limits_are_those_of_ml_dtypes(type_):
     info = ml_dtypes.finfo(type_.dtype)
     known = type_.dtype.itemsize, info.nmant + 1, float(info.max), float(info.smallest_subnormal)
     assert (type_.size, type_.digits, type_.largest, type_.smallest) == known
+
+
+def test_options_that_name_float64_differ_from_those_that_name_no_type():
+    assert dg.MatmulOptions(type_d="float64") != dg.MatmulOptions() == dg.MatmulOptions(type_d=None)
