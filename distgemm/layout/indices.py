@@ -2,8 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 from math import prod
+from operator import sub
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +22,31 @@ class IndexSet:
     is its position.
     """
 
-    __slots__ = ("_before", "_hash", "edges", "size")
+    __slots__ = ("_array", "_before", "_hash", "edges", "size")
 
     def __init__(self, edges: tuple[int, ...]) -> None:
         self.edges = edges
-        self.size = sum(edges[1::2]) - sum(edges[::2])
+        self.size = edges[1] - edges[0] if len(edges) == 2 else sum(edges[1::2]) - sum(edges[::2])
+        self._array: NDArray[np.int64] | None = None
         self._hash = hash(edges)
         self._before: list[int] | None = None
+
+    @staticmethod
+    def _between(starts: NDArray[np.int64], stops: NDArray[np.int64]) -> "IndexSet":
+        """The union of intervals that are not empty, and are sorted by their starts."""
+        if not len(starts):
+            return EMPTY
+        reach = np.maximum.accumulate(stops)
+        begins = np.concatenate([[True], starts[1:] > reach[:-1]])
+        edges = np.column_stack([starts[begins], reach[np.roll(begins, -1)]]).ravel()
+        indices = IndexSet(tuple(edges.tolist()))
+        indices._array = edges
+        return indices
+
+    def _edge_array(self) -> NDArray[np.int64]:
+        if self._array is None:
+            self._array = np.fromiter(self.edges, np.int64, len(self.edges))
+        return self._array
 
     @staticmethod
     def span(start: int, stop: int) -> "IndexSet":
@@ -47,6 +67,11 @@ class IndexSet:
 
     @staticmethod
     def union(sets: Iterable["IndexSet"]) -> "IndexSet":
+        sets = tuple(sets)
+        if len(sets) == 1:
+            return sets[0]
+        if sum(len(each.edges) for each in sets) > 4 * _MANY_EDGES:
+            return _large_union(sets)
         return IndexSet.of(sorted(chain.from_iterable(each.intervals() for each in sets)))
 
     @staticmethod
@@ -55,10 +80,15 @@ class IndexSet:
         if owners == 1:
             return IndexSet.span(0, extent)
         starts = range(turn * block, extent, owners * block)
+        if len(starts) > _MANY_EDGES:
+            many = np.arange(starts.start, starts.stop, starts.step)
+            return IndexSet._between(many, np.minimum(many + block, extent))
         return IndexSet.of((start, min(start + block, extent)) for start in starts)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, IndexSet) and self.edges == other.edges
+        return self is other or (
+            isinstance(other, IndexSet) and self._hash == other._hash and self.edges == other.edges
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -90,15 +120,12 @@ class IndexSet:
 
     def __and__(self, other: "IndexSet") -> "IndexSet":
         few, many = (self, other) if len(self.edges) <= len(other.edges) else (other, self)
-        if not few or few == many:
+        if not few.size or few == many:
             return few
         if few.is_interval and few.edges[0] <= many.edges[0] and many.edges[-1] <= few.edges[1]:
             return many
         if len(few.edges) > _MANY_EDGES:
-            x, y = np.array(few.edges), np.array(many._clip(few.first, few.edges[-1]), np.int64)
-            points = np.union1d(x, y)
-            inside = np.searchsorted(x, points, "right") & np.searchsorted(y, points, "right") & 1
-            return IndexSet(tuple(points[np.diff(inside, prepend=0) != 0].tolist()))
+            return _large_intersection(few, many)
         edges: list[int] = []
         for start, stop in few.intervals():
             edges += many._clip(start, stop)
@@ -111,7 +138,7 @@ class IndexSet:
 
     def _members_before(self) -> list[int]:
         if self._before is None:
-            self._before = [0, *accumulate(stop - start for start, stop in self.intervals())]
+            self._before = [0, *accumulate(map(sub, self.edges[1::2], self.edges[::2]))]
         return self._before
 
     def position(self, member: int) -> int:
@@ -164,6 +191,27 @@ class IndexSet:
         units, extra = divmod(ceil_div(self.size, granule), count)
         start, stop = (granule * (units * i + min(i, extra)) for i in (index, index + 1))
         return self.take(start, stop)
+
+
+# A search meets the same few block-cyclic sets again and again.
+@lru_cache(maxsize=256)
+def _large_intersection(few: IndexSet, many: IndexSet) -> IndexSet:
+    x, y = few._edge_array(), many._edge_array()
+    first, last = np.searchsorted(y[1::2], x[::2], "right"), np.searchsorted(y[::2], x[1::2], "left")
+    counts = last - first  # of the intervals of `many` that each one of `few` meets
+    if not counts.any():
+        return EMPTY
+    own = np.repeat(np.arange(len(counts)), counts)
+    other = np.arange(len(own)) + (last - np.cumsum(counts))[own]
+    starts, stops = np.maximum(x[::2][own], y[::2][other]), np.minimum(x[1::2][own], y[1::2][other])
+    return few if (stops - starts).sum() == few.size else IndexSet._between(starts, stops)
+
+
+@lru_cache(maxsize=32)
+def _large_union(sets: tuple[IndexSet, ...]) -> IndexSet:
+    edges = np.concatenate([each._edge_array() for each in sets])
+    order = np.argsort(edges[::2], kind="stable")
+    return IndexSet._between(edges[::2][order], edges[1::2][order])
 
 
 EMPTY = IndexSet(())

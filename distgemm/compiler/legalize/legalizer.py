@@ -65,6 +65,8 @@ class _Legalizer:
         self.taken = program.workspace_bytes + set_aside
         self.room = min(limit - self.taken, rules.staging_cap)
         self.splits = 0
+        self.depth = 0  # how often the product at hand has been halved
+        self.has_tile = False  # whether halving has reached a size that fits
 
     def _refusal(self) -> Exception:
         return self._refuse(self.taken)
@@ -160,7 +162,8 @@ class _Legalizer:
         for _, matrix_axes, ref in sorted(packed, key=lambda each: -each[0]):
             batch_axes = [axis for axis in range(ndim - 3) if ref.view.strides[axis]]
             axes = [axis for axis in (*batch_axes, *matrix_axes) if product.extents[axis] > 1]
-            if axes and self.splits <= MOST_STEPS:
+            # The first half is the smaller, so each other half takes at least as many tiles. That refuses early.
+            if axes and self.splits <= MOST_STEPS and (self.has_tile or 2 << self.depth <= MOST_STEPS):
                 return max(axes, key=lambda axis: product.extents[axis] * weights[axis])
         raise self._refusal()
 
@@ -182,7 +185,12 @@ class _Legalizer:
         first, second = _window(product, axis, 0, cut), _window(product, axis, cut, extent - cut)
         if axis == ndim - 1:
             second = replace(second, accumulate=True)
-        return self.rewrite(first, start) + self.rewrite(second, start)
+        self.depth += 1
+        operations = self.rewrite(first, start)
+        self.has_tile = True
+        operations += self.rewrite(second, start)
+        self.depth -= 1
+        return operations
 
 
 def _window(product: Multiply, axis: int, start: int, length: int) -> Multiply:

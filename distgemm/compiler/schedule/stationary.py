@@ -31,7 +31,7 @@ def stationary_schedule(problem: Problem, target: Target, granule: int) -> Sched
     schedule = Schedule(axes, Distribution(problem.extents, tiles), tuple(grid), steps, granule, is_stationary=True)
     if problem.grid not in (None, axes.by_group(grid)):
         return None
-    shapes = {axes.by_group(shape) for shape in schedule.tiles.lengths.T.tolist()}
+    shapes = map(axes.by_group, set(map(tuple, schedule.tiles.lengths.T.tolist())))
     is_small = problem.ranks == 1 or all(is_too_small_to_search(problem, target.machine, each) for each in shapes)
     return schedule if is_small and schedule.tiles.sizes.all() else None
 

@@ -1,5 +1,6 @@
 """NumPy's arrays."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class NumpyAdapter(Adapter):
         return issubclass(kind, np.ndarray)
 
     def check_class(self, kind: type) -> None:
-        if issubclass(kind, np.ma.MaskedArray):
+        if "numpy.ma" in sys.modules and issubclass(kind, np.ma.MaskedArray):
             raise UnsupportedError("it is a masked array, whose mask would be lost; pass its .filled(0)")
         refuse_own_arithmetic(kind, np.ndarray, _HOOKS, "pass the plain numpy.ndarray that you mean")
 
