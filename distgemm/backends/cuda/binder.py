@@ -5,8 +5,9 @@ from typing import Protocol
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
 from distgemm.backends.cuda.cublaslt.kernel import LibraryKernel
+from distgemm.backends.cuda.entries.deep import DeepKernel
+from distgemm.backends.cuda.entries.small import SmallKernel
 from distgemm.backends.cuda.kernels.elementwise import bind_copy, bind_epilog
-from distgemm.backends.cuda.kernels.launchers import DeepKernel, SmallKernel
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import clearer
 from distgemm.backends.protocols import KernelConfig, Launch

@@ -1,44 +1,11 @@
-"""When the long-k kernel applies, and its tiles. Nothing here needs a GPU."""
+"""The tiles of the long-k kernel. Nothing here needs a GPU."""
 
 from itertools import product as combinations
-from math import prod
 
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
-from distgemm.ir.operations import PLAIN, Multiply
+from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
-from distgemm.problem.precision import FAST_MODES, Precision
 from distgemm.quantities import ceil_div, round_up
-
-SHORTEST_K = 512
-LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
-_LARGEST_EXTENT = 80
-_CUBLAS_TILE = 64
-
-
-def suits(product: Multiply, precision: Precision, version: tuple[int, int]) -> bool:
-    """Whether the kernel can do the product's sums. Its float64 instruction and its shared memory are Hopper's."""
-    type_, (m, n) = product.a.type, product.extents[-3:-1]
-    return (
-        version == (9, 0)
-        and type_.is_complex
-        and type_ is product.b.type is precision.sums
-        and precision.compute not in FAST_MODES
-        and max(m, n) <= _LARGEST_EXTENT
-        and len(product.extents) <= 5
-    )
-
-
-def can_run(product: Multiply, precision: Precision, version: tuple[int, int]) -> bool:
-    dest = product.dest
-    is_plain = product.epilog == PLAIN and not product.accumulate and not dest.conjugated
-    return is_plain and dest.type is product.a.type and suits(product, precision, version)
-
-
-def is_fastest(product: Multiply) -> bool:
-    """Where cuBLAS's tiles would be more than half empty."""
-    m, n, k = product.extents[-3:]
-    covered = prod(round_up(extent, tile) for extent in (m, n) if (tile := _CUBLAS_TILE // (1 + (extent <= 32))))
-    return min(m, n) >= 24 and 2 * m * n < covered and k >= SHORTEST_K and prod(product.extents) >= LEAST_WORK
 
 
 def blocks_per_sm(threads: int) -> int:
@@ -75,6 +42,11 @@ def _thread_grid(m: int, n: int) -> dict[str, int]:
         return each["THREADS"] * (4 * each["TM"] * each["TN"] + 2 * (each["TM"] + each["TN"]))
 
     return min((grid(*tile) for tile in combinations(range(1, 6), repeat=2)), key=instructions)
+
+
+def resident_blocks(m: int, n: int, type_: el.ElementType) -> int:
+    """The blocks that an SM holds at once, of which each computes one m x n result."""
+    return blocks_per_sm((_warp_grid if type_ is el.COMPLEX128 else _thread_grid)(m, n)["THREADS"])
 
 
 def design(product: Multiply) -> Source:
