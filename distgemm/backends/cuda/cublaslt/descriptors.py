@@ -158,7 +158,7 @@ class Descriptors:
             self._set(attribute, "NTC".index(op), np.int32)
         if bias or signature.activation:
             epilog = "_".join(filter(None, (signature.activation, bias and "bias")))
-            self._set(Desc.EPILOGUE, lt.EpilogTerms[epilog.upper()], np.uint32)
+            self._set(Desc.EPILOGUE, lt.Epilogue[epilog.upper()], np.uint32)
         if bias and left.type in el.FP8:
             self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type], np.int32)
         if signature.sm_target:
