@@ -132,7 +132,7 @@ def direct_lt(a, b_transposed, d, tf32=False, gelu_bias=None):
     operation = lt.matmul_desc_create(77 if tf32 else _compute_type(a.dtype), 10 if a.dtype == torch.int8 else 0)
     settings = {lt.MatmulDescAttribute.TRANSA: np.int32(1)}
     if gelu_bias is not None:
-        settings[lt.MatmulDescAttribute.EPILOGUE] = np.uint32(lt.EpilogTerms.GELU_BIAS)
+        settings[lt.MatmulDescAttribute.EPILOGUE] = np.uint32(lt.Epilogue.GELU_BIAS)
         settings[lt.MatmulDescAttribute.BIAS_POINTER] = np.uint64(gelu_bias.data_ptr())
     for attribute, value in settings.items():
         word = np.array(value)
