@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distgemm.ir.operations import Multiply, Ref
-from distgemm.layout.view import View
 from distgemm.quantities import round_up
 
 LARGEST_DIMENSION = 2**31 - 1
 
 
 class Matrix(NamedTuple):
-    """As stored: column-major, before `op`."""
+    """A matrix as it is stored: column-major, before `op`."""
 
     ref: Ref
     op: str  # "N", "T" or "C"
@@ -29,17 +28,13 @@ class BlasCall(NamedTuple):
     swapped: bool
 
 
-def transposed(view: View) -> View:
-    ndim = len(view.shape)
-    return view.permute([*range(ndim - 2), ndim - 1, ndim - 2])
-
-
 def as_matrix(ref: Ref, swapped: bool, op: str) -> Matrix | None:
     """The matrices of `ref`, transposed if `swapped`, as `op` of a column-major matrix, if they are one."""
     if ref.conjugated != (op == "C"):
         return None
-    view = transposed(ref.view) if swapped != (op != "N") else ref.view
-    (rows, columns), (row_stride, ld) = view.shape[-2:], view.strides[-2:]
+    shape, strides = ref.view.shape, ref.view.strides
+    down, across = (-1, -2) if swapped != (op != "N") else (-2, -1)
+    rows, columns, row_stride, ld = shape[down], shape[across], strides[down], strides[across]
     if columns == 1:
         ld = round_up(rows, 16)  # never used to address an element, so any aligned value will do
     if (rows > 1 and row_stride != 1) or not rows <= ld <= LARGEST_DIMENSION:
@@ -53,6 +48,8 @@ def blas_calls(product: Multiply) -> Iterator[BlasCall]:
         if (d := as_matrix(product.dest, swapped, "N")) is None:
             continue
         first, second = (product.b, product.a) if swapped else (product.a, product.b)
-        for left in filter(None, (as_matrix(first, swapped, op) for op in "TNC")):
-            for right in filter(None, (as_matrix(second, swapped, op) for op in "NTC")):
-                yield BlasCall(left, right, d, swapped)
+        for left_op in "C" if first.conjugated else "TN":
+            if left := as_matrix(first, swapped, left_op):
+                for right_op in "C" if second.conjugated else "NT":
+                    if right := as_matrix(second, swapped, right_op):
+                        yield BlasCall(left, right, d, swapped)

@@ -1,19 +1,120 @@
-"""The kernels that multiply on a machine, as the compiler sees them. Nothing here needs a GPU."""
+"""The kernels that multiply on a machine: one list, read by the planner and the engine. Nothing here needs a GPU."""
 
+from math import prod
+
+import numpy as np
+
+from distgemm.backends.cuda.entries.base import Entry, Setup
+from distgemm.backends.cuda.entries.cublaslt import CublasEntry
+from distgemm.backends.cuda.entries.deep import DeepEntry
+from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import KernelConfig
-from distgemm.backends.rules import CublasRules, NumpyRules, Rules
-from distgemm.cluster.capabilities import TensorCoreCapabilities
-from distgemm.cluster.machine import Machine
+from distgemm.backends.rules import Figure, NumpyRules, Packing, Rules
+from distgemm.backends.workload import Workload, workload
+from distgemm.cluster.machine import Machine, machine_of
+from distgemm.ir.operations import Multiply
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.problem.options import GemmAlgo
+
+# Each competes with cuBLASLt, which takes any product once it is packed.
+OWN_KERNELS: tuple[type[Entry], ...] = (
+    SmallEntry,
+    DeepEntry,
+)
+_FREE_CHOICES = (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)  # the others name one of cuBLASLt's
 
 
 def rules_for(machine: Machine, config: KernelConfig) -> Rules:
-    """A live engine's rules may refuse more than these, but never less."""
+    """The rules of a machine's kernels. A live engine's may refuse more than these, but never less."""
     assert config.multiplied
-    if not machine.has_device:
+    if machine.card is None:
         return NumpyRules(config.multiplied)
-    return CublasRules(config.multiplied, TensorCoreCapabilities.for_compute_capability(9, 0), config.alignments)
+    return GpuRules(Setup(machine.card, config.multiplied, config), notes=[])
 
 
 def default_workspace(machine: Machine) -> int:
     """The bytes that kernels are offered for themselves, unless the options say otherwise."""
-    return 32 << 20 if machine.has_device else 2 << 20
+    if machine.card is None:
+        return 2 << 20
+    return (32 if machine.card.version >= (9, 0) else 4) << 20
+
+
+class GpuRules(Rules):
+    """Gives each product of one plan to the cheapest kernel that applies.
+
+    Kernels are compared at the card's nominal rates, so neither a machine file nor an earlier call changes a result.
+    """
+
+    staging_cap = 4 << 30
+
+    def __init__(self, setup: Setup, notes: list[str]) -> None:
+        self._setup, self._cublas, self._notes = setup, CublasEntry(setup), notes
+        is_free = setup.config.options.algo in _FREE_CHOICES and not setup.config.residues
+        self._own = [entry(setup) for entry in OWN_KERNELS] if is_free else []
+        self._last: tuple[Multiply | None, Entry | None] = None, None
+
+    def packing(self, a: ElementType, b: ElementType) -> Packing:
+        packing = self._cublas.rules.packing(a, b)
+        for given, used in ((a, packing.a), (b, packing.b)):
+            if given is not used and given.size < el.FLOAT32.size:
+                note = f"{given} is widened exactly to {used}: the card has no trusted kernel for it in this product"
+                if note not in self._notes:
+                    self._notes.append(note)
+        return packing
+
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        least = self._cublas.seconds(work, machine)
+        for entry in self._own:
+            suits = entry.suits(work.a, work.b, work.batch, work.m, work.n, work.k)
+            if suits is not False and np.any(suits):
+                least = np.where(suits, np.minimum(least, entry.seconds(work, machine)), least)
+        return least
+
+    def pick(self, product: Multiply) -> Entry | None:
+        """The kernel for the product as it lies. None if it is best packed first."""
+        if product is not self._last[0]:
+            entry = self._cheapest(product, [each for each in self._suited(product) if each.applies(product)])
+            self._last = product, (entry if entry is not self._cublas or entry.applies(product) else None)
+        return self._last[1]
+
+    def _suited(self, product: Multiply) -> list[Entry]:
+        *batch, m, n, k = product.extents
+        a, b, count = product.a.type, product.b.type, prod(batch)
+        return [entry for entry in self._own if entry.suits(a, b, count, m, n, k)]
+
+    def _cheapest(self, product: Multiply, rivals: list[Entry]) -> Entry:
+        """One of the rivals, or cuBLASLt."""
+        if not rivals:
+            return self._cublas
+        machine, alignments = machine_of(self._setup.card), self._setup.config.alignments
+        work = workload(product.extents, product.a, product.b, product.dest, alignments)
+        costs = {entry: entry.seconds(work, machine) for entry in (self._cublas, *rivals)}
+        if self._cublas.rules.call(product, alignments) is None:
+            costs[self._cublas] += 2 * work.nbytes / machine.memory_bandwidth  # for packed copies
+        return min(costs, key=costs.__getitem__)
+
+    def accepts(self, product: Multiply) -> bool:
+        return self.pick(product) is not None
+
+    def kernel_name(self, product: Multiply) -> str:
+        entry = self.pick(product)
+        assert entry is not None
+        return entry.name
+
+    def keeps_batch(self, product: Multiply) -> bool:
+        if prod(product.dest.view.shape[:-2]) == 1:
+            return False
+        rivals = [each for each in self._suited(product) if each.applies(product)]
+        return self._cheapest(product, rivals).keeps_batch(product)
+
+    def k_parts(self, product: Multiply) -> int:
+        if not self._own:
+            return 1
+        # The parts are plain products, so a kernel that cannot do the epilog may still take them.
+        wanted = self._cheapest(product, self._suited(product)).k_parts(product)
+        if wanted == 1:
+            return 1
+        # The parts stand in for a kernel's own workspace, so its cap holds for them.
+        part_bytes = product.dest.view.size * self.packing(product.a.type, product.b.type).sums.size
+        return max(1, min(wanted, self._setup.config.workspace // part_bytes - 1))

@@ -120,7 +120,7 @@ def _report(context: Context, file: Path | None, setups: list[RankSetup], findin
         *(_finding_rows(findings) or [("problems", "none found")]),
     ]
     facts = {"backend": context.backend, "transport": context.transport, "ranks": context.size, "mpi": vendor}
-    more = {"capabilities": capabilities, "versions": versions, "placement": places, "machine": asdict(machine)}
+    more = {"capabilities": capabilities, "versions": versions, "placement": places, "machine": machine.entries}
     problems = [each._asdict() for each in findings]
     notes = {"unmeasured": unmeasured, "problems": problems, "cublas_bugs": [*map(_bug_facts, bugs)]}
     return Report({**facts, **more, **notes}, table(rows))

@@ -1,39 +1,14 @@
 """What the tensor cores of each GPU generation can do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from distgemm.cluster.cards import CardSpec, typical_card
 from distgemm.layout.layouts import whole_number
-
-# Dense float16 operations a cycle on one SM's tensor cores, with float16 sums, from each generation on.
-_OPERATIONS_PER_SM_CYCLE = {
-    (7, 0): 1024,
-    (8, 0): 2048,
-    (8, 6): 1024,
-    (8, 7): 2048,
-    (8, 9): 1024,
-    (9, 0): 4096,
-    (10, 0): 8192,
-    (12, 0): 1024,
-}
-# The SM count and boost clock, in GHz, of a well-known card of each generation.
-_TYPICAL_CARD = {
-    (7, 0): (80, 1.53),  # V100 SXM2
-    (7, 2): (8, 1.377),  # Jetson AGX Xavier
-    (7, 5): (40, 1.59),  # T4
-    (8, 0): (108, 1.41),  # A100
-    (8, 6): (84, 1.74),  # A40
-    (8, 7): (16, 1.3),  # Jetson AGX Orin
-    (8, 9): (142, 2.49),  # L40
-    (9, 0): (132, 1.83),  # H100 SXM5
-    (10, 0): (148, 1.86),  # B200
-    (11, 0): (20, 1.57),  # Jetson AGX Thor
-    (12, 0): (170, 2.407),  # GeForce RTX 5090
-}
 
 
 @dataclass(frozen=True)
 class TensorCoreCapabilities:
-    """A flag says that the tensor cores take the type, as the CUDA Programming Guide lists them.
+    """The types that a GPU's tensor cores take, as the CUDA Programming Guide lists them.
 
     `peak_tflops` is for dense float16.
     """
@@ -57,12 +32,12 @@ class TensorCoreCapabilities:
     def for_compute_capability(
         cls, major: int, minor: int, *, sm_count: int | None = None, clock_ghz: float | None = None
     ) -> "TensorCoreCapabilities":
-        """Without an SM count and a clock, the peak is that of a typical card of the generation."""
+        """The capabilities of a generation. Without an SM count and a clock, the peak is a typical card's."""
         version = whole_number(major, "major"), whole_number(minor, "minor")
         if version < (7, 0):
             return cls()
-        per_cycle = _OPERATIONS_PER_SM_CYCLE[max(key for key in _OPERATIONS_PER_SM_CYCLE if key <= version)]
-        typical_sms, typical_clock = _TYPICAL_CARD[max(key for key in _TYPICAL_CARD if key <= version)]
+        card = typical_card(version)
+        card = card._replace(sm_count=sm_count or card.sm_count, clock_ghz=clock_ghz or card.clock_ghz)
         return cls(
             wmma_supported=True,
             fp16_supported=True,
@@ -78,5 +53,10 @@ class TensorCoreCapabilities:
             max_wmma_m=32,
             max_wmma_n=32,
             max_wmma_k=16,
-            peak_tflops=per_cycle * (sm_count or typical_sms) * (clock_ghz or typical_clock) / 1000,
+            peak_tflops=card.peak_tflops,
         )
+
+
+def capabilities_of(card: CardSpec) -> TensorCoreCapabilities:
+    generation = TensorCoreCapabilities.for_compute_capability(*card.version)
+    return replace(generation, peak_tflops=card.peak_tflops)

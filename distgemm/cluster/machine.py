@@ -3,13 +3,16 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from distgemm.atomic_files import write_atomically
+from distgemm.cluster.cards import H100, CardSpec, typical_card
 from distgemm.errors import ArgumentError
 
 FORMAT, FORMAT_VERSION = "distgemm-machine", 1
@@ -18,7 +21,7 @@ _LONGEST_FILE = 1 << 20  # an array's file, named by mistake, is not read to its
 
 @dataclass(frozen=True)
 class Machine:
-    """Figures are for one rank, in seconds, bytes and real floating-point operations."""
+    """The rates of a cluster. Figures are for one rank, in seconds, bytes and real floating-point operations."""
 
     name: str
     backend: str
@@ -32,18 +35,23 @@ class Machine:
     network_bandwidth: float
     host_bandwidth: float  # between a caller's host array and the device
     ranks_per_node: int
+    card: CardSpec | None = None  # None on the CPU. A machine file does not store it.
 
     @property
     def has_device(self) -> bool:
         """Whether products run outside host memory, with queues that work side by side."""
         return self.backend == "cuda"
 
-    def scaled(self, name: str, gemm_factor: float) -> "Machine":
-        rates = {key: rate * gemm_factor for key, rate in self.gemm_rates.items()}
-        return replace(self, name=name, gemm_rates=rates)
+    @property
+    def entries(self) -> dict[str, Any]:
+        """What a machine file stores."""
+        return {name: getattr(self, name) for name in _FILE_ENTRIES}
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **self.entries}, indent=2) + "\n"
+
+
+_FILE_ENTRIES = tuple(field.name for field in fields(Machine) if field.name != "card")
 
 
 # GEMM and memory rates are those of an H100 at 8192³. Link figures are nominal: NVLink 4 and 400 Gb/s.
@@ -69,6 +77,7 @@ H100_NODES = Machine(
     network_bandwidth=45e9,
     host_bandwidth=27e9,
     ranks_per_node=8,
+    card=H100,
 )
 CPU_CORES = Machine(
     name="one CPU core a rank (nominal)",
@@ -90,8 +99,16 @@ def nominal_machine(backend: str) -> Machine:
     return CPU_CORES if backend == "cpu" else H100_NODES
 
 
+@cache
+def machine_of(card: CardSpec) -> Machine:
+    """A card's nominal rates: an H100's, scaled by the two peaks. `distgemm info --save` measures the real ones."""
+    factor = 1 if card.version == H100.version else max(card.peak_tflops / H100.peak_tflops, 0.01)
+    rates = {key: rate * factor for key, rate in H100_NODES.gemm_rates.items()}
+    return replace(H100_NODES, name=f"{card.name} (nominal rates)", gemm_rates=rates, card=card)
+
+
 def save_machine(machine: Machine, path: Path) -> None:
-    """A reader sees the old file or the new one, never a part. A link is followed, and the permissions stay."""
+    """Writes a machine file, so that a reader never sees a part. A link is followed, and the permissions stay."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
             path.write_text(machine.to_json())
@@ -112,7 +129,7 @@ def load_machine(path: str | PathLike[str]) -> Machine:
         raise ArgumentError(f"{path} is not a machine file; {remedy}")
     if (version := content.pop("version", None)) != FORMAT_VERSION:
         raise ArgumentError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
-    if odd := set(content) ^ {field.name for field in fields(Machine)}:
+    if odd := set(content) ^ set(_FILE_ENTRIES):
         raise ArgumentError(f"{path} has missing or unknown entries: {', '.join(sorted(odd))}; {remedy}")
 
     rates = content["gemm_rates"]
@@ -126,7 +143,14 @@ def load_machine(path: str | PathLike[str]) -> Machine:
     for key, value in (*figures, *rates.items()):
         if not _is_positive(value):
             raise ArgumentError(f"{path}: {key} is {value!r}, but must be a positive number")
-    return Machine(**{**content, "ranks_per_node": math.ceil(content["ranks_per_node"])})
+    card = _card_named(content["name"]) if content["backend"] == "cuda" else None
+    return Machine(**{**content, "ranks_per_node": math.ceil(content["ranks_per_node"])}, card=card)
+
+
+def _card_named(name: str) -> CardSpec:
+    """The card of a machine file, whose name has the compute capability if `info` wrote it. Else an H100."""
+    match = re.search(r"compute capability (\d{1,2})\.(\d)", name)
+    return typical_card((int(match[1]), int(match[2]))) if match else H100
 
 
 def _is_positive(value: Any) -> bool:

@@ -35,6 +35,11 @@ class ElementType:
         return 0.0 if self.is_integer else 2.0**-self.digits
 
     @property
+    def flops_per_term(self) -> int:
+        """The real operations in one multiply-add."""
+        return 8 if self.is_complex else 2
+
+    @property
     def real(self) -> "ElementType":
         return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(self, self)
 

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -185,6 +186,7 @@ def _assemble(team: Team, requests: list[_Requested], device: int | None, engine
     sharers = memories.count(memories[team.rank]) if engine.name == "cuda" else neighbours
     limits = [each.memory_limit for each in requests if each.memory_limit is not None]
     node_numbers = np.unique(nodes, return_inverse=True)[1].astype(np.int64)
+    machine = replace(machine, card=engine.machine.card)
     if requests[0].machine is None:
         machine = selection.with_transport(machine, transport.name)
     may_use_cpu = mine.backend == "auto" and engine.name == "cuda"

@@ -19,7 +19,9 @@ from distgemm.backends.cuda.kernels.elementwise import Gather
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import Array, gather_on_host
+from distgemm.backends.kernel_list import default_workspace
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, WaitCheck
+from distgemm.cluster.machine import machine_of
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import Queue, Ref
 
@@ -51,10 +53,10 @@ class CudaEngine:
             self._marker = Event()
         finally:
             self.leave(previous)
-        self.identity, self.machine, self.capabilities = card.uuid, card.machine, card.capabilities
+        self.identity, self.machine, self.capabilities = card.uuid, machine_of(card.spec), card.capabilities
         self.cublas_bugs = self._handle.bugs
         self.description = f"GPU {device}: {card.name}, compute capability {card.version[0]}.{card.version[1]}"
-        self.default_kernel_workspace = (32 if card.version >= (9, 0) else 4) << 20
+        self.default_kernel_workspace = default_workspace(self.machine)
         self._link = HostLink(device, threads, self._finish)
         self._workspace: DeviceMemory | None = None
         self.workspace_bytes = 0

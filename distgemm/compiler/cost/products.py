@@ -1,24 +1,35 @@
-"""The modelled time of local products."""
+"""The modelled time of local products, from the same list of kernels that the engine picks from."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distgemm.backends.kernel_list import rules_for
+from distgemm.backends.protocols import KernelConfig
+from distgemm.backends.rules import NumpyRules
+from distgemm.backends.workload import workload
 from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Counts
+from distgemm.layout.view import View
+from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 
-# At about this many rows, columns or terms a kernel runs at half its rate.
-HALF_RATE_EXTENT = {"cuda": 48, "cpu": 12}
+# A rule of thumb: at about this many rows, columns or terms the library's kernels run at half their rate.
+HALF_RATE_EXTENT = {"cuda": 48, "cpu": NumpyRules.half_rate_extent}
 
 
 def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
     """The times of some native local products. `lengths` is indexed by axis, then product."""
-    extents = lengths.astype(float)
-    batch, (m, n, k) = extents[:-3].prod(axis=0), extents[-3:]
-    slack = HALF_RATE_EXTENT[machine.backend]
-    precision, terms = problem.precision, batch * (m + slack) * (n + slack) * (k + slack)
-    a, b = (extents[[axis for axis in x.axes if axis is not None]].prod(axis=0) for x in (problem.a, problem.b))
-    nbytes = a * problem.a.type.size + b * problem.b.type.size + batch * m * n * precision.d.size
-    work = terms * (8 if precision.sums.is_complex else 2)
-    seconds = np.maximum(work / machine.gemm_rates[precision.rate_key], nbytes / machine.memory_bandwidth)
-    return np.where(extents.prod(axis=0) > 0, seconds, 0)
+    rules = rules_for(machine, KernelConfig(problem.precision, problem.options, {}))
+    # Python's numbers price a single product several times faster than arrays do.
+    extents = lengths[:, 0].tolist() if lengths.shape[1] == 1 else list(lengths.astype(float))
+    a, b, d = map(_typical_tile, (problem.a, problem.b, problem.d))
+    return np.where(lengths.all(axis=0), rules.seconds(workload(extents, a, b, d, {}), machine), 0.0)
+
+
+def _typical_tile(operand: Operand) -> Ref:
+    """A ref that lies as the operand's tiles are taken to: as its largest piece. Only broadcast axes have no stride."""
+    piece = operand.refs[int(operand.distribution.sizes.argmax())]
+    view = piece.view if piece else View.dense(operand.distribution.shape)
+    strides = tuple(0 if axis is None else stride or 1 for axis, stride in zip(operand.axes, view.strides))
+    return Ref(operand.name, operand.type, View(view.offset, view.shape, strides))

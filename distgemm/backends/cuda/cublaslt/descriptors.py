@@ -1,23 +1,23 @@
-"""Strided-batched products through cuBLASLt, on the memory where the operands lie."""
+"""cuBLASLt's objects: the handle, the descriptors of a product, and the candidates that its heuristic offers.
 
+A new shape pays for all that is done here before its first launch, so nothing is asked before it is needed.
+"""
+
+import ctypes
 import re
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from nvmath.bindings import cublasLt as lt
 
-from distgemm.backends.blas import BlasCall, as_matrix
+from distgemm.backends.cuda.cublaslt.signature import MatrixLayout, Signature
 from distgemm.backends.cuda.driver import owned
-from distgemm.backends.protocols import KernelConfig
-from distgemm.backends.rules import CublasRules, alignment, batch_strides
 from distgemm.cluster.cublas_bugs import Choice, bugs_of, is_trusted
-from distgemm.ir.operations import Multiply, Ref
 from distgemm.problem import elements as el
-from distgemm.problem.elements import ElementType
-from distgemm.problem.options import ComputeType
 
 _DATA_TYPES = {
     el.FLOAT32: 0,
@@ -31,67 +31,48 @@ _DATA_TYPES = {
     el.E4M3: 28,
     el.E5M2: 29,
 }
-_COMPUTE_TYPES = {el.FLOAT16: 64, el.FLOAT32: 68, el.FLOAT64: 70, el.INT32: 72}
-_FAST_COMPUTE_TYPES = {
-    ComputeType.COMPUTE_32F_FAST_16F: 74,
-    ComputeType.COMPUTE_32F_FAST_16BF: 75,
-    ComputeType.COMPUTE_32F_FAST_TF32: 77,
+# Alpha and beta, each as a real and an imaginary part, of which a real product reads the first.
+_SCALARS = {
+    sums: struct.Struct("4" + code) for sums, code in zip((el.FLOAT16, el.INT32, *el.BLAS_TYPES), "eifdfd", strict=True)
 }
 _TENSOR_OP_FLAGS = 0xFE
 # Gauss's three-multiplication kernels lose a real or imaginary part that is much smaller than the other.
 _GAUSSIAN_FLAG = 1 << 32
 _MOST_CANDIDATES = 32
-_ALGORITHM, _TILE, _SPLIT_K = range(3)  # places in a configuration
-_TILE_NAMES = {tile.value: tile.name for tile in lt.MatmulTile}  # such as TILE_128x256
 _MOST_ALGORITHMS = 128
-Desc, Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
+_TILE_NAMES = {tile.value: tile.name for tile in lt.MatmulTile}  # such as TILE_128x256
+Desc, Config, Reduction = lt.MatmulDescAttribute, lt.MatmulAlgoConfigAttribute, lt.ReductionScheme
+_CONFIG_TYPES = {name: lt.get_matmul_algo_config_attribute_dtype(name)() for name in Config}
+_VECTOR_POINTERS = Desc.BIAS_POINTER, Desc.A_SCALE_POINTER, Desc.B_SCALE_POINTER
 
 
-class Operand(NamedTuple):
-    """A column-major matrix, or a vector with one column."""
+class _HeuristicResult(ctypes.Structure):
+    """cublasLtMatmulHeuristicResult_t."""
 
-    type: ElementType
-    rows: int
-    columns: int
-    ld: int
-    batch_stride: int
-    alignment: int
-
-
-class Signature(NamedTuple):
-    """Everything that cuBLASLt's choice of kernel depends on."""
-
-    operands: tuple[Operand | None, ...]  # left, right, c, d, bias, left scale, right scale
-    ops: str
-    batch: int
-    sums: ElementType
-    compute: int
-    activation: str | None
-    fast_accum: bool
-    workspace: int
-    sm_target: int  # 0 for all
+    _fields_ = (
+        ("algo", ctypes.c_uint64 * 8),
+        ("workspace", ctypes.c_size_t),
+        ("state", ctypes.c_int),
+        ("waves", ctypes.c_float),
+        ("reserved", ctypes.c_int * 4),
+    )
 
 
-class Candidate(NamedTuple):
-    algo: Any  # the opaque struct, as an array
-    workspace: int
-    configuration: tuple[int, ...]
-    uses_tensor_cores: bool
+def _set(setter: Any, owner: int, attribute: int, value: int, size: int = 4) -> None:
+    """Sets an attribute of `size` bytes, which are the word's first, since CUDA's hosts are little-endian."""
+    word = ctypes.c_int64(value)
+    setter(owner, attribute, ctypes.addressof(word), size)
 
-    @property
-    def tile_area(self) -> int:
-        sides = re.findall(r"\d+", _TILE_NAMES.get(self.configuration[_TILE], ""))
-        return prod(map(int, sides))
 
-    @property
-    def splits_k(self) -> bool:
-        return self.configuration[_SPLIT_K] not in (0, 1)
-
-    def is_akin_to(self, other: "Candidate") -> bool:
-        return all(self.configuration[place] == other.configuration[place] for place in (_ALGORITHM, _SPLIT_K))
+def _get(getter: Any, owner: int, attribute: int, size: int, is_signed: bool = False) -> int:
+    word, written = ctypes.c_uint64(), ctypes.c_size_t()
+    getter(owner, attribute, ctypes.addressof(word), size, ctypes.addressof(written))
+    return ctypes.c_int32(word.value).value if is_signed else word.value
 
 
 class Handle:
+    """A cuBLASLt handle, and the known bugs of the library on this card."""
+
     def __init__(self, compute_capability: tuple[int, int]) -> None:
         self.pointer: int = lt.create()
         self.close = owned(self, lt.destroy, self.pointer)
@@ -99,182 +80,203 @@ class Handle:
         self.bugs = bugs_of(compute_capability, self.version)
 
 
-def operand_refs(product: Multiply, call: BlasCall) -> list[Ref | None]:
-    epilog = product.epilog
-    scales = [epilog.b_scale, epilog.a_scale] if call.swapped else [epilog.a_scale, epilog.b_scale]
-    return [call.left.ref, call.right.ref, epilog.c, product.dest, epilog.bias, *scales]
+class Candidate:
+    """An algorithm in one configuration."""
+
+    def __init__(self, result: _HeuristicResult) -> None:
+        self._result = result  # which keeps the memory at `address` alive
+        self.address = ctypes.addressof(result)
+        self.workspace: int = result.workspace
+        self.algorithm = _get(lt.matmul_algo_config_get_attribute, self.address, Config.ID, 4)
+        self.k_parts = _get(lt.matmul_algo_config_get_attribute, self.address, Config.SPLITK_NUM, 4, is_signed=True)
+
+    @cached_property
+    def configuration(self) -> tuple[int, ...]:
+        """All its attributes, by which the tuning cache knows it."""
+        return tuple(
+            _get(lt.matmul_algo_config_get_attribute, self.address, name, zero.nbytes, zero.dtype.kind == "i")
+            for name, zero in _CONFIG_TYPES.items()
+        )
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        flags = lt.MatmulAlgoCapAttribute.NUMERICAL_IMPL_FLAGS
+        return bool(_get(lt.matmul_algo_cap_get_attribute, self.address, flags, 8) & _TENSOR_OP_FLAGS)
+
+    @property
+    def tile_area(self) -> int:
+        tile = _get(lt.matmul_algo_config_get_attribute, self.address, Config.TILE_ID, 4)
+        return prod(map(int, re.findall(r"\d+", _TILE_NAMES.get(tile, ""))))
+
+    @property
+    def splits_k(self) -> bool:
+        return self.k_parts not in (0, 1)
+
+    def is_akin_to(self, other: "Candidate") -> bool:
+        return (self.algorithm, self.k_parts) == (other.algorithm, other.k_parts)
 
 
-def signature(
-    product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, config: KernelConfig, sm_target: int
-) -> Signature:
-    """`axis` is the batch axis that cuBLASLt walks, `batch` matrices at a time."""
-    refs = operand_refs(product, call)
-    matrices = [call.left, call.right, refs[2] and as_matrix(refs[2], call.swapped, "N"), call.d]
-    operands: list[Operand | None] = []
-    for ref, matrix in zip(refs, [*matrices, None, None, None]):
-        if ref is None:
-            operands.append(None)
-            continue
-        length = ref.view.distinct().size
-        shape = (matrix.rows, matrix.columns, matrix.ld) if matrix else (length, 1, length)
-        aligned = alignment(ref, rules.alignments, *batch_strides(ref))
-        operands.append(Operand(ref.type, *shape, ref.view.strides[axis] * (batch > 1), aligned))
-    sums = rules.packing(product.a.type, product.b.type).sums
-    compute = _COMPUTE_TYPES[sums.real]
-    if product.a.type.real is el.FLOAT32:
-        compute = _FAST_COMPUTE_TYPES.get(rules.precision.compute, compute)
-    fast_accum = config.options.fast_accum and product.a.type in el.FP8
-    ops = call.left.op + call.right.op
-    return Signature(
-        tuple(operands), ops, batch, sums, compute, product.epilog.activation, fast_accum, config.workspace, sm_target
-    )
+class _Preference:
+    """The limits of a heuristic search. `alignments` are those of A, B, C and D."""
+
+    def __init__(self, workspace: int, reductions: int, alignments: tuple[int, ...], keeps_algorithm: bool) -> None:
+        self.pointer: int = lt.matmul_preference_create()
+        owned(self, lt.matmul_preference_destroy, self.pointer)
+        setter, names = lt.matmul_preference_set_attribute, lt.MatmulPreferenceAttribute
+        if keeps_algorithm:
+            _set(setter, self.pointer, names.SEARCH_MODE, lt.MatmulSearch.LIMITED_BY_ALGO_ID)
+        _set(setter, self.pointer, names.MAX_WORKSPACE_BYTES, workspace, 8)
+        _set(setter, self.pointer, names.REDUCTION_SCHEME_MASK, reductions)
+        _set(setter, self.pointer, names.IMPL_MASK, ~_GAUSSIAN_FLAG, 8)
+        for letter, alignment in zip("ABCD", alignments):
+            _set(setter, self.pointer, names[f"MIN_ALIGNMENT_{letter}_BYTES"], alignment)
 
 
-def _set(setter: Any, dest: int, attribute: int, value: int, dtype: Any) -> None:
-    word = np.array([value], dtype)
-    setter(dest, attribute, word.ctypes.data, word.nbytes)
-
-
-def _get(getter: Any, algo: Any, attribute: int, dtype: Any) -> int:
-    word, written = np.zeros(1, dtype), np.zeros(1, np.uint64)
-    getter(algo.ctypes.data, attribute, word.ctypes.data, word.nbytes, written.ctypes.data)
-    return int(word[0])
+_preference = lru_cache(maxsize=1024)(_Preference)
 
 
 class Descriptors:
-    """cuBLASLt's description of one signature, and its candidates, best first.
+    """cuBLASLt's description of one signature, and its trusted candidates.
 
     Only these are ever run: `algo`, the autotuner and its cache all choose among them.
     """
 
+    # Kept on the class, so that they outlive this module's names at exit. They only free host memory.
+    _destroy_operation = staticmethod(lt.matmul_desc_destroy)
+    _destroy_layout = staticmethod(lt.matrix_layout_destroy)
+
     def __init__(self, handle: Handle, signature: Signature) -> None:
+        self._operation = 0
+        self._layouts: list[int] = []
         self._handle, self.signature = handle, signature
-        left, right, c, d, bias, *scales = signature.operands
+        left, right, c, d = signature.operands[:4]
         assert left and right and d
-        self._operation: int = lt.matmul_desc_create(signature.compute, _DATA_TYPES[signature.sums])
-        owned(self, lt.matmul_desc_destroy, self._operation)
-        for attribute, op in zip((Desc.TRANSA, Desc.TRANSB), signature.ops):
-            self._set(attribute, "NTC".index(op), np.int32)
-        if bias or signature.activation:
-            epilog = "_".join(filter(None, (signature.activation, bias and "bias")))
-            self._set(Desc.EPILOGUE, lt.Epilogue[epilog.upper()], np.uint32)
-        if bias and left.type in el.FP8:
-            self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type], np.int32)
+        self._matrices = left, right, c or d, d
+        self._vectors: list[tuple[int, int]] = []  # places among the bias and the scales, and their attributes
+        self._describe_operation()
+        for matrix in (left, right, c, d) if c else (left, right, d):
+            self._add_layout(matrix)
+
+        self.scalars: tuple[complex, complex] | None = None  # alpha and beta, as last set
+        self._scalars = (ctypes.c_double * 4)()
+        self.avoided_split = 1  # the parts of k in the library's first choice, if that is not trusted
+        self._distrusts_first = False
+        self.first = next(iter(self._trusted(1) or self.candidates), None)
+
+    def __del__(self) -> None:
+        for layout in self._layouts:
+            self._destroy_layout(layout)
+        if self._operation:
+            self._destroy_operation(self._operation)
+
+    def _set(self, attribute: int, value: int, size: int = 4) -> None:
+        _set(lt.matmul_desc_set_attribute, self._operation, attribute, value, size)
+
+    def _describe_operation(self) -> None:
+        signature = self.signature
+        self._operation = lt.matmul_desc_create(signature.compute, _DATA_TYPES[signature.sums])
+        if signature.ops != "NN":
+            self._set(Desc.TRANSA, "NTC".index(signature.ops[0]))
+            self._set(Desc.TRANSB, "NTC".index(signature.ops[1]))
         if signature.sm_target:
-            self._set(Desc.SM_COUNT_TARGET, signature.sm_target, np.int32)
+            self._set(Desc.SM_COUNT_TARGET, signature.sm_target)
         if signature.fast_accum:
-            self._set(Desc.FAST_ACCUM, 1, np.int8)
+            self._set(Desc.FAST_ACCUM, 1, 1)
+        if signature.activation or any(signature.operands[4:]):
+            self._describe_epilog()
+
+    def _describe_epilog(self) -> None:
+        activation, (bias, *scales) = self.signature.activation, self.signature.operands[4:]
+        if bias or activation:
+            self._set(Desc.EPILOGUE, lt.Epilogue["_".join(filter(None, (activation, bias and "bias"))).upper()])
+        if bias and self._matrices[0].type in el.FP8:
+            self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type])
         if any(scale and scale.rows > 1 for scale in scales):
             for attribute in (Desc.A_SCALE_MODE, Desc.B_SCALE_MODE):
-                self._set(attribute, lt.MatmulMatrixScale.OUTER_VEC_32F, np.int32)
-        attributes = Desc.BIAS_POINTER, Desc.A_SCALE_POINTER, Desc.B_SCALE_POINTER
-        self._vectors = [(slot, each) for slot, each in enumerate(attributes, 4) if signature.operands[slot]]
-        for slot, attribute in self._vectors:
-            # The heuristic looks only at a pointer's alignment.
-            self._set(attribute, (1 << 20) + getattr(signature.operands[slot], "alignment", 0), np.uint64)
+                self._set(attribute, lt.MatmulMatrixScale.OUTER_VEC_32F)
+        for place, (vector, attribute) in enumerate(zip((bias, *scales), _VECTOR_POINTERS)):
+            if vector:
+                self._vectors.append((place, attribute))
+                self._set(attribute, (1 << 20) + vector.alignment, 8)  # the heuristic looks only at the alignment
 
-        matrices = left, right, c or d, d
-        self._layouts = [self._layout(matrix) for matrix in matrices]
-        self.avoided_split: int | None = None  # the parts of k in the first choice, if that is not trusted
-        self.candidates = self._trusted_candidates(matrices)
-        self.scalars_set: tuple[complex, complex] | None = None
-        self.scalars = np.array([1, 0], signature.sums.dtype)  # alpha and beta
-        self._alpha, self._beta = self.scalars.ctypes.data, self.scalars[1:].ctypes.data
-
-    def _set(self, attribute: int, value: int, dtype: Any) -> None:
-        _set(lt.matmul_desc_set_attribute, self._operation, attribute, value, dtype)
-
-    def _layout(self, matrix: Operand) -> int:
+    def _add_layout(self, matrix: MatrixLayout) -> None:
         layout: int = lt.matrix_layout_create(_DATA_TYPES[matrix.type], matrix.rows, matrix.columns, matrix.ld)
-        owned(self, lt.matrix_layout_destroy, layout)
+        self._layouts.append(layout)
         if self.signature.batch > 1:
             setter, names = lt.matrix_layout_set_attribute, lt.MatrixLayoutAttribute
-            _set(setter, layout, names.BATCH_COUNT, self.signature.batch, np.int32)
-            _set(setter, layout, names.STRIDED_BATCH_OFFSET, matrix.batch_stride, np.int64)
-        return layout
+            _set(setter, layout, names.BATCH_COUNT, self.signature.batch)
+            _set(setter, layout, names.STRIDED_BATCH_OFFSET, matrix.batch_stride, 8)
 
-    def _trusted_candidates(self, matrices: Sequence[Operand]) -> list[Candidate]:
-        signature, schemes = self.signature, lt.ReductionScheme
-        is_narrow = matrices[-1].type is not signature.sums
-        # The other kernels round to the output's type, and apply the epilog in a second pass.
-        needs_tensor_cores = is_narrow and bool(signature.activation or signature.operands[4])
-        ld_bytes = max(matrix.ld * matrix.type.size for matrix in matrices)
-
-        def trusted(candidate: Candidate) -> bool:
-            choice = Choice(candidate.configuration[_ALGORITHM], candidate.splits_k, ld_bytes)
-            return is_trusted(choice, self._handle.bugs)
-
-        def usable(candidates: list[Candidate]) -> list[Candidate]:
-            return [each for each in candidates if trusted(each) and (each.uses_tensor_cores or not needs_tensor_cores)]
-
-        # The other schemes would round the parts of a split k to the output's type.
-        offered = self._heuristic(matrices, schemes.COMPUTE_TYPE if is_narrow else schemes.MASK)
-        if not offered or trusted(offered[0]):
-            return usable(offered)
-        if offered[0].splits_k:
-            self.avoided_split = max(2, abs(offered[0].configuration[_SPLIT_K]))
-            offered = self._heuristic(matrices, schemes.NONE)
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        """All of them, best first."""
         # The heuristic's short list may hold a single algorithm.
-        return usable(offered) or usable(self._best_of_each_algorithm(matrices))
+        found = self._trusted(_MOST_CANDIDATES)
+        return found if found or not self._distrusts_first else self._usable(self._best_of_each_algorithm())
 
-    def _best_of_each_algorithm(self, matrices: Sequence[Operand]) -> list[Candidate]:
-        """cuBLASLt does not rank these, so tensor cores and large tiles come first."""
-        types = self.signature.compute, _DATA_TYPES[self.signature.sums], *(_DATA_TYPES[each.type] for each in matrices)
-        numbers = lt.matmul_algo_get_ids(self._handle.pointer, *types, _MOST_ALGORITHMS)
+    def _trusted(self, count: int) -> list[Candidate]:
+        """The usable ones among the heuristic's first `count`."""
+        # The other schemes would round the parts of a split k to the output's type.
+        is_narrow = self._matrices[3].type is not self.signature.sums
+        offered = self._heuristic(count, Reduction.COMPUTE_TYPE if is_narrow else Reduction.MASK)
+        self._distrusts_first = bool(offered) and not self._is_trusted(offered[0])
+        if self._distrusts_first and offered[0].splits_k:
+            self.avoided_split = max(2, abs(offered[0].k_parts))
+            offered = self._heuristic(count, Reduction.NONE)
+        return self._usable(offered)
+
+    def _is_trusted(self, candidate: Candidate) -> bool:
+        ld_bytes = max([matrix.ld * matrix.type.size for matrix in self._matrices])
+        return is_trusted(Choice(candidate.algorithm, candidate.splits_k, ld_bytes), self._handle.bugs)
+
+    def _usable(self, offered: list[Candidate]) -> list[Candidate]:
+        signature = self.signature
+        if self._matrices[3].type is not signature.sums and (signature.activation or signature.operands[4]):
+            # The other kernels round to the output's type, and apply the epilog in a second pass.
+            offered = [each for each in offered if each.uses_tensor_cores]
+        return [each for each in offered if self._is_trusted(each)]
+
+    def _best_of_each_algorithm(self) -> list[Candidate]:
+        """One candidate for each algorithm. cuBLASLt does not rank these, so tensor cores and large tiles go first."""
+        matrix_types = (_DATA_TYPES[each.type] for each in self._matrices)
+        types = self.signature.compute, _DATA_TYPES[self.signature.sums], *matrix_types
         found = []
-        for number in numbers:
-            results = np.zeros(1, lt.matmul_heuristic_result_dtype)
+        for number in lt.matmul_algo_get_ids(self._handle.pointer, *types, _MOST_ALGORITHMS):
+            preset = (_HeuristicResult * 1)()
             with suppress(lt.cuBLASLtError):
-                lt.matmul_algo_init(self._handle.pointer, *types, number, results.ctypes.data)
-                found += self._heuristic(matrices, lt.ReductionScheme.NONE, results)
+                lt.matmul_algo_init(self._handle.pointer, *types, number, ctypes.addressof(preset))
+                found += self._heuristic(1, Reduction.NONE, preset)
         return sorted(found, key=lambda each: (not each.uses_tensor_cores, -each.tile_area))
 
-    def _heuristic(self, matrices: Sequence[Operand], reductions: int, preset: Any = None) -> list[Candidate]:
-        """With `preset`, an array of results that names algorithms, the search keeps to those."""
-        setter, count = lt.matmul_preference_set_attribute, np.zeros(1, np.int32)
-        results = np.zeros(_MOST_CANDIDATES, lt.matmul_heuristic_result_dtype) if preset is None else preset
-        preference = lt.matmul_preference_create()
+    def _heuristic(self, count: int, reductions: int, preset: Any = None) -> list[Candidate]:
+        """The library's best `count`. With `preset`, an array of results that names algorithms, it keeps to those."""
+        results, found = preset or (_HeuristicResult * count)(), ctypes.c_int()
+        alignments = tuple([matrix.alignment for matrix in self._matrices])
+        preference = _preference(self.signature.workspace, reductions, alignments, preset is not None)
+        answers = count, ctypes.addressof(results), ctypes.addressof(found)
+        layouts = *self._layouts[:3], self._layouts[-1]
         try:
-            if preset is not None:
-                _set(setter, preference, Preference.SEARCH_MODE, lt.MatmulSearch.LIMITED_BY_ALGO_ID, np.uint32)
-            _set(setter, preference, Preference.MAX_WORKSPACE_BYTES, self.signature.workspace, np.uint64)
-            _set(setter, preference, Preference.REDUCTION_SCHEME_MASK, reductions, np.uint32)
-            _set(setter, preference, Preference.IMPL_MASK, (2**64 - 1) ^ _GAUSSIAN_FLAG, np.uint64)
-            for letter, matrix in zip("ABCD", matrices):
-                _set(setter, preference, Preference[f"MIN_ALIGNMENT_{letter}_BYTES"], matrix.alignment, np.uint32)
-            answers = len(results), results.ctypes.data, count.ctypes.data
-            lt.matmul_algo_get_heuristic(self._handle.pointer, self._operation, *self._layouts, preference, *answers)
+            lt.matmul_algo_get_heuristic(self._handle.pointer, self._operation, *layouts, preference.pointer, *answers)
         except lt.cuBLASLtError:
             return []
-        finally:
-            lt.matmul_preference_destroy(preference)
-        return [_candidate(result) for result in results[: count[0]] if not result["state"]]
+        return [Candidate(result) for result in results[: found.value] if not result.state]
+
+    def set_scalars(self, alpha: complex, beta: complex) -> None:
+        _SCALARS[self.signature.sums].pack_into(self._scalars, 0, alpha.real, alpha.imag, beta.real, beta.imag)
+        self.scalars = alpha, beta
 
     def runner(self, candidate: Candidate) -> Callable[..., None]:
         """A function of the stream, the workspace and a pointer for each operand. Without C, its pointer is D's."""
-        matmul, handle, operation, alpha, beta = (
-            lt.matmul,
-            self._handle.pointer,
-            self._operation,
-            self._alpha,
-            self._beta,
-        )
-        (left, right, c, d), algo, size = self._layouts, candidate.algo.ctypes.data, candidate.workspace
+        matmul, handle, operation = lt.matmul, self._handle.pointer, self._operation
+        alpha = ctypes.addressof(self._scalars)
+        beta = alpha + _SCALARS[self.signature.sums].size // 2
+        (left, right, c), d, size = self._layouts[:3], self._layouts[-1], candidate.workspace
 
+        # Naming `self` and `candidate` keeps alive all that the call points to.
         def run(stream: int, workspace: int, x: int, y: int, z: int, out: int, *vectors: int) -> None:
-            for slot, attribute in self._vectors:
-                self._set(attribute, vectors[slot - 4], np.uint64)
+            for place, attribute in self._vectors:
+                self._set(attribute, vectors[place], 8)
+            algo = candidate.address
             matmul(handle, operation, alpha, x, left, y, right, beta, z, c, out, d, algo, workspace, size, stream)
 
         return run
-
-
-def _candidate(result: Any) -> Candidate:
-    algo = np.array(result["algo"]["data_"])
-    configuration = tuple(
-        _get(lt.matmul_algo_config_get_attribute, algo, name, lt.get_matmul_algo_config_attribute_dtype(name))
-        for name in lt.MatmulAlgoConfigAttribute
-    )
-    flags = _get(lt.matmul_algo_cap_get_attribute, algo, lt.MatmulAlgoCapAttribute.NUMERICAL_IMPL_FLAGS, np.uint64)
-    return Candidate(algo, int(result["workspace_size"]), configuration, bool(flags & _TENSOR_OP_FLAGS))

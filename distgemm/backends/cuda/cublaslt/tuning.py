@@ -7,7 +7,8 @@ import numpy as np
 from cupy.cuda import runtime
 
 from distgemm.backends.cuda.cublaslt import tuning_cache
-from distgemm.backends.cuda.cublaslt.descriptors import Candidate, Descriptors, Operand, Signature
+from distgemm.backends.cuda.cublaslt.descriptors import Candidate, Descriptors
+from distgemm.backends.cuda.cublaslt.signature import MatrixLayout, Signature
 from distgemm.backends.cuda.driver import DeviceMemory, Event, copy_bytes
 from distgemm.backends.host import Array, store
 from distgemm.errors import MemoryLimitError, UnsupportedError
@@ -23,12 +24,17 @@ _FAIR_TILE = 128 * 128
 _LONG_SIDE, _ENTRIES_PER_SM = 1024, 4 * 128 * 256  # from here on, the largest tiles leave few lanes and few SMs idle
 
 
-def untimed_candidate(descriptors: Descriptors, algo: GemmAlgo, sm_count: int) -> Candidate:
+def untimed_candidate(descriptors: Descriptors, algo: GemmAlgo | str, sm_count: int) -> Candidate:
+    """The candidate that `algo` names, or that autotune starts from."""
+    is_large_int8 = _is_batch_of_large_int8(descriptors.signature, sm_count)
+    if algo is GemmAlgo.DEFAULT and not is_large_int8:
+        assert descriptors.first is not None
+        return descriptors.first
     candidates = descriptors.candidates
     if algo.endswith("tensor_op"):
         candidates = [each for each in candidates if each.uses_tensor_cores] or candidates
     if not (match := re.search(r"\d+", algo)):
-        if candidates[0].tile_area >= _FAIR_TILE or not _is_batch_of_large_int8(descriptors.signature, sm_count):
+        if not is_large_int8 or candidates[0].tile_area >= _FAIR_TILE:
             return candidates[0]
         # cuBLASLt's first choice is often too small a tile for these, and then takes up to 40% longer.
         return max((each for each in candidates if each.is_akin_to(candidates[0])), key=lambda each: each.tile_area)
@@ -41,17 +47,15 @@ def untimed_candidate(descriptors: Descriptors, algo: GemmAlgo, sm_count: int) -
 
 
 def _is_batch_of_large_int8(signature: Signature, sm_count: int) -> bool:
-    left, _, _, d, *_ = signature.operands
+    left, _, _, d = signature.operands[:4]
     assert left and d
-    is_large = (
-        min(d.rows, d.columns) >= _LONG_SIDE and signature.batch * d.rows * d.columns >= sm_count * _ENTRIES_PER_SM
-    )
-    return left.type is INT8 and signature.batch > 1 and is_large
+    if left.type is not INT8 or signature.batch == 1:
+        return False
+    return min(d.rows, d.columns) >= _LONG_SIDE and signature.batch * d.rows * d.columns >= sm_count * _ENTRIES_PER_SM
 
 
-def tuned_candidate(descriptors: Descriptors, default: Candidate, scope: str, room: int, notes: list[str]) -> Candidate:
-    """`scope` names the card and the library's version. `room` is the memory that the trial may take."""
-    key = f"{scope} {descriptors.signature}"
+def tuned_candidate(descriptors: Descriptors, default: Candidate, key: str, room: int, notes: list[str]) -> Candidate:
+    """The fastest candidate, from the tuning cache or from a trial that may take `room` bytes."""
     configuration = tuning_cache.load(key)
     for candidate in descriptors.candidates:
         if candidate.configuration == configuration:
@@ -95,7 +99,7 @@ class _Trial:
         self.workspace = address
         has_c = signature.operands[2] is not None
         self.pointers[2] = self.pointers[2 if has_c else 3]
-        descriptors.scalars[:] = 1, has_c
+        descriptors.set_scalars(1, int(has_c))
 
     def _run(self, candidate: Candidate, repeats: int = 1) -> None:
         run = self.descriptors.runner(candidate)
@@ -110,7 +114,7 @@ class _Trial:
         return float(runtime.eventElapsedTime(start.handle, stop.handle)) / repeats
 
     def _race(self, candidates: list[Candidate], rounds: int, repeats: int) -> list[float]:
-        """Candidates take turns, because a card slows down as it heats up."""
+        """The candidates' median times. They take turns, because a card slows down as it heats up."""
         times = [[self._milliseconds(each, repeats) for each in candidates] for _ in range(rounds)]
         return [median(column) for column in zip(*times)]
 
@@ -141,7 +145,7 @@ class _Trial:
         return result
 
     def _agree(self, candidate: Candidate, default: Candidate) -> bool:
-        """The operands are small integers, so kernels that are right differ at most in the last rounding."""
+        """Whether two results differ at most in the last rounding, as they must on these small integers."""
         mine, theirs = self._result(candidate), self._result(default)
         d = self.descriptors.signature.operands[3]
         tolerance = 4 * d.type.roundoff if d else 0
@@ -154,7 +158,7 @@ class _Trial:
         return True
 
 
-def _fill_randomly(address: int, operand: Operand, count: int, seed: int) -> None:
+def _fill_randomly(address: int, operand: MatrixLayout, count: int, seed: int) -> None:
     type_, random = operand.type, np.random.default_rng(seed)
     values = random.integers(-4, 5, (2, min(count, _PATTERN_ELEMENTS))).astype(float)
     pattern = np.empty(values.shape[1], type_.dtype)

@@ -14,7 +14,7 @@ def _path(key: str) -> Path:
 
 
 def load(key: str) -> tuple[int, ...] | None:
-    """None if there is no entry, or only a damaged one."""
+    """The stored configuration. None if there is no entry, or only a damaged one."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         entry = json.loads(_path(key).read_bytes())
         is_for_key = (entry["format"], entry["version"], entry["key"]) == (FORMAT, FORMAT_VERSION, key)
@@ -25,6 +25,6 @@ def load(key: str) -> tuple[int, ...] | None:
 
 
 def save(key: str, configuration: tuple[int, ...]) -> None:
-    """Raises OSError if the folder is unusable."""
+    """Stores a configuration. Raises OSError if the folder is unusable."""
     entry = {"format": FORMAT, "version": FORMAT_VERSION, "key": key, "configuration": configuration}
     write_whole(_path(key), json.dumps(entry).encode())

@@ -1,65 +1,70 @@
 """The entry of the kernel for batches of small matrices."""
 
-from distgemm.backends.cuda.card import Card
+from typing import TYPE_CHECKING
+
+from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.protocols import Launch
-from distgemm.backends.rules import Alignments
+from distgemm.backends.rules import Figure
+from distgemm.backends.workload import Workload, overlapped
+from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import EpilogTerms, Multiply
 from distgemm.problem import elements as el
-from distgemm.problem.precision import Precision, addend_type
+from distgemm.problem.elements import ElementType
+from distgemm.problem.precision import addend_type
+
+if TYPE_CHECKING:
+    from distgemm.backends.cuda.card import Card
 
 FEWEST_MATRICES = 256  # below this cuBLAS takes little more than a launch, and compiling would not pay
-_LARGEST_EXTENT = 32
-_MOST_TERMS_PER_ELEMENT = 12  # beyond this the kernel is bound by arithmetic, at which cuBLAS is better
-_MOST_SHARED_BYTES = 60 << 10
-_HALVES = (el.FLOAT16, el.BFLOAT16)
+_SHARED_BYTES = 64 << 10  # that a block may have
+_SUMS = {type_: addend_type(type_) for type_ in (*el.BLAS_TYPES, el.FLOAT16, el.BFLOAT16)}
+
+# Fitted on an H100.
+_BANDWIDTH_SHARE = 0.95
+_RATE_SHARE = 0.4  # of the library's rate for the type of the sums
+_K_OVERHEAD = 8  # the terms that storing a sum is worth
+_STEP_SECONDS = 60e-9  # for which each step along k keeps a matrix in shared memory
+_SM_SHARED_BYTES = 228 << 10
 
 
-def can_run(product: Multiply, precision: Precision) -> bool:
-    type_, epilog, (m, n, k) = product.a.type, product.epilog, product.extents[-3:]
-    if type_ not in (*el.BLAS_TYPES, *_HALVES) or product.b.type is not type_ or len(product.extents) != 4:
-        return False
-    math = addend_type(type_)
-    return (
-        math is precision.sums
-        and product.dest.type in (type_, math)
-        and epilog == EpilogTerms(epilog.scaled, c=epilog.c)
-        and (math.holds(precision.scale) or not (epilog.scaled or epilog.c))
-        and all(ref.type is product.dest.type and not ref.conjugated for ref in product.results)
-        and ((m + 4) * (k + 4) + (k + 4) * (n + 4)) * type_.size + (m + 4) * (n + 4) * math.size
-        <= _MOST_SHARED_BYTES + 4096
-    )
+class SmallEntry(Entry):
+    """A block copies a group of whole matrices into shared memory, and multiplies them without tensor cores."""
 
-
-def is_fastest(product: Multiply) -> bool:
-    """cuBLAS gives each matrix a block with a tile of at least 32 x 32, however little of it the matrix fills."""
-    batch, m, n, k = product.extents
-    if batch < FEWEST_MATRICES:
-        return False
-    if max(m, n, k) <= _LARGEST_EXTENT:
-        return True
-    # Each block would load a shared operand anew, where a folded product loads it once.
-    shared = sum(size for size, ref in ((m * k, product.a), (k * n, product.b)) if not ref.view.strides[0])
-    elements = m * k + k * n + m * n
-    if 2 * shared > elements or m * n * k > _MOST_TERMS_PER_ELEMENT * elements:
-        return False
-    if product.a.type in _HALVES:  # here cuBLAS has tensor cores, at their best on multiples of 8
-        return k <= 24 or (k <= 64 and min(m, n) > 1 and any(extent % 8 for extent in (m, n, k)) and max(m, n) <= 96)
-    return k <= 48 or min(m, n) <= 8
-
-
-class SmallKernel:
     name = "small"
 
-    def __init__(self, card: Card, precision: Precision, alignments: Alignments) -> None:
-        self._card, self._precision, self._alignments = card, precision, alignments
+    def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
+        is_many, sums = batch >= FEWEST_MATRICES, self.setup.precision.sums
+        if is_many is False or a is not b or _SUMS.get(a) is not sums:
+            return False
+        return is_many & (_staged_bytes(m + 4, n + 4, k + 4, a) <= _SHARED_BYTES)  # with the most padding
 
     def applies(self, product: Multiply) -> bool:
-        return can_run(product, self._precision) and is_fastest(product)
+        epilog, precision = product.epilog, self.setup.precision
+        return (
+            len(product.extents) == 4
+            and product.dest.type in (product.a.type, precision.sums)
+            and epilog == EpilogTerms(epilog.scaled, c=epilog.c)
+            and (precision.sums.holds(precision.scale) or not (epilog.scaled or epilog.c))
+            and all(ref.type is product.dest.type and not ref.conjugated for ref in product.results)
+        )
 
-    def k_parts(self, product: Multiply) -> int | None:
-        return 1 if self.applies(product) else None
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        batch, m, n, k, sums = work.batch, work.m, work.n, work.k, self.setup.precision.sums
+        moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
+        flops = batch * m * n * (k + _K_OVERHEAD) * sums.flops_per_term
+        # Large matrices with few sums fill the shared memory, and leave too few threads to hide each step's latency.
+        waves = batch * _staged_bytes(m, n, k, work.a) / (self.setup.card.sm_count * _SM_SHARED_BYTES)
+        return overlapped(moving, flops / (_RATE_SHARE * machine.gemm_rates[sums.name]) + waves * k * _STEP_SECONDS)
 
-    def bind(self, product: Multiply, overlaps_comm: bool) -> Launch:
+    def keeps_batch(self, product: Multiply) -> bool:
+        return True
+
+    def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         from distgemm.backends.cuda.kernels.launchers import bind_small
 
-        return bind_small(product, self._card, self._alignments)
+        return bind_small(product, card, self.setup.config.alignments)
+
+
+def _staged_bytes(m: Figure, n: Figure, k: Figure, type_: ElementType) -> Figure:
+    """The shared memory that one product takes."""
+    return (m + n) * k * type_.size + m * n * _SUMS[type_].size

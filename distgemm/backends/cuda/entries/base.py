@@ -1,0 +1,58 @@
+"""What a kernel tells the list about itself."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+from distgemm.backends.protocols import KernelConfig, Launch
+from distgemm.backends.rules import Figure
+from distgemm.backends.workload import Workload
+from distgemm.cluster.cards import CardSpec
+from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import Multiply
+from distgemm.problem.elements import ElementType
+from distgemm.problem.precision import Precision
+
+if TYPE_CHECKING:
+    from distgemm.backends.cuda.card import Card
+    from distgemm.backends.cuda.cublaslt.library import Library
+
+
+class Setup(NamedTuple):
+    """What the products of one plan have in common."""
+
+    card: CardSpec
+    precision: Precision
+    config: KernelConfig
+    library: "Library | None" = None  # cuBLASLt itself, which only a live engine has
+
+
+class Entry(ABC):
+    """A kernel in the list, for one plan. Only `bind` may import what needs a GPU."""
+
+    name: str
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @abstractmethod
+    def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
+        """Whether the kernel is made for these types and extents, however the operands lie."""
+
+    @abstractmethod
+    def applies(self, product: Multiply) -> bool:
+        """Whether it takes a product that it suits as it lies, epilog included."""
+
+    @abstractmethod
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        """Its modelled time on the device."""
+
+    def keeps_batch(self, product: Multiply) -> bool:
+        """Whether it takes the batch as it is, rather than folded into m or n or with k split."""
+        return False
+
+    def k_parts(self, product: Multiply) -> int:
+        """Into how many parts it wants k split."""
+        return 1
+
+    @abstractmethod
+    def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch: ...
