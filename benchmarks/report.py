@@ -13,7 +13,7 @@ def _table(lines):
 
 
 class Roofline:
-    """From the same run: the best 8192³ rate of each type, and the rate of a plain copy."""
+    """The limits of the card, from the same run: the best 8192³ rate of each type, and the rate of a plain copy."""
 
     def __init__(self, rows):
         squares = (row for row in rows if row.name == "square")
@@ -34,7 +34,7 @@ def _line(row, roofline, problem=None):
 
 
 def _lines(rows, roofline):
-    """Of a row with many cases, the worst stand for all."""
+    """The lines of the table. Of a row with many cases, the worst stand for all."""
     for name in dict.fromkeys(row.name for row in rows):
         cases = [row for row in rows if row.name == name]
         if name == "small":
@@ -76,6 +76,11 @@ def write(page, section, hardware, rows):
     parts = [f"Measured on {hardware}.", _table([line[columns] for line in [_HEADER, *_lines(rows, roofline)]])]
     if sweep := sorted((row for row in rows if row.name == "sweep"), key=lambda row: row.ratio):
         mean = geometric_mean(row.ratio for row in sweep)
+        close = sum(1 / 1.5 <= row.facts["modelled_seconds"] / row.seconds <= 1.5 for row in sweep) / len(sweep)
+        parts.append(
+            f"The modelled time is within 1.5 times the measured one for {close:.0%} of the sweep's problems (the goal "
+            f"is 90%{', **missed**' * (close < 0.9)})."
+        )
         parts.append(
             f"Over the sweep's {len(sweep)} problems the geometric mean is {mean:.2f}× cuBLAS. The worst five:"
         )

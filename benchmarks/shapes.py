@@ -1,5 +1,6 @@
 """The shapes of scientific codes, on which cuBLAS is far from the limit."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,12 @@ def buffer_lengths(desc):
     ]
 
 
+def modelled_seconds(plan):
+    """The time in the `modelled` line of the plan's explanation."""
+    number, unit = re.search(r"modelled\W+([\d.]+) (us|ms|s)\b", plan.explain()).groups()
+    return float(number) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit]
+
+
 def described(name, problem, desc, dtype, target, rounds=9, seconds_a_turn=0.01):
     """A GemmDesc with all its fields set, against the fastest way to have cuBLAS do it."""
     lengths = buffer_lengths(desc)
@@ -118,6 +125,7 @@ def described(name, problem, desc, dtype, target, rounds=9, seconds_a_turn=0.01)
     with dg.plan_gemm(desc, a, b, c, options=gpu.queued()) as plan:
         plan(a, b, c)
         facts = {"error": gpu.check(z, x, y), "kernel": plan.stats.kernel, "type": gpu.name_of(dtype)}
+        facts["modelled_seconds"] = modelled_seconds(plan)
         peers = {"cuBLAS": gpu.strided_batched(desc, a, b, c), "PyTorch": lambda: torch.bmm(x, y, out=z)}
         times = gpu.race_on_device({"distgemm": lambda: plan(a, b, c), **peers}, rounds, seconds_a_turn)
     nbytes = sum(each[: None if each.stride(0) else 1].numel() for each in (x, y, z)) * dtype.itemsize

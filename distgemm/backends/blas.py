@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distgemm.ir.operations import Multiply, Ref
+from distgemm.layout.view import View
 from distgemm.quantities import round_up
 
 LARGEST_DIMENSION = 2**31 - 1
@@ -26,6 +27,11 @@ class BlasCall(NamedTuple):
     right: Matrix
     d: Matrix
     swapped: bool
+
+
+def transposed(view: View) -> View:
+    ndim = len(view.shape)
+    return view.permute([*range(ndim - 2), ndim - 1, ndim - 2])
 
 
 def as_matrix(ref: Ref, swapped: bool, op: str) -> Matrix | None:

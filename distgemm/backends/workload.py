@@ -16,6 +16,7 @@ from distgemm.problem.elements import ElementType
 # A thin product with a long k is folded even if its result must then be copied into place.
 THIN_SIDE, LONG_K = 64, 256
 _MOST_WASTED_BYTES = 48  # of the gap after a line: memory moves in whole sectors
+_PARTIAL_WRITE_BYTES = 64  # the sectors at the ends of such a line are read before they are written
 
 
 class Workload(NamedTuple):
@@ -27,15 +28,10 @@ class Workload(NamedTuple):
     k: Figure
     a: ElementType
     b: ElementType
-    read_bytes: Figure  # from memory, with a shared operand counted once
-    written_bytes: Figure
+    nbytes: Figure  # to and from memory, with a shared operand counted once
     alignment: int  # the bytes, up to VECTOR_BYTES, that divide the start and the length of every line
     folds_into_m: bool  # whether the batch can become part of that axis
     folds_into_n: bool
-
-    @property
-    def nbytes(self) -> Figure:
-        return self.read_bytes + self.written_bytes
 
     def folded(self) -> "Workload":
         """The workload with its batch made part of m or n, if it can be."""
@@ -48,10 +44,11 @@ def workload(extents: Sequence[Figure], a: Ref, b: Ref, d: Ref, alignments: Alig
     """Products with these extents (the batch axes, m, n, k), on operands that lie as the refs do."""
     *batch, m, n, k = extents
     nbytes, aligned = [], VECTOR_BYTES
-    for ref, elements in ((a, m * k), (b, k * n), (d, m * n)):
+    for ref, elements, penalty in ((a, m * k, 0), (b, k * n, 0), (d, m * n, _PARTIAL_WRITE_BYTES)):
         size, (length, pitch) = ref.type.size, _lines(ref.view)
         matrices = prod(extent for extent, stride in zip(batch, ref.view.strides) if stride)
         gap = min(max(pitch - length, 0) * size, _MOST_WASTED_BYTES)
+        gap += penalty if gap else 0
         nbytes.append(matrices * elements * (size + gap / length))
         aligned = gcd(aligned, alignment(ref, alignments, length, pitch))
 
@@ -62,7 +59,7 @@ def workload(extents: Sequence[Figure], a: Ref, b: Ref, d: Ref, alignments: Alig
         and (_continues(d.view, side) or (is_long and d.view.shape[side] < THIN_SIDE))
         for shared, other, side in ((b, a, -2), (a, b, -1))
     )
-    return Workload(prod(batch), m, n, k, a.type, b.type, nbytes[0] + nbytes[1], nbytes[2], aligned, *folds)
+    return Workload(prod(batch), m, n, k, a.type, b.type, sum(nbytes), aligned, *folds)
 
 
 def _lines(view: View) -> tuple[int, int]:

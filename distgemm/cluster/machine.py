@@ -42,6 +42,10 @@ class Machine:
         """Whether products run outside host memory, with queues that work side by side."""
         return self.backend == "cuda"
 
+    def scaled(self, name: str, gemm_factor: float) -> "Machine":
+        rates = {key: rate * gemm_factor for key, rate in self.gemm_rates.items()}
+        return replace(self, name=name, gemm_rates=rates)
+
     @property
     def entries(self) -> dict[str, Any]:
         """What a machine file stores."""
@@ -103,8 +107,7 @@ def nominal_machine(backend: str) -> Machine:
 def machine_of(card: CardSpec) -> Machine:
     """A card's nominal rates: an H100's, scaled by the two peaks. `distgemm info --save` measures the real ones."""
     factor = 1 if card.version == H100.version else max(card.peak_tflops / H100.peak_tflops, 0.01)
-    rates = {key: rate * factor for key, rate in H100_NODES.gemm_rates.items()}
-    return replace(H100_NODES, name=f"{card.name} (nominal rates)", gemm_rates=rates, card=card)
+    return replace(H100_NODES.scaled(f"{card.name} (nominal rates)", factor), card=card)
 
 
 def save_machine(machine: Machine, path: Path) -> None:

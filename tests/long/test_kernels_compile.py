@@ -3,12 +3,13 @@
 import os
 
 import pytest
-from support.simulator import HOPPER
 
 from distgemm.backends.cuda.jit.sources import Elementwise, Source, Walk, elementwise_source
 from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
-from distgemm.backends.rules import CublasRules
+from distgemm.backends.kernel_list import rules_for
+from distgemm.backends.protocols import KernelConfig
+from distgemm.cluster.machine import H100_NODES
 from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.emulation.moduli import Exactness
 from distgemm.emulation.operations import Emulating, ExactMultiply, RowScales, RowStats
@@ -82,7 +83,11 @@ def test_emulation(compiles, type_, exactness):
     precision, plain = resolve_precision(type_, type_, None, MatmulOptions(reproducible=True)), batched(type_, 5, 5, 5)
     norms, table = plain.dest._replace(type=el.FLOAT64), Ref("table", el.FLOAT64, View.dense((7, 999, 5)))
     product = ExactMultiply(plain.a, plain.b, norms, norms, exactness, precision.sums, plain.dest)
-    operations = Tiling(product, CublasRules(residue_precision(True), HOPPER, {}), 1 << 30).operations()
+    operations = Tiling(
+        product,
+        rules_for(H100_NODES, KernelConfig(None, MatmulOptions(), {}, residues=residue_precision(True))),
+        1 << 30,
+    ).operations()
     operations += RowStats(plain.a, table, False), RowStats(plain.a, table, True)
     operations.append(RowScales(table.seen_as(View.dense((7, 4995))), norms, norms, 5))
     for source in {exact_design.design(each).source for each in operations if isinstance(each, Emulating)}:

@@ -12,6 +12,7 @@ from support.memory import poisoned, to_host
 from support.scenarios import BF16, E4M3, exact
 
 import distgemm as dg
+from distgemm.cluster.cards import typical_card
 from distgemm.ir.operations import Queue
 
 pytestmark = [pytest.mark.mpi, pytest.mark.gpu]
@@ -245,8 +246,8 @@ def test_autotune_remembers_its_choice(world, tmp_path, monkeypatch):
 def test_a_type_that_the_card_lacks_is_widened_or_refused(world, alone, monkeypatch):
     engine = world.context._dispatcher.engine
     assert dg.capabilities() == engine.capabilities and engine.capabilities.peak_tflops > 0
-    volta = dg.TensorCoreCapabilities.for_compute_capability(7, 0)
-    monkeypatch.setattr(engine, "_card", engine._card._replace(capabilities=volta))
+    volta = typical_card((7, 0))
+    monkeypatch.setattr(engine, "_card", engine._card._replace(spec=volta))
     values = np.random.default_rng(0).integers(-4, 5, (9, 9))
     for dtype in (E4M3, BF16, np.int8):
         a = world.put(values, dtype)

@@ -6,6 +6,7 @@ from support.memory import Embedded, poisoned, to_host
 from support.scenarios import BF16, exact, integers
 
 import distgemm as dg
+from distgemm.backends import kernel_list
 
 pytestmark = pytest.mark.mpi
 TYPES = (np.float32, np.float64, np.complex64, np.complex128, np.float16, BF16)
@@ -18,13 +19,20 @@ def one_rank(world):
 
 
 def force(monkeypatch, kernel):
-    for name in ("small", "deep"):
-        monkeypatch.setattr(
-            f"distgemm.backends.cuda.{name}_design.is_fastest", lambda product, name=name: name == kernel
-        )
-    monkeypatch.setattr("distgemm.backends.cuda.kernels.deep.SHORTEST_K", 128)
+    """Leaves one kernel beside cuBLASLt, at no cost and for any amount of work."""
+    own = [entry for entry in kernel_list.OWN_KERNELS if entry.name == kernel]
+    monkeypatch.setattr(kernel_list, "OWN_KERNELS", own)
+    for entry in own:
+        monkeypatch.setattr(entry, "seconds", lambda self, work, machine: 0.0)
+    for name, value in {
+        "small.FEWEST_MATRICES": 1,
+        "deep.SHORTEST_K": 128,
+        "deep.LEAST_WORK": 0,
+        "deep.SMALLEST_SIDE": 1,
+    }.items():
+        monkeypatch.setattr(f"distgemm.backends.cuda.entries.{name}", value)
     if kernel == "realigned":
-        monkeypatch.setattr("distgemm.backends.rules._repays_realignment", lambda product, aligned: True)
+        monkeypatch.setattr("distgemm.backends.cuda.cublaslt.rules.repays_realignment", lambda *figures: True)
 
 
 def random_product(world, seed, dtype, extents, batch, plain=False):

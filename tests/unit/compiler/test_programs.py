@@ -115,6 +115,6 @@ def test_the_simulator_notices_missing_waits(monkeypatch):
 
 def test_k_can_be_split_within_a_device(monkeypatch):
     monkeypatch.setattr("distgemm.compiler.legalize.legalizer._PART_GRANULE", 2)
-    monkeypatch.setattr("distgemm.backends.rules.CublasRules.k_parts", lambda rules, product: 3)
+    monkeypatch.setattr("distgemm.backends.kernel_list.GpuRules.k_parts", lambda rules, product: 3)
     programs = [rank.program for seed in range(30) for rank in run_scenario(seed, 2, True)[1]]
     assert sum(getattr(each.operation, "parts", 1) > 1 for program in programs for each in program.instructions) > 10

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from support.exact import hard_operands
 from support.memory import poisoned
-from support.simulator import HOPPER
 
 from distgemm.backends.host import array_maker
-from distgemm.backends.protocols import Frame
-from distgemm.backends.rules import CublasRules
+from distgemm.backends.kernel_list import rules_for
+from distgemm.backends.protocols import Frame, KernelConfig
+from distgemm.cluster.machine import H100_NODES
 from distgemm.emulation.error_bound import Field
 from distgemm.emulation.kernels.cpu import bind
 from distgemm.emulation.kernels.cuda import design
@@ -145,7 +145,11 @@ def test_residues_and_rebuilding(on_host, type_a, type_b, kind, exactness, in_pl
         product = ExactMultiply(
             *refs, exactness, precision.sums, **({"planes": planes} if in_planes else {"dest": target})
         )
-        tiling = Tiling(product, CublasRules(residue_precision(True), HOPPER, {}), 300_000)
+        tiling = Tiling(
+            product,
+            rules_for(H100_NODES, KernelConfig(None, MatmulOptions(), {}, residues=residue_precision(True))),
+            300_000,
+        )
         packed = poisoned((tiling.need,), np.int8)
         placed(frame, "packed", packed)
         last = [CrtReconstruct(exactness, planes, Rounding(target, *refs[2:]))] * in_planes

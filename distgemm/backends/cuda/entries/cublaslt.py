@@ -32,16 +32,16 @@ class _Family(NamedTuple):
 
 # Fitted on an H100. The keys are those of a machine's GEMM rates.
 _FAMILIES = {
-    "float32": _Family(32, 4, 30, 0.9),
-    "float64": _Family(32, 4, 70, 0.95),
-    "complex64": _Family(32, 2, 16, 0.9),
-    "complex128": _Family(16, 1, 40, 0.9),
+    "float32": _Family(32, 4, 35, 0.8),
+    "float64": _Family(32, 4, 66, 0.95),
+    "complex64": _Family(32, 4.5, 15, 0.87),
+    "complex128": _Family(16, 1.4, 45, 0.88),
 }
-_NARROW = _Family(32, 48, 128, 1)  # the others, which run on tensor cores at many times those rates
-_MISALIGNED = _Family(32, 8, 78, 0.5, 0.16)  # half types that cannot be loaded in whole vectors
-_STEP_SECONDS = 20e-9  # of one block along k. The library splits k only where there is no batch.
+_NARROW = _Family(32, 52, 100, 1)  # the others, which run on tensor cores at many times those rates
+_MISALIGNED = _Family(32, 6, 71, 0.65, 0.145)  # half types that cannot be loaded in whole vectors
+_STEP_SECONDS = 17e-9  # of one block along k. The library splits k only where there is no batch.
 # A matrix-vector product takes an SM for this long, and for this much more with each element of its result.
-_VECTOR_SECONDS, _VECTOR_ELEMENT_SECONDS = 100e-9, 3e-9
+_VECTOR_SECONDS, _VECTOR_ELEMENT_SECONDS = 125e-9, 3e-9
 
 
 class CublasEntry(Entry):

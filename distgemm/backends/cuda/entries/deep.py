@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 SHORTEST_K = 512
 LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
-SMALLEST_SIDE, _LARGEST_SIDE = 12, 80
+SMALLEST_SIDE, _LARGEST_SIDE = 24, 80
 _TILE = 8
+_K_OVERHEAD = 128  # the terms that a block's start and end are worth
 
 # Fitted on an H100.
-_BANDWIDTH_SHARE = 0.7
-_RATE_SHARES = {el.COMPLEX64: 0.5, el.COMPLEX128: 0.9}
-_K_OVERHEAD = 128  # the terms that a block's start and end are worth
+_BANDWIDTH_SHARE = 0.78
+_RATE_SHARES = {el.COMPLEX64: 0.53, el.COMPLEX128: 1}
 
 
 class DeepEntry(Entry):
@@ -50,7 +50,7 @@ class DeepEntry(Entry):
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         area = round_up(work.m, _TILE) * round_up(work.n, _TILE)
-        flops = work.batch * area * (work.k + _K_OVERHEAD) * work.a.flops_per_term
+        flops = work.batch * area * work.k * work.a.flops_per_term
         multiplying = flops / (_RATE_SHARES[work.a] * machine.gemm_rates[work.a.name])
         return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth))
 

@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from distgemm.backends.cuda.card import Card
 
 FEWEST_MATRICES = 256  # below this cuBLAS takes little more than a launch, and compiling would not pay
+_LONGEST_HALF_K = 32
 _SHARED_BYTES = 64 << 10  # that a block may have
 _SUMS = {type_: addend_type(type_) for type_ in (*el.BLAS_TYPES, el.FLOAT16, el.BFLOAT16)}
 
 # Fitted on an H100.
-_BANDWIDTH_SHARE = 0.95
-_RATE_SHARE = 0.4  # of the library's rate for the type of the sums
-_K_OVERHEAD = 8  # the terms that storing a sum is worth
-_STEP_SECONDS = 60e-9  # for which each step along k keeps a matrix in shared memory
+_RATE_SHARE = 0.8  # of the library's rate for the type of the sums
+_K_OVERHEAD = 12  # the terms that storing a sum is worth
+# For how long each step along k keeps a matrix in shared memory, by the size of its elements.
+_STEP_SECONDS = {2: 130e-9, 4: 40e-9, 8: 32e-9, 16: 23e-9}
 _SM_SHARED_BYTES = 228 << 10
 
 
@@ -36,6 +37,8 @@ class SmallEntry(Entry):
         is_many, sums = batch >= FEWEST_MATRICES, self.setup.precision.sums
         if is_many is False or a is not b or _SUMS.get(a) is not sums:
             return False
+        if a.size == 2:  # the library's tensor cores are at their best on multiples of 8
+            is_many = is_many & ((k <= _LONGEST_HALF_K) | (m % 8 + n % 8 + k % 8 > 0))
         return is_many & (_staged_bytes(m + 4, n + 4, k + 4, a) <= _SHARED_BYTES)  # with the most padding
 
     def applies(self, product: Multiply) -> bool:
@@ -50,11 +53,12 @@ class SmallEntry(Entry):
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         batch, m, n, k, sums = work.batch, work.m, work.n, work.k, self.setup.precision.sums
-        moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
+        moving = work.nbytes / machine.memory_bandwidth
         flops = batch * m * n * (k + _K_OVERHEAD) * sums.flops_per_term
         # Large matrices with few sums fill the shared memory, and leave too few threads to hide each step's latency.
         waves = batch * _staged_bytes(m, n, k, work.a) / (self.setup.card.sm_count * _SM_SHARED_BYTES)
-        return overlapped(moving, flops / (_RATE_SHARE * machine.gemm_rates[sums.name]) + waves * k * _STEP_SECONDS)
+        waiting = waves * k * _STEP_SECONDS[work.a.size]
+        return overlapped(moving, flops / (_RATE_SHARE * machine.gemm_rates[sums.name]) + waiting)
 
     def keeps_batch(self, product: Multiply) -> bool:
         return True
