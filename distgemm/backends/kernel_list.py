@@ -53,6 +53,7 @@ class GpuRules(Rules):
         is_free = setup.config.options.algo in _FREE_CHOICES and not setup.config.residues
         self._own = [entry(setup) for entry in OWN_KERNELS] if is_free else []
         self._last: tuple[Multiply | None, Entry | None] = None, None
+        self._last_suited: tuple[Multiply | None, list[Entry]] = None, []
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         packing = self._cublas.rules.packing(a, b)
@@ -79,9 +80,12 @@ class GpuRules(Rules):
         return self._last[1]
 
     def _suited(self, product: Multiply) -> list[Entry]:
-        *batch, m, n, k = product.extents
-        a, b, count = product.a.type, product.b.type, prod(batch)
-        return [entry for entry in self._own if entry.suits(a, b, count, m, n, k)]
+        """The own kernels that are made for the product's types and extents."""
+        if product is not self._last_suited[0]:
+            *batch, m, n, k = product.extents
+            a, b, count = product.a.type, product.b.type, prod(batch)
+            self._last_suited = product, [entry for entry in self._own if entry.suits(a, b, count, m, n, k)]
+        return self._last_suited[1]
 
     def _cheapest(self, product: Multiply, rivals: list[Entry]) -> Entry:
         """One of the rivals, or cuBLASLt."""

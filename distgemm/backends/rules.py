@@ -66,7 +66,8 @@ def alignment(ref: Ref, alignments: Alignments, *strides: int) -> int:
 
 
 def batch_strides(ref: Ref) -> list[int]:
-    return [stride for extent, stride in zip(ref.view.shape[:-2], ref.view.strides) if extent > 1]
+    batch = ref.view.shape[:-2]
+    return [] if batch == (1,) else [stride for extent, stride in zip(batch, ref.view.strides) if extent > 1]
 
 
 def widest_needed(precision: Precision, a: ElementType, b: ElementType) -> ElementType:

@@ -102,3 +102,22 @@ def test_activations_at_their_limits(world, epilog, source, dtype, split):
     a, b, bias = (world.put(each, dtype) for each in (a, b, bias))
     result = dg.matmul(a, b, bias=bias, options=dg.MatmulOptions(epilog=epilog), split=split)
     np.testing.assert_array_equal(exact(to_host(result)), np.broadcast_to(due, (256, 256)))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_gelu_beside_infinities_in_a_batch_with_c(world, order, in_place):
+    random = np.random.default_rng(0)
+    a, b, c = (random.integers(1, 4, shape) * 1.0 for shape in ((3, 136, 72), (3, 72, 264), (3, 136, 264)))
+    a[1, 5, 70], a[2, 130, 3], b[0, 9, 200] = -np.inf, np.nan, -np.inf
+    c[2, 7, 9], c[0, 100, 3], c[1, 8, 255] = np.inf, -(2.0**126), -np.inf
+    with np.errstate(invalid="ignore"):
+        x = 2 * (a @ b) - 3 * c
+    due = np.where(x < 0, 0, x)  # nothing here is near zero
+    if order == "F":
+        addend, out = (world.put(each.swapaxes(1, 2).copy(), BF16).swapaxes(1, 2) for each in (c, np.ones_like(x)))
+    else:
+        addend, out = world.put(c, BF16), world.put(np.ones_like(x), BF16)
+    out, gelu = addend if in_place else out, dg.MatmulOptions(epilog="gelu")
+    dg.matmul(world.put(a, BF16), world.put(b, BF16), addend, alpha=2, beta=-3, out=out, options=gelu, split="m")
+    np.testing.assert_array_equal(exact(to_host(out)), exact(due.astype(BF16)))

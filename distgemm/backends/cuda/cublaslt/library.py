@@ -5,6 +5,7 @@ from nvmath.bindings.cublasLt import cuBLASLtError
 from distgemm.backends.blas import BlasCall
 from distgemm.backends.cuda.cublaslt import tuning
 from distgemm.backends.cuda.cublaslt.descriptors import Candidate, Descriptors, Handle
+from distgemm.backends.cuda.cublaslt.gelu_repair import bind_repair
 from distgemm.backends.cuda.cublaslt.rules import CublasRules
 from distgemm.backends.cuda.cublaslt.signature import Signature, operand_refs, signature
 from distgemm.backends.cuda.kernels.elementwise import in_turn
@@ -81,11 +82,14 @@ class LibraryProduct:
                 by_count[count] = descriptors
         return by_count
 
-    def bind(self, overlaps_comm: bool) -> Launch:
+    def bind(self, device: int, overlaps_comm: bool) -> Launch:
         by_count, sms = self._by_count, self._library.card.sm_count
         if overlaps_comm:
             by_count = self._describe(max(sms - SMS_FOR_TRANSFERS, sms // 2)) or by_count
-        return in_turn([self._launch(by_count[count], calls) for count, calls in self._calls().items()])
+        launches = [self._launch(by_count[count], calls) for count, calls in self._calls().items()]
+        if self._product.epilog.activation == "gelu":
+            launches.append(bind_repair(self._product, self._call.swapped, device))
+        return in_turn(launches)
 
     def _calls(self) -> dict[int, Calls]:
         """The calls for each batch count."""

@@ -92,8 +92,7 @@ class CublasRules:
                 return False
         if (epilog.bias or epilog.activation) and dest.type.is_complex:
             return False
-        # cuBLASLt's GELU has only a half type's accuracy, gives NaN for -inf, and overflows before its result does.
-        if epilog.activation == "gelu":
+        if epilog.activation == "gelu" and not _may_fuse_gelu(product):
             return False
         if (bias := epilog.bias) and not (call.swapped and bias.type is dest.type and _is_vector(bias, -1, alignments)):
             return False
@@ -111,6 +110,12 @@ def _writes(packing: Packing, dest: ElementType) -> bool:
     if dest is packing.sums:
         return True
     return dest in (el.FLOAT16, el.BFLOAT16) and (dest is packing.a or packing.a in el.FP8)
+
+
+def _may_fuse_gelu(product: Multiply) -> bool:
+    """Whether the result has a half type, as cuBLASLt's GELU has, and can be repaired: C must still be there."""
+    c, dest = product.epilog.c, product.dest
+    return dest.type.size == 2 and len(dest.view.shape) == 3 and not (c and c.buffer == dest.buffer)
 
 
 def _alignment(matrix: Matrix, alignments: Alignments) -> int:

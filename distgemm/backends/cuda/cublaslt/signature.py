@@ -69,10 +69,11 @@ def signature(
     product: Multiply, call: BlasCall, rules: CublasRules, axis: int, batch: int, config: KernelConfig, sm_target: int
 ) -> Signature:
     """The signature of a call that takes `batch` matrices along the batch axis `axis`."""
-    _, _, c, _, *vectors = operand_refs(product, call)
-    matrices = [call.left, call.right, c and as_matrix(c, call.swapped, "N"), call.d]
-    matrices += [ref and _as_column(ref) for ref in vectors]
-    operands = tuple([each and _layout(each, axis, batch, config.alignments) for each in matrices])
+    epilog, alignments = product.epilog, config.alignments
+    left, right, d = [_layout(matrix, axis, batch, alignments) for matrix in call[:3]]
+    c = epilog.c and as_matrix(epilog.c, call.swapped, "N")
+    vectors = [ref and _layout(_as_column(ref), axis, batch, alignments) for ref in operand_refs(product, call)[4:]]
+    operands = left, right, c and _layout(c, axis, batch, alignments), d, *vectors
     type_ = product.a.type
     sums = rules.packing(type_, product.b.type).sums
     compute = _COMPUTE_TYPES[sums]

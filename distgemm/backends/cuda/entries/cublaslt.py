@@ -107,4 +107,4 @@ class CublasEntry(Entry):
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         described = self._described(product)
         assert described is not None
-        return described.bind(overlaps_comm)
+        return described.bind(card.device, overlaps_comm)
