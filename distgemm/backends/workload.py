@@ -16,7 +16,7 @@ from distgemm.problem.elements import ElementType
 # A thin product with a long k is folded even if its result must then be copied into place.
 THIN_SIDE, LONG_K = 64, 256
 _MOST_WASTED_BYTES = 48  # of the gap after a line: memory moves in whole sectors
-_PARTIAL_WRITE_BYTES = 64  # the sectors at the ends of such a line are read before they are written
+_PARTIAL_WRITE_BYTES = 32  # the sectors at the ends of such a line are read before they are written
 
 
 class Workload(NamedTuple):

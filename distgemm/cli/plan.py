@@ -49,7 +49,7 @@ def _facts(run: DryRun) -> dict[str, Any]:
         "ranks": run.problem.ranks,
         **vars(run.stats),
         "lower_bound_bytes": run.lower_bound_bytes,
-        "predicted_seconds": cost.seconds,
+        "predicted_seconds": cost.call_seconds,
         "steps": schedule.step_count,
         "overlap": schedule.overlap,
         "machine": run.target.machine.name,

@@ -9,6 +9,7 @@ from distgemm.errors import UnsupportedError
 
 Version = tuple[int, int, int]
 _ALGORITHM_66 = 66  # a CUBLASLT_ALGO_CONFIG_ID: the fastest kernels on Hopper and Blackwell
+SUSPECT_ALGORITHMS = (_ALGORITHM_66,)  # no bug rules out a candidate of another
 
 
 class Choice(NamedTuple):
@@ -20,6 +21,8 @@ class Choice(NamedTuple):
 
 
 class Bug(NamedTuple):
+    """One wrong result: where it occurs, and how it is avoided."""
+
     id: str  # in the release notes
     problem: str
     avoidance: str

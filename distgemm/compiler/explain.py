@@ -61,7 +61,7 @@ def explain(
         "received": f"at most {format_bytes(stats.bytes_received)} a rank",
         "kernel": stats.kernel,
         "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace, of {format_bytes(limit)}",
-        "modelled": f"{format_seconds(cost.seconds)} on {target.machine.name}",
+        "modelled": f"{format_seconds(cost.call_seconds)} on {target.machine.name}",
     }
     notes = [*notes, *method_notes(problem, schedule, target.machine)]
     lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]

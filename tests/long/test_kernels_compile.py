@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from distgemm.backends.cuda.cublaslt.gelu_repair import repair_source
 from distgemm.backends.cuda.jit.sources import Elementwise, Source, Walk, elementwise_source
 from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
@@ -51,6 +52,11 @@ def compiles(compiler):
 def batched(type_, m, n, k, epilogue=False):
     a, b, d = (Ref(name, type_, View.dense((999, *shape))) for name, shape in zip("abd", ((m, k), (k, n), (m, n))))
     return Multiply(a._replace(conjugated=type_.is_complex), b, d, EpilogTerms(epilogue, c=d if epilogue else None))
+
+
+def test_the_repair_of_a_fused_gelu(compiles):
+    compiles(repair_source(el.FLOAT16, el.FLOAT16, el.FLOAT16))
+    compiles(repair_source(el.E4M3, el.E5M2, el.BFLOAT16))
 
 
 @pytest.mark.parametrize("walk", Walk)

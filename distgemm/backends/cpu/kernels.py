@@ -21,6 +21,8 @@ _BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilog has up to six temporaries alive
 
 
 class CpuKernels:
+    """The CPU's `Kernels`. They work in blocks, so that their temporaries fit the workspace."""
+
     def __init__(self, config: KernelConfig, blas: Callable[..., None]) -> None:
         precision, options, workspace = config.precision, config.options, config.workspace
         self._precision, self._blas = precision, blas
@@ -132,7 +134,7 @@ def _times(values: Array, factor: Any, strict: bool) -> Array:
 def _evaluate(
     finish: ApplyEpilog, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: Shape, strict: bool
 ) -> Array:
-    """The operations and their order are those of elementwise.cu, on which reproducible results rely."""
+    """The epilog of one block. Reproducible results rely on its order being that of elementwise.cu."""
     epilog = finish.epilog
 
     def times(values: Array, scalar: complex) -> Array:

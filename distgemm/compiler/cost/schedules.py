@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from distgemm.cluster.machine import Machine
 from distgemm.compiler.cost.moves import MoveCost, padded_elements
-from distgemm.compiler.cost.products import product_seconds
+from distgemm.compiler.cost.products import CALL_SECONDS, product_seconds
 from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, StepPlanner
 from distgemm.compiler.target import Target
 from distgemm.ir.buffers import BufferId, Use
@@ -34,6 +34,11 @@ class Cost:
     received: Counts
     workspace: Counts  # an upper bound for the moves' buffers; the engine's own come on top
     collectives: tuple[str, ...]
+
+    @property
+    def call_seconds(self) -> float:
+        """The time that a caller sees."""
+        return max(self.seconds, CALL_SECONDS)
 
 
 class StageCost(NamedTuple):

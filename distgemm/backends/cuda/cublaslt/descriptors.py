@@ -16,7 +16,7 @@ from nvmath.bindings import cublasLt as lt
 
 from distgemm.backends.cuda.cublaslt.signature import MatrixLayout, Signature
 from distgemm.backends.cuda.driver import owned
-from distgemm.cluster.cublas_bugs import Choice, bugs_of, is_trusted
+from distgemm.cluster.cublas_bugs import SUSPECT_ALGORITHMS, Choice, bugs_of, is_trusted
 from distgemm.problem import elements as el
 
 _DATA_TYPES = {
@@ -88,7 +88,10 @@ class Candidate:
         self.address = ctypes.addressof(result)
         self.workspace: int = result.workspace
         self.algorithm = _get(lt.matmul_algo_config_get_attribute, self.address, Config.ID, 4)
-        self.k_parts = _get(lt.matmul_algo_config_get_attribute, self.address, Config.SPLITK_NUM, 4, is_signed=True)
+
+    @property
+    def k_parts(self) -> int:
+        return _get(lt.matmul_algo_config_get_attribute, self.address, Config.SPLITK_NUM, 4, is_signed=True)
 
     @cached_property
     def configuration(self) -> tuple[int, ...]:
@@ -226,6 +229,8 @@ class Descriptors:
         return self._usable(offered)
 
     def _is_trusted(self, candidate: Candidate) -> bool:
+        if candidate.algorithm not in SUSPECT_ALGORITHMS:
+            return True
         ld_bytes = max([matrix.ld * matrix.type.size for matrix in self._matrices])
         return is_trusted(Choice(candidate.algorithm, candidate.splits_k, ld_bytes), self._handle.bugs)
 
@@ -251,7 +256,8 @@ class Descriptors:
     def _heuristic(self, count: int, reductions: int, preset: Any = None) -> list[Candidate]:
         """The library's best `count`. With `preset`, an array of results that names algorithms, it keeps to those."""
         results, found = preset or (_HeuristicResult * count)(), ctypes.c_int()
-        alignments = tuple([matrix.alignment for matrix in self._matrices])
+        left, right, c, d = self._matrices
+        alignments = left.alignment, right.alignment, c.alignment, d.alignment
         preference = _preference(self.signature.workspace, reductions, alignments, preset is not None)
         answers = count, ctypes.addressof(results), ctypes.addressof(found)
         layouts = *self._layouts[:3], self._layouts[-1]

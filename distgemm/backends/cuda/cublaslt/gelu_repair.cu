@@ -1,7 +1,7 @@
 // cuBLASLt's GELU gives NaN for -inf, and infinity above half of float's range. This kernel reads the result, and
 // computes every such entry anew. The text before it defines the types A, B and Dest.
 
-constexpr int THREADS = 256, LANES = 8;
+constexpr int THREADS = 256, LANES = 8, TURNS = 4;
 enum { DEST, LEFT, RIGHT, ADDEND, BIAS, A_SCALE, B_SCALE, OPERANDS };
 
 struct Arguments {
@@ -25,7 +25,7 @@ struct Place {
 
 DEVICE bool is_suspect(Dest result) {
     const float x = widen(result);
-    return x != x || (same<Dest, bfloat16> && isinf(x));
+    return same<Dest, bfloat16> ? !isfinite(x) : x != x;
 }
 
 DEVICE Dest recomputed(const Arguments& args, Place place) {
@@ -41,17 +41,28 @@ DEVICE Dest recomputed(const Arguments& args, Place place) {
     return convert<Dest>(x / (1 + expf(-1.5957691216f * (x + 0.044715f * x * x * x))));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) gelu_repair(const Arguments args) {
-    // Backwards, because the end of the result is still in the cache.
-    i64 number = args.vectors * args.lines * args.batch - 1 - ((i64)blockIdx.x * THREADS + threadIdx.x);
-    if (number < 0) return;
+// The place of a thread's vector. They go backwards, because the end of the result is still in the cache.
+// Threads beyond the start of the result get a negative line.
+DEVICE Place place_of(const Arguments& args, int turn) {
+    i64 number = args.vectors * args.lines * args.batch - 1 - (((i64)blockIdx.x * TURNS + turn) * THREADS + threadIdx.x);
+    if (number < 0) return {0, -1, 0};
     const i64 first = LANES * take_index(number, args.vectors), line = take_index(number, args.lines);
-    Dest* results = Place{number, line, first}.in<Dest>(args, DEST);
-    const Vector vector = *(const Vector*)results;
+    return {number, line, first};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) gelu_repair(const Arguments args) {
+    Vector vectors[TURNS] = {};
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+        if (const Place place = place_of(args, turn); place.line >= 0) vectors[turn] = *(Vector*)place.in<Dest>(args, DEST);
     unsigned suspects = 0;
 #pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) suspects |= is_suspect(vector.lane[lane]) << lane;
-#pragma unroll 1
-    for (int lane = 0; suspects >> lane; ++lane)
-        if (suspects >> lane & 1) results[lane] = recomputed(args, {number, line, first + lane});
+    for (int bit = 0; bit < TURNS * LANES; ++bit)
+        suspects |= (unsigned)is_suspect(vectors[bit / LANES].lane[bit % LANES]) << bit;
+    for (; suspects; suspects &= suspects - 1) {
+        const int bit = __ffs(suspects) - 1;
+        Place place = place_of(args, bit / LANES);
+        place.entry += bit % LANES;
+        *place.in<Dest>(args, DEST) = recomputed(args, place);
+    }
 }

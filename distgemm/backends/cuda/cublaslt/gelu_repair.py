@@ -10,7 +10,7 @@ from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem.elements import ElementType
 from distgemm.quantities import ceil_div
 
-_THREADS, _LANES, _OPERANDS = 256, 8, 7
+_THREADS, _LANES, _TURNS, _OPERANDS = 256, 8, 4, 7  # as in the kernel
 
 
 @cache
@@ -33,7 +33,7 @@ def bind_repair(product: Multiply, is_row_major: bool, device: int) -> Launch:
     words = np.array([*[0] * (_OPERANDS + 2), *extents, *strides[:, order].flat], np.int64)
     scalars = words[_OPERANDS : _OPERANDS + 2].view(np.float64)
     source = repair_source(product.a.type, product.b.type, product.dest.type)
-    call = KernelCall(compiled(source, device), words, ceil_div(batch * m * n // _LANES, _THREADS), source)
+    call = KernelCall(compiled(source, device), words, ceil_div(batch * m * n // _LANES, _THREADS * _TURNS), source)
 
     def launch(frame: Frame) -> None:
         words[:_OPERANDS] = [frame.addresses[ref.buffer] + ref.byte_offset if ref else 0 for ref in refs]

@@ -95,13 +95,11 @@ class LibraryProduct:
         """The calls for each batch count."""
         dest, axis = self._product.dest, self._axis
         refs: list[Ref] = [ref or dest for ref in (self._refs if any(self._refs[4:]) else self._refs[:4])]
+        if dest.view.shape[:-2] == (1,):
+            return {1: [[(ref.buffer, ref.byte_offset) for ref in refs]]}
         others = [other for other in range(len(dest.view.shape) - 2) if other != axis]
-        if others:
-            origins = list(zip(*(ref.view.permute(others).offsets() for ref in refs)))
-        else:
-            origins = [tuple([ref.view.offset for ref in refs])]
         calls: dict[int, Calls] = {}
-        for offsets in origins:
+        for offsets in zip(*(ref.view.permute(others).offsets() for ref in refs)):
             for first in range(0, self._length, _LARGEST_BATCH):
                 places = [
                     (ref.buffer, (offset + first * ref.view.strides[axis]) * ref.type.size)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 SHORTEST_K = 512
 LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
-SMALLEST_SIDE, _LARGEST_SIDE = 24, 80
+SMALLEST_SIDE, _LARGEST_SIDE = 25, 80
 _TILE = 8
 _K_OVERHEAD = 128  # the terms that a block's start and end are worth
 

@@ -1,0 +1,105 @@
+"""The list of kernels, as the planner reads it without a GPU."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.jobs import ROOT
+
+import distgemm as dg
+from distgemm.backends import kernel_list
+from distgemm.backends.cuda.cublaslt.rules import cublas_rules
+from distgemm.backends.cuda.cublaslt.signature import signature
+from distgemm.backends.cuda.entries.small import SmallEntry
+from distgemm.backends.protocols import KernelConfig
+from distgemm.cluster.cards import H100, typical_card
+from distgemm.cluster.machine import H100_NODES, load_machine, machine_of
+from distgemm.compiler.cost.products import product_seconds
+from distgemm.compiler.dry_run import dry_run, imagined_calls
+from distgemm.ir.operations import Multiply, Ref
+from distgemm.layout.view import View
+from distgemm.problem import elements as el
+from distgemm.problem.call import ScalarKinds, checked_settings
+from distgemm.problem.precision import resolve_precision
+
+A100 = machine_of(typical_card((8, 0)))
+
+
+def planned(type_, batch, m, n, k, machine=H100_NODES, **options):
+    settings = checked_settings(*[dg.Replicated()] * 2, None, dg.Replicated(), dg.MatmulOptions(**options), "auto")
+    arrays = {"a": ((batch, m, k), type_), "b": ((batch, k, n), type_)}
+    return dry_run(imagined_calls(arrays, settings, ScalarKinds(), 1, True), machine, None)
+
+
+@pytest.mark.parametrize(
+    ("type_", "extents", "kernel", "microseconds"),
+    [
+        (el.FLOAT64, (115200, 8, 8, 8), "small", 62),
+        (el.COMPLEX128, (64, 70, 70, 12288), "deep", 842),
+        (el.COMPLEX64, (64, 70, 70, 12288), "deep", 929),
+        (el.BFLOAT16, (45037, 64, 24, 80), "cublaslt", 272),
+        (el.FLOAT64, (1, 8192, 8192, 8192), "cublaslt", 19780),
+        (el.BFLOAT16, (1, 8191, 8191, 8191), "cublaslt", 1739),
+    ],
+)
+def test_the_dry_run_names_the_fastest_kernel_and_its_time_on_an_h100(type_, extents, kernel, microseconds):
+    run = planned(type_, *extents)
+    assert run.stats.kernel == kernel
+    assert 1 / 1.5 < run.choice.cost.seconds * 1e6 / microseconds < 1.5
+
+
+@pytest.mark.parametrize("type_", el.BLAS_TYPES)
+def test_a_batch_of_small_cubes_goes_to_the_small_kernel(type_):
+    assert {planned(type_, 30000, n, n, n).stats.kernel for n in range(2, 33)} == {"small"}
+
+
+def test_the_dry_run_follows_the_card_and_the_options():
+    assert planned(el.COMPLEX128, 64, 70, 70, 12288, A100).stats.kernel == "cublaslt"
+    assert planned(el.FLOAT64, 115200, 8, 8, 8, algo="algo0").stats.kernel == "cublaslt"
+    assert [kernel_list.default_workspace(each) >> 20 for each in (A100, H100_NODES)] == [4, 32]
+    with pytest.raises(dg.UnsupportedError, match="TF32"):
+        planned(el.FLOAT32, 1, 9, 9, 9, machine_of(typical_card((7, 0))), compute_type="32f_fast_tf32")
+
+
+def test_measured_rates_do_not_change_the_pick():
+    assert planned(el.FLOAT64, 115200, 8, 8, 8, H100_NODES.scaled("odd", 1e6)).stats.kernel == "small"
+
+
+def test_a_machine_file_of_info_names_its_card(tmp_path):
+    path = tmp_path / "machine.json"
+    path.write_text(replace(A100, name="GPU 0: NVIDIA A100-SXM4-80GB, compute capability 8.0 (measured)").to_json())
+    assert "card" not in json.loads(path.read_text()) and load_machine(path).card == A100.card
+
+
+def test_one_more_entry_is_picked_and_priced(monkeypatch):
+    class Faster(SmallEntry):
+        name = "faster"
+
+        def seconds(self, work, machine):
+            return super().seconds(work, machine) / 2
+
+    before = planned(el.FLOAT64, 10**6, 8, 8, 8).choice.cost.seconds
+    monkeypatch.setattr(kernel_list, "OWN_KERNELS", (*kernel_list.OWN_KERNELS, Faster))
+    run = planned(el.FLOAT64, 10**6, 8, 8, 8)
+    assert run.stats.kernel == "faster" and run.choice.cost.seconds == pytest.approx(before / 2, rel=0.05)
+
+
+@pytest.mark.parametrize("type_", [el.FLOAT32, el.COMPLEX128, el.BFLOAT16, el.INT8])
+def test_many_tiles_are_priced_as_each_alone(type_):
+    problem, random = planned(type_, 999, 41, 37, 3001).problem, np.random.default_rng(0)
+    lengths = (2 ** random.uniform(-1, [[16], [8], [8], [13]], (4, 200))).astype(np.int64)
+    alone = [product_seconds(problem, H100_NODES, column[:, None])[0] for column in lengths.T]
+    np.testing.assert_allclose(product_seconds(problem, H100_NODES, lengths), alone, rtol=1e-12)
+    np.testing.assert_array_equal(np.array(alone) > 0, lengths.all(axis=0))
+
+
+def test_the_tuning_key_is_that_of_the_first_release():
+    (path,) = (ROOT / "tests" / "release" / "0.1.0").glob("cache/distgemm/tuning-v1/*.json")
+    shapes = {"a": (1, 96, 160), "b": (1, 160, 224), "out": (1, 96, 224)}
+    product = Multiply(*(Ref(name, el.FLOAT32, View.dense(shape)) for name, shape in shapes.items()))
+    options = dg.MatmulOptions()
+    config = KernelConfig(resolve_precision(el.FLOAT32, el.FLOAT32, None, options), options, {}, 32 << 20)
+    rules = cublas_rules(config.precision, H100, (), False)
+    found = signature(product, rules.call(product, {}), rules, 0, 1, config, 0)
+    assert found.tuning_key(H100._replace(name="NVIDIA H100 80GB HBM3"), 130100) == json.loads(path.read_text())["key"]
