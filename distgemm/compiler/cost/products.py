@@ -16,8 +16,8 @@ from distgemm.problem.problem import Problem
 
 # A rule of thumb: at about this many rows, columns or terms the library's kernels run at half their rate.
 HALF_RATE_EXTENT = {"cuda": 48, "cpu": NumpyRules.half_rate_extent}
-# The host takes about this long over a planned call, so no call is shorter, however little its kernels have to do.
-CALL_SECONDS = 30e-6
+# The host takes 25 to 48 us over a planned call, and no call is shorter, however little its kernels have to do.
+CALL_SECONDS = 35e-6
 
 
 def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:

@@ -114,7 +114,7 @@ class _Search:
         }
         ranked = sorted(candidates, key=lambda grid: (self._rough_seconds(grid), grid[::-1]))
         lines = [grid for grid in ranked if max(grid) == problem.ranks or prod(grid) == 1]
-        return list(dict.fromkeys(ranked[: 3 if self.is_large else 6] + lines[: 1 if self.is_large else None]))
+        return list(dict.fromkeys(ranked[: 5 if self.is_large else 6] + lines[: 1 if self.is_large else None]))
 
     def _rough_seconds(self, grid: Shape) -> float:
         """The time on a grid if no operand happens to lie well, from one tile's extents alone."""

@@ -7,7 +7,7 @@ from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.kernels.deep import resident_blocks
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, either, overlapped
+from distgemm.backends.workload import Workload, overlapped
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import PLAIN, Multiply
 from distgemm.problem import elements as el
@@ -26,7 +26,6 @@ _K_OVERHEAD = 128  # the terms that a block's start and end are worth
 
 # Fitted on an H100.
 _BANDWIDTH_SHARE = 0.78
-_FULL_ROWS = 32  # a block with fewer has too few warps to be any faster
 _RATE_SHARES = {el.COMPLEX64: 0.53, el.COMPLEX128: 1}
 
 
@@ -50,7 +49,7 @@ class DeepEntry(Entry):
         return is_plain and dest.type is product.a.type and len(product.extents) <= 5
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
-        area = either(work.m < _FULL_ROWS, _FULL_ROWS, round_up(work.m, _TILE)) * round_up(work.n, _TILE)
+        area = round_up(work.m, _TILE) * round_up(work.n, _TILE)
         flops = work.batch * area * work.k * work.a.flops_per_term
         multiplying = flops / (_RATE_SHARES[work.a] * machine.gemm_rates[work.a.name])
         return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth))
