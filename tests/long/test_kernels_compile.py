@@ -3,12 +3,14 @@
 import os
 
 import pytest
-from support.simulator import HOPPER
 
+from distgemm.backends.cuda.cublaslt.gelu_repair import repair_source
 from distgemm.backends.cuda.jit.sources import Elementwise, Source, Walk, elementwise_source
 from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
-from distgemm.backends.rules import CublasRules
+from distgemm.backends.kernel_list import rules_for
+from distgemm.backends.protocols import KernelConfig
+from distgemm.cluster.machine import H100_NODES
 from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.emulation.moduli import Exactness
 from distgemm.emulation.operations import Emulating, ExactMultiply, RowScales, RowStats
@@ -52,6 +54,11 @@ def batched(type_, m, n, k, epilogue=False):
     return Multiply(a._replace(conjugated=type_.is_complex), b, d, EpilogTerms(epilogue, c=d if epilogue else None))
 
 
+def test_the_repair_of_a_fused_gelu(compiles):
+    compiles(repair_source(el.FLOAT16, el.FLOAT16, el.FLOAT16))
+    compiles(repair_source(el.E4M3, el.E5M2, el.BFLOAT16))
+
+
 @pytest.mark.parametrize("walk", Walk)
 def test_conversions(compiles, walk):
     for types in ((el.E4M3, el.FLOAT64), (el.BFLOAT16, el.INT4), (el.COMPLEX128, el.E5M2)):
@@ -82,7 +89,11 @@ def test_emulation(compiles, type_, exactness):
     precision, plain = resolve_precision(type_, type_, None, MatmulOptions(reproducible=True)), batched(type_, 5, 5, 5)
     norms, table = plain.dest._replace(type=el.FLOAT64), Ref("table", el.FLOAT64, View.dense((7, 999, 5)))
     product = ExactMultiply(plain.a, plain.b, norms, norms, exactness, precision.sums, plain.dest)
-    operations = Tiling(product, CublasRules(residue_precision(True), HOPPER, {}), 1 << 30).operations()
+    operations = Tiling(
+        product,
+        rules_for(H100_NODES, KernelConfig(None, MatmulOptions(), {}, residues=residue_precision(True))),
+        1 << 30,
+    ).operations()
     operations += RowStats(plain.a, table, False), RowStats(plain.a, table, True)
     operations.append(RowScales(table.seen_as(View.dense((7, 4995))), norms, norms, 5))
     for source in {exact_design.design(each).source for each in operations if isinstance(each, Emulating)}:

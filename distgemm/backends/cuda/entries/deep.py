@@ -1,0 +1,67 @@
+"""The entry of the kernel for small complex results with a long k."""
+
+from math import prod
+from typing import TYPE_CHECKING
+
+from distgemm.backends.cuda.entries.base import Entry
+from distgemm.backends.cuda.kernels.deep import resident_blocks
+from distgemm.backends.protocols import Launch
+from distgemm.backends.rules import Figure
+from distgemm.backends.workload import Workload, overlapped
+from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import PLAIN, Multiply
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.problem.precision import FAST_MODES
+from distgemm.quantities import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from distgemm.backends.cuda.card import Card
+
+SHORTEST_K = 512
+LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
+SMALLEST_SIDE, _LARGEST_SIDE = 24, 80
+_TILE = 8
+_K_OVERHEAD = 128  # the terms that a block's start and end are worth
+
+# Fitted on an H100.
+_BANDWIDTH_SHARE = 0.78
+_RATE_SHARES = {el.COMPLEX64: 0.53, el.COMPLEX128: 1}
+
+
+class DeepEntry(Entry):
+    """One block computes a whole result, or its sums over a part of k."""
+
+    name = "deep"
+
+    def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
+        precision = self.setup.precision
+        if not (a.is_complex and a is b is precision.sums) or precision.compute in FAST_MODES:
+            return False
+        if self.setup.card.version != (9, 0):  # its float64 instruction and its shared memory are Hopper's
+            return False
+        fits = (m >= SMALLEST_SIDE) & (m <= _LARGEST_SIDE) & (n >= SMALLEST_SIDE) & (n <= _LARGEST_SIDE)
+        return fits & (k >= SHORTEST_K) & (batch * m * n * k >= LEAST_WORK)
+
+    def applies(self, product: Multiply) -> bool:
+        dest = product.dest
+        is_plain = product.epilog == PLAIN and not product.accumulate and not dest.conjugated
+        return is_plain and dest.type is product.a.type and len(product.extents) <= 5
+
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        area = round_up(work.m, _TILE) * round_up(work.n, _TILE)
+        flops = work.batch * area * work.k * work.a.flops_per_term
+        multiplying = flops / (_RATE_SHARES[work.a] * machine.gemm_rates[work.a.name])
+        return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth))
+
+    def k_parts(self, product: Multiply) -> int:
+        """The fewest parts that fill the last wave of blocks nearly as well as any."""
+        *batch_axes, m, n, k = product.extents
+        batch, wave = prod(batch_axes), self.setup.card.sm_count * resident_blocks(m, n, product.a.type)
+        most = max(1, min(k // SHORTEST_K, 4 * wave // batch)) if len(batch_axes) == 1 else 1
+        return min(range(1, most + 1), key=lambda parts: ceil_div(batch * parts, wave) * (k / parts + _K_OVERHEAD))
+
+    def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
+        from distgemm.backends.cuda.kernels.launchers import bind_deep
+
+        return bind_deep(product, card)
