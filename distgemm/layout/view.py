@@ -83,19 +83,23 @@ class View(NamedTuple):
 
 def merge_axes(views: Sequence[View]) -> list[View]:
     """Views of one shape, with as few axes as possible but at least one, in the first's memory order."""
+    extents, by_axis = views[0].shape, list(zip(*[view.strides for view in views]))
     shape: list[int] = []
-    strides: list[list[int]] = [[] for _ in views]
+    kept: list[Shape] = []  # for each axis of `shape`, the views' strides
     for axis in views[0].order:
-        extent = views[0].shape[axis]
+        extent, strides = extents[axis], by_axis[axis]
         if extent == 1:
             continue
-        if shape and all(kept[-1] == extent * view.strides[axis] for kept, view in zip(strides, views)):
-            extent *= shape.pop()
-            strides = [kept[:-1] for kept in strides]
-        shape.append(extent)
-        for kept, view in zip(strides, views):
-            kept.append(view.strides[axis])
-    return [View(view.offset, tuple(shape) or (1,), tuple(kept) or (0,)) for view, kept in zip(views, strides)]
+        if kept and kept[-1] == tuple([extent * stride for stride in strides]):
+            shape[-1] *= extent
+            kept[-1] = strides
+        else:
+            shape.append(extent)
+            kept.append(strides)
+    if not shape:
+        return [View(view.offset, (1,), (0,)) for view in views]
+    merged = tuple(shape)
+    return [View(view.offset, merged, strides) for view, strides in zip(views, zip(*kept))]
 
 
 def blocks(shape: Shape, most: int, order: Order | None = None) -> Iterator[tuple[Shape, Shape]]:

@@ -52,9 +52,12 @@ def make_engine(backend: str, device: int | None, chosen: int, threads: int) -> 
     if device is not None and device >= count:
         raise ArgumentError(f"device is {device}, but this rank sees {count} GPUs, numbered from 0")
     try:
-        from distgemm.backends.cuda.engine import CudaEngine
+        from distgemm.backends.cuda.startup import creating_context
 
-        return CudaEngine(chosen if device is None else device, threads)
+        device = chosen if device is None else device
+        with creating_context(device):
+            from distgemm.backends.cuda.engine import CudaEngine
+        return CudaEngine(device, threads)
     except Exception as error:
         raise UnsupportedError(
             f"this rank sees {count} GPUs but cannot use them ({type(error).__name__}: {error}). Install distgemm "

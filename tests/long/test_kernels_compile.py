@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from distgemm.backends.cuda.jit.sources import Elementwise, Source, Walk, elementwise_source
+from distgemm.backends.cuda.jit.sources import Source
 from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
+from distgemm.backends.cuda.kernels import small_generic
+from distgemm.backends.cuda.kernels.elementwise_design import Elementwise, Walk, elementwise_source
 from distgemm.backends.kernel_list import rules_for
 from distgemm.backends.protocols import KernelConfig
 from distgemm.cluster.machine import H100_NODES
@@ -20,7 +22,7 @@ from distgemm.ir.operations import EpilogTerms, Multiply, Ref
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions
-from distgemm.problem.precision import resolve_precision
+from distgemm.problem.precision import addend_type, resolve_precision
 
 
 @pytest.fixture
@@ -53,27 +55,34 @@ def batched(type_, m, n, k, epilogue=False):
     return Multiply(a._replace(conjugated=type_.is_complex), b, d, EpilogTerms(epilogue, c=d if epilogue else None))
 
 
-@pytest.mark.parametrize("walk", Walk)
-def test_conversions(compiles, walk):
-    for types in ((el.E4M3, el.FLOAT64), (el.BFLOAT16, el.INT4), (el.COMPLEX128, el.E5M2)):
-        compiles(elementwise_source(Elementwise(walk, (*types, *[None] * 5))), (75,))
+@pytest.mark.parametrize("types", [(el.E4M3, el.FLOAT64), (el.BFLOAT16, el.INT4), (el.COMPLEX128, el.E5M2)], ids=str)
+def test_a_conversion_has_every_walk_in_one_binary(compiler, types):
+    binary = compiler.binary_for(elementwise_source(Elementwise(types)), 75)
+    assert all(f".text.{walk}".encode() in binary for walk in Walk)
+
+
+def test_clearing(compiles):
+    compiles(elementwise_source(Elementwise((el.FLOAT16, None))), (75,))
 
 
 @pytest.mark.parametrize(("math", "target"), [(el.FLOAT32, el.FLOAT16), (el.COMPLEX64,) * 2, (el.FLOAT64, el.INT8)])
 def test_epilogues(compiles, math, target):
     types = target, math, target, target, *[el.FLOAT32] * 3
-    compiles(elementwise_source(Elementwise(Walk.ROWS, types, math, True, True, True, True, "gelu", True)))
+    compiles(elementwise_source(Elementwise(types, math, True, True, True, True, "gelu", True)))
 
 
 @pytest.mark.parametrize("type_", [*el.BLAS_TYPES, el.FLOAT16, el.BFLOAT16], ids=str)
 def test_small_matrices(compiles, type_):
-    compiles(small_design.design(small_design.shape_of(batched(type_, 3, 3, 3, epilogue=True), {})).source, (75, 100))
-    compiles(small_design.design(small_design.shape_of(batched(type_, 32, 32, 32), {})).source, (75,))
+    compiles(small_design.design(small_design.describe(batched(type_, 3, 3, 3, epilogue=True), {})).source, (75, 100))
+    compiles(small_design.design(small_design.describe(batched(type_, 32, 32, 32), {})).source, (75,))
+    for dest in {type_, addend_type(type_)}:
+        compiles(small_generic.variant(type_, dest).source, (75, 100))
 
 
 @pytest.mark.parametrize("type_", [el.COMPLEX64, el.COMPLEX128], ids=str)
 def test_a_long_k(compiles, type_):
-    compiles(deep_design.design(batched(type_, 70, 70, 12288)), (90,))
+    compiles(deep_design.design(deep_design.describe(batched(type_, 70, 70, 12288))).source, (90,))
+    compiles(deep_design.generic_source(type_), (90,))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +102,7 @@ def test_emulation(compiles, type_, exactness):
     for source in {exact_design.design(each).source for each in operations if isinstance(each, Emulating)}:
         compiles(source, (90,) if type_.is_complex else (75,))
     types = type_, precision.sums, type_, *[None] * 4
-    compiles(elementwise_source(Elementwise(Walk.ROWS, types, precision.finish, is_strict=True)), (90,))
+    compiles(elementwise_source(Elementwise(types, precision.finish, is_strict=True)), (90,))
 
 
 HALVING = Source('extern "C" __global__ void halve(float* x) { *x *= 0.5f; }', "halve", 1)

@@ -13,6 +13,6 @@ def entry_path(folder: str, key: str, suffix: str) -> Path:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader sees the old entry or the new one, never a part. Raises OSError if the folder is unusable."""
+    """Writes an entry so that no reader sees a part of it. Raises OSError if the folder is unusable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content, mode=0o600, sync=False)

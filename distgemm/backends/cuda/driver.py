@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import driver, function, runtime
+from cupy.cuda import driver, runtime
 
 from distgemm.backends.cuda.jit.nvrtc import binary_for
 from distgemm.backends.cuda.jit.sources import Source
@@ -18,6 +18,7 @@ from distgemm.errors import MemoryLimitError
 from distgemm.quantities import format_bytes
 
 _NOT_READY, _OUT_OF_MEMORY = 600, 2
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _MOST_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -25,8 +26,12 @@ def owned(owner: object, destroy: Callable[[int], None], handle: int) -> Any:
     """Destroys `handle` with its owner, or when the result is called. At exit the driver cleans up itself."""
 
     def quietly() -> None:
+        # The owner may be collected during a stream capture, which freeing would spoil in any mode but this one.
+        mode, exchange = ctypes.c_int(_RELAXED_CAPTURE), libcuda().cuThreadExchangeStreamCaptureMode
+        exchange(ctypes.byref(mode))
         with suppress(Exception):  # after a fatal CUDA error every call fails, and that has been reported
             destroy(handle)
+        exchange(ctypes.byref(mode))
 
     finalizer = weakref.finalize(owner, quietly)
     finalizer.atexit = False
@@ -34,6 +39,8 @@ def owned(owner: object, destroy: Callable[[int], None], handle: int) -> Any:
 
 
 class Event:
+    """A CUDA event."""
+
     def __init__(self, flags: int = runtime.eventDisableTiming) -> None:
         self.handle: int = runtime.eventCreateWithFlags(flags)
         owned(self, runtime.eventDestroy, self.handle)
@@ -57,7 +64,7 @@ class Event:
 
 
 class DeviceMemory:
-    """Taken from the driver, not from a pool, so that freeing it really gives it back."""
+    """Device memory from the driver, not from a pool, so that freeing it really gives it back."""
 
     def __init__(self, nbytes: int) -> None:
         self.address: int = _try_malloc(nbytes)
@@ -90,7 +97,7 @@ class PinnedMemory:
         owned(self, runtime.freeHost, self.address)
 
     def array(self) -> Array:
-        """Valid while this object lives."""
+        """The memory as bytes, valid while this object lives."""
         return np.frombuffer(memory_at(self.address, self.nbytes), np.uint8)
 
 
@@ -98,25 +105,46 @@ def copy_bytes(dest: int, source: int, nbytes: int, stream: int) -> None:
     runtime.memcpyAsync(dest, source, nbytes, runtime.memcpyDefault, stream)
 
 
+class Module:
+    """A binary, loaded on the current device while this object lives. Loading waits for the device's queued work."""
+
+    def __init__(self, binary: bytes) -> None:
+        self.handle: int = driver.moduleLoadData(binary)
+        owned(self, driver.moduleUnload, self.handle)
+
+
+class Kernel:
+    """One entry point of a module."""
+
+    def __init__(self, module: Module, name: str, most_shared_bytes: int) -> None:
+        self._module = module
+        self.handle: int = driver.moduleGetFunction(module.handle, name)
+        if most_shared_bytes:
+            driver.funcSetAttribute(self.handle, _MOST_DYNAMIC_SHARED_BYTES, most_shared_bytes)
+
+
 @lru_cache(maxsize=512)
-def compiled(source: Source, device: int) -> Any:
-    """A kernel, loaded on the current device for as long as a plan or this cache refers to it."""
-    module = function.Module()
-    module.load(binary_for(source, int(cupy.cuda.Device(device).compute_capability)))
-    kernel = module.get_function(source.name)
-    if source.shared_bytes:
-        driver.funcSetAttribute(kernel.ptr, _MOST_DYNAMIC_SHARED_BYTES, source.shared_bytes)
-    return kernel
+def _module(source: Source, device: int) -> Module:
+    return Module(binary_for(source, int(cupy.cuda.Device(device).compute_capability)))
+
+
+@lru_cache(maxsize=512)
+def compiled(source: Source, device: int, entry: str | None = None) -> Kernel:
+    """A kernel on the current device, compiled now if need be. `entry` picks among several in one source."""
+    return Kernel(_module(source, device), entry or source.name, source.shared_bytes)
 
 
 class KernelCall:
-    """A kernel with one parameter, a struct of 64-bit words that the caller updates between launches."""
+    """A kernel with one parameter, a struct of 64-bit words that the caller updates in place between launches."""
 
-    def __init__(self, kernel: Any, words: Array, blocks: int, source: Source) -> None:
+    __slots__ = ("_head", "_kernel", "_parameters", "_pointer", "words")
+
+    def __init__(self, kernel: Kernel, words: Any, blocks: int, source: Source, shared_bytes: int = 0) -> None:
+        """`words` is any writable buffer. Without `shared_bytes` a launch gets the source's."""
         self.words, self._kernel = words, kernel
-        self._pointers = np.array([words.ctypes.data], np.uint64)
-        self._head = kernel.ptr, blocks, 1, 1, source.threads, 1, 1, source.shared_bytes
-        self._parameters = self._pointers.ctypes.data
+        self._pointer = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(words)))
+        self._parameters = ctypes.addressof(self._pointer)
+        self._head = kernel.handle, blocks, 1, 1, source.threads, 1, 1, shared_bytes or source.shared_bytes
 
     def launch(self, stream: int) -> None:
         driver.launchKernel(*self._head, stream, self._parameters, 0)
@@ -124,7 +152,7 @@ class KernelCall:
 
 @cache
 def libcuda() -> Any:
-    """For what CuPy lacks, and for calls so short that letting go of the interpreter lock would cost more."""
+    """The driver's library, for what CuPy lacks, and for calls too short to release the interpreter lock for."""
     library = ctypes.PyDLL("libcuda.so.1")
     library.cuMemcpyAsync.argtypes = [ctypes.c_void_p] * 4
     library.cuEventRecord.argtypes = [ctypes.c_void_p] * 2

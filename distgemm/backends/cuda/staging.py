@@ -50,7 +50,7 @@ class _CopyThreads:
         self.slots: list[list[_Slot]] = []
         self.working: list[Future[None]] = []  # on the latest copy
 
-    def equip(self, workers: int) -> None:
+    def allocate_slots(self, workers: int) -> None:
         while len(self.slots) < workers:
             self.slots.append([_Slot() for _ in range(self._slots_each)])
 
@@ -67,7 +67,7 @@ class _ChunkedCopy:
         self.make_array = array_maker(self.host.view, host.type)
 
     def chunks(self) -> Iterator[Chunk]:
-        """Several threads may draw from the result at once."""
+        """The chunks in order, in an iterator that several threads may draw from at once."""
         return iter(list(blocks(self.device.view.shape, self.chunk_bytes // self.device.type.size)))
 
     def run_on_device(self, address: int, chunk: Chunk) -> tuple[int, int]:
@@ -82,7 +82,7 @@ class _ChunkedCopy:
             staged = np.ndarray(chunk[1], array.dtype, slot.bytes)
             np.copyto(*((part, staged) if to_host else (staged, part)))
 
-        def picked(chunk: Chunk, slot: _Slot) -> None:
+        def gathered(chunk: Chunk, slot: _Slot) -> None:
             gather_indices = tuple(indices.take(i, i + n) for indices, i, n in zip(self.gather_indices or (), *chunk))
             staged = self.device.seen_as(View.dense(chunk[1]))
             if to_host:
@@ -90,11 +90,14 @@ class _ChunkedCopy:
             else:
                 copier(self.host, gather_indices, staged, None)(address, slot.memory.address)
 
-        return picked if self.gather_indices else strided
+        return gathered if self.gather_indices else strided
 
 
 class HostLink:
-    """An upload returns when its last chunk is queued. A download on its own queue runs in the background."""
+    """Binds and runs copies between host and device.
+
+    An upload returns when its last chunk is queued. A download on its own queue runs in the background.
+    """
 
     def __init__(self, device: int, threads: int, finish: Callable[[Event | Future[Any]], None]) -> None:
         threads = min(threads, MOST_THREADS)
@@ -110,12 +113,12 @@ class HostLink:
             move = copier(source, copy.source_indices, dest, copy.dest_indices)
             return lambda frame: move(frame.addresses[source.buffer], frame.addresses[dest.buffer])
         if source.on_host:
-            crew, work = self._uploaders, self._upload
-            chunked = _ChunkedCopy(source, copy.source_indices, dest, crew.threads)
+            copiers, work = self._uploaders, self._upload
+            chunked = _ChunkedCopy(source, copy.source_indices, dest, copiers.threads)
         else:
-            crew, work = self._downloaders, self._download
-            chunked = _ChunkedCopy(dest, copy.dest_indices, source, crew.threads)
-        crew.equip(chunked.workers)
+            copiers, work = self._downloaders, self._download
+            chunked = _ChunkedCopy(dest, copy.dest_indices, source, copiers.threads)
+        copiers.allocate_slots(chunked.workers)
 
         def finish(work: Event | Future[Any]) -> None:
             # Only the caller's thread may watch the transport, since that calls MPI and NCCL.
@@ -130,11 +133,11 @@ class HostLink:
             chunks = takewhile(lambda _: not self._stopping.is_set(), chunked.chunks())
             job = chunked, chunks, chunked.host_copier(host, dest.on_host), device, stream
             if chunked.workers == 1:
-                return work(*job, crew.slots[0], finish)
-            crew.working = []
-            for slots in crew.slots[: chunked.workers]:
-                crew.working.append(crew.pool.submit(work, *job, slots, Event.synchronize))
-            for future in crew.working:
+                return work(*job, copiers.slots[0], finish)
+            copiers.working = []
+            for slots in copiers.slots[: chunked.workers]:
+                copiers.working.append(copiers.pool.submit(work, *job, slots, Event.synchronize))
+            for future in copiers.working:
                 finish(future)
 
         def launch(frame: Frame) -> None:
@@ -198,6 +201,6 @@ class HostLink:
 
     def close(self) -> None:
         self.download_queue.shutdown()
-        for crew in (self._uploaders, self._downloaders):
-            crew.pool.shutdown()
-            crew.slots.clear()
+        for copiers in (self._uploaders, self._downloaders):
+            copiers.pool.shutdown()
+            copiers.slots.clear()

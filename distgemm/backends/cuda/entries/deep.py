@@ -4,7 +4,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from distgemm.backends.cuda.entries.base import Entry
-from distgemm.backends.cuda.kernels.deep import resident_blocks
+from distgemm.backends.cuda.kernels.deep import LARGEST_SIDE, resident_blocks
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload, overlapped
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 SHORTEST_K = 512
 LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
-SMALLEST_SIDE, _LARGEST_SIDE = 24, 80
+SMALLEST_SIDE = 24
 _TILE = 8
 _K_OVERHEAD = 128  # the terms that a block's start and end are worth
 
@@ -40,7 +40,7 @@ class DeepEntry(Entry):
             return False
         if self.setup.card.version != (9, 0):  # its float64 instruction and its shared memory are Hopper's
             return False
-        fits = (m >= SMALLEST_SIDE) & (m <= _LARGEST_SIDE) & (n >= SMALLEST_SIDE) & (n <= _LARGEST_SIDE)
+        fits = (m >= SMALLEST_SIDE) & (m <= LARGEST_SIDE) & (n >= SMALLEST_SIDE) & (n <= LARGEST_SIDE)
         return fits & (k >= SHORTEST_K) & (batch * m * n * k >= LEAST_WORK)
 
     def applies(self, product: Multiply) -> bool:
@@ -64,4 +64,4 @@ class DeepEntry(Entry):
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         from distgemm.backends.cuda.kernels.launchers import bind_deep
 
-        return bind_deep(product, card)
+        return bind_deep(product, card, self.setup.config.is_planned)

@@ -66,7 +66,7 @@ class SmallEntry(Entry):
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         from distgemm.backends.cuda.kernels.launchers import bind_small
 
-        return bind_small(product, card, self.setup.config.alignments)
+        return bind_small(product, card, self.setup.config.alignments, self.setup.config.is_planned)
 
 
 def _staged_bytes(m: Figure, n: Figure, k: Figure, type_: ElementType) -> Figure:

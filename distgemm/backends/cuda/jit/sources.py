@@ -1,7 +1,6 @@
 """The text of the CUDA kernels, specialised. Nothing here needs a GPU."""
 
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
 from functools import cache
 from importlib import resources
 from typing import NamedTuple
@@ -13,16 +12,16 @@ from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 
 KERNELS = "backends/cuda/kernels/"
-ELEMENTWISE_THREADS = 256
 NVRTC_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ftz=false")
-OPERAND_TYPES = ("Target", "Source", "C", "Bias", "AScale", "BScale", "DScale")
 
 
 class Source(NamedTuple):
+    """A kernel's text, and what compiling and launching it need."""
+
     text: str
     name: str
     threads: int
-    shared_bytes: int = 0
+    shared_bytes: int = 0  # the most that a launch may ask for
     is_strict: bool = False  # fuses no multiply-add unasked
 
     @property
@@ -30,25 +29,11 @@ class Source(NamedTuple):
         return (*NVRTC_OPTIONS, "--fmad=false") if self.is_strict else NVRTC_OPTIONS
 
 
-class Walk(IntEnum):
-    """How an elementwise kernel goes over its arrays."""
+class Design(NamedTuple):
+    """A product kernel for one exact shape."""
 
-    ROWS = 0
-    TILES = 1
-    TABLES = 2
-
-
-class Elementwise(NamedTuple):
-    walk: Walk
-    types: tuple[ElementType | None, ...]  # as in OPERAND_TYPES
-    math: ElementType | None = None
-    wraps: bool = False
-    accumulates: bool = False
-    scaled: bool = False
-    gained: bool = False
-    activation: str | None = None
-    adds_parts: bool = False
-    is_strict: bool = False
+    source: Source
+    group: int = 1  # matrices for each block
 
 
 def c_type(type_: ElementType | None) -> str:
@@ -61,7 +46,7 @@ def c_type(type_: ElementType | None) -> str:
 
 @cache
 def _file(name: str) -> str:
-    """`name` is relative to the package."""
+    """The text of a file, named relative to the package."""
     return resources.files("distgemm").joinpath(name).read_text(encoding="ascii")
 
 
@@ -71,6 +56,7 @@ def specialised(
     constants: Mapping[str, int],
     tables: Mapping[str, ArrayLike] | None = None,
 ) -> str:
+    """The files' text, after the element types and the given typedefs, macros and tables."""
     typedefs = "".join(f"typedef {c_type(type_)} {name};\n" for name, type_ in types.items())
     defines = "".join(f"#define {name} ({int(value)})\n" for name, value in constants.items())
     return "".join(
@@ -88,24 +74,3 @@ def _table(named: tuple[str, ArrayLike]) -> str:
     values = np.asarray(named[1], np.float64)
     extents, entries = "".join(f"[{n}]" for n in values.shape), ", ".join(map(repr, values.ravel().tolist()))
     return f"__device__ const double {named[0]}{extents} = {{{entries}}};\n"
-
-
-@cache
-def elementwise_source(kernel: Elementwise) -> Source:
-    constants = {
-        "KERNEL": kernel.walk,
-        "WRAPS": kernel.wraps,
-        "ACCUMULATES": kernel.accumulates,
-        "ADDS_PARTS": kernel.adds_parts,
-        "SCALED": kernel.scaled,
-        "GAINED": kernel.gained,
-        "STRICT": kernel.is_strict,
-        "ACTIVATION": (None, "relu", "gelu").index(kernel.activation),
-    }
-    types = {**dict(zip(OPERAND_TYPES, kernel.types)), "Math": kernel.math}
-    return Source(
-        specialised([KERNELS + "elementwise.cu"], types, constants),
-        "elementwise",
-        ELEMENTWISE_THREADS,
-        is_strict=kernel.is_strict,
-    )

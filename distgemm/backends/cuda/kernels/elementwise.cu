@@ -1,15 +1,15 @@
-// Copies, conversions and the epilogue on strided arrays.
+// Copies, conversions and the epilog on strided arrays.
 //
-// The host defines the types Target, Source, C, Bias, AScale, BScale and DScale (`absent` where unused),
-// Math (`absent` for a plain conversion), and WRAPS, ACCUMULATES, ADDS_PARTS, SCALED, GAINED, ACTIVATION and STRICT.
+// The host defines the types Dest, Source, C, Bias, AScale, BScale and DScale (`absent` where unused),
+// Math (`absent` for a plain conversion), and CONVERTS, WRAPS, ACCUMULATES, SCALED, GAINED, ACTIVATION and STRICT.
 
 constexpr int AXES = 6;
 constexpr int THREADS = 256;
-enum { TARGET, SOURCE, ADDEND, BIAS, A_SCALE, B_SCALE, D_SCALE, OPERANDS };
+enum { DEST, SOURCE, ADDEND, BIAS, A_SCALE, B_SCALE, D_SCALE, OPERANDS };
 
 struct Arguments {
     char* address[OPERANDS];
-    i64 stride[OPERANDS][AXES];  // in elements; axis 0 is the target's fastest
+    i64 stride[OPERANDS][AXES];  // in elements; axis 0 is the dest's fastest
     i64 extent[AXES];
     i64 axes;
     i64 conjugated;  // a bit for each operand
@@ -20,7 +20,7 @@ struct Arguments {
 };
 
 template <class T> constexpr bool present = !same<T, absent>;
-constexpr int WIDEST = sizeof(Target) > sizeof(Source) ? sizeof(Target) : sizeof(Source);
+constexpr int WIDEST = sizeof(Dest) > sizeof(Source) ? sizeof(Dest) : sizeof(Source);
 constexpr int LANES = 16 / WIDEST;  // elements that one thread handles
 template <class T> struct alignas(sizeof(T) * LANES > 16 ? 16 : sizeof(T) * LANES) Vector { T lane[LANES]; };
 
@@ -103,28 +103,32 @@ DEVICE T evaluate(const Arguments& args, T old, S source, Cc c, B bias, As a_sca
     }
 }
 
-#if KERNEL == 0
-// Each row is cut where the target is aligned, so that all stores but a row's first and last are whole vectors.
-extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments args) {
+// Adds the further parts of a split k. Sums are made only in types that have arithmetic.
+template <class S> DEVICE void add_parts(Vector<S>& sums, const Arguments& args, const Place& place, i64 start) {
+    if constexpr (present<Math> && (is_complex<S> || same<S, double> || same<S, float> || same<S, int>)) {
+#pragma unroll 4
+        for (i64 part = 1; part < args.parts; ++part) {
+            const auto more = load<S>(args, SOURCE, place, start, part * args.part_stride);
+#pragma unroll
+            for (int i = 0; i < LANES; ++i) sums.lane[i] = plus(sums.lane[i], more.lane[i]);
+        }
+    }
+}
+
+// Each row is cut where the dest is aligned, so that all stores but a row's first and last are whole vectors.
+extern "C" __global__ void __launch_bounds__(THREADS) by_rows(const Arguments args) {
     for (i64 item = blockIdx.x * (i64)THREADS + threadIdx.x; item < args.items; item += gridDim.x * (i64)THREADS) {
         i64 number = item;
         const i64 vector = args.axes == 1 ? number : take_index(number, args.per_row);
         const Place place(args, number, 1);
-        const i64 stride = args.stride[TARGET][0];
-        Target* const row = place.row<Target>(args, TARGET);
-        const i64 start = vector * LANES - (stride == 1 ? (u64)row / sizeof(Target) % LANES : 0);
+        const i64 stride = args.stride[DEST][0];
+        Dest* const row = place.row<Dest>(args, DEST);
+        const i64 start = vector * LANES - (stride == 1 ? (u64)row / sizeof(Dest) % LANES : 0);
 
-        Vector<Target> result = {};
-        if constexpr (ACCUMULATES) result = load<Target>(args, TARGET, place, start);
+        Vector<Dest> result = {};
+        if constexpr (ACCUMULATES) result = load<Dest>(args, DEST, place, start);
         auto source = load<Source>(args, SOURCE, place, start);
-#if ADDS_PARTS
-#pragma unroll 8
-        for (i64 part = 1; part < args.parts; ++part) {
-            const auto more = load<Source>(args, SOURCE, place, start, part * args.part_stride);
-#pragma unroll
-            for (int i = 0; i < LANES; ++i) source.lane[i] = plus(source.lane[i], more.lane[i]);
-        }
-#endif
+        add_parts(source, args, place, start);
         const auto c = load<C>(args, ADDEND, place, start);
         const auto bias = load<Bias>(args, BIAS, place, start);
         const auto a_scale = load<AScale>(args, A_SCALE, place, start);
@@ -132,14 +136,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
         const auto d_scale = load<DScale>(args, D_SCALE, place, start);
 #pragma unroll
         for (int i = 0; i < LANES; ++i) {
-            const Target value = evaluate<Math>(args, result.lane[i], source.lane[i], c.lane[i], bias.lane[i],
+            const Dest value = evaluate<Math>(args, result.lane[i], source.lane[i], c.lane[i], bias.lane[i],
                                                 a_scale.lane[i], b_scale.lane[i], d_scale.lane[i]);
             result.lane[i] = conjugate(value, args.conjugated & 1);
         }
 
-        Target* const first = row + start * stride;
+        Dest* const first = row + start * stride;
         if (is_vector(first, stride, start, args.extent[0])) {
-            *(Vector<Target>*)first = result;
+            *(Vector<Dest>*)first = result;
         } else {
 #pragma unroll
             for (int i = 0; i < LANES; ++i)
@@ -148,13 +152,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
     }
 }
 
-#elif KERNEL == 1
+#if CONVERTS
 // A conversion whose source runs fastest along axis 1. Both sides are coalesced through a tile.
-constexpr int TILE = sizeof(Target) > 4 ? 32 : 64;
-constexpr int PADDING = sizeof(Target) >= 4 ? 1 : 4 / sizeof(Target);
+constexpr int TILE = sizeof(Dest) > 4 ? 32 : 64;
+constexpr int PADDING = sizeof(Dest) >= 4 ? 1 : 4 / sizeof(Dest);
 
-extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments args) {
-    __shared__ Target tile[TILE][TILE + PADDING];
+extern "C" __global__ void __launch_bounds__(THREADS) by_tiles(const Arguments args) {
+    __shared__ Dest tile[TILE][TILE + PADDING];
     constexpr int ROWS = THREADS / TILE;
     const int along = threadIdx.x % TILE, across = threadIdx.x / TILE;
     for (i64 item = blockIdx.x; item < args.items; item += gridDim.x) {
@@ -173,34 +177,33 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
 #pragma unroll
         for (int i = 0; i < TILE / ROWS; ++i)
             tile[across + i * ROWS][along] =
-                conjugate(convert<Target>(values[i]), (args.conjugated ^ args.conjugated >> SOURCE) & 1);
+                conjugate(convert<Dest>(values[i]), (args.conjugated ^ args.conjugated >> SOURCE) & 1);
         __syncthreads();
 
-        stride = args.stride[TARGET];
-        Target* target = place.row<Target>(args, TARGET) + (x + along) * stride[0] + (y + across) * stride[1];
+        stride = args.stride[DEST];
+        Dest* dest = place.row<Dest>(args, DEST) + (x + along) * stride[0] + (y + across) * stride[1];
 #pragma unroll
         for (int i = 0; i < TILE / ROWS; ++i)
             if (along < width && across + i * ROWS < height)
-                target[i * ROWS * stride[1]] = tile[along][across + i * ROWS];
+                dest[i * ROWS * stride[1]] = tile[along][across + i * ROWS];
         __syncthreads();
     }
 }
 
-#else
 // A conversion between irregular sets of positions. In place of each stride stands a table of offsets.
-extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS) by_tables(const Arguments args) {
     for (i64 item = blockIdx.x * (i64)THREADS + threadIdx.x; item < args.items; item += gridDim.x * (i64)THREADS) {
         const Place place(args, item, 0);
         const Source* source = (const Source*)args.address[SOURCE];
-        Target* target = (Target*)args.address[TARGET];
+        Dest* dest = (Dest*)args.address[DEST];
 #pragma unroll
         for (int axis = 0; axis < AXES; ++axis) {
             if (axis < args.axes) {
                 source += __ldg((const i64*)args.stride[SOURCE][axis] + place.index[axis]);
-                target += __ldg((const i64*)args.stride[TARGET][axis] + place.index[axis]);
+                dest += __ldg((const i64*)args.stride[DEST][axis] + place.index[axis]);
             }
         }
-        *target = conjugate(convert<Target>(*source), (args.conjugated ^ args.conjugated >> SOURCE) & 1);
+        *dest = conjugate(convert<Dest>(*source), (args.conjugated ^ args.conjugated >> SOURCE) & 1);
     }
 }
 #endif

@@ -1,36 +1,30 @@
 """Copies and epilogs on the device, as launches of elementwise.cu."""
 
+import struct
+from array import array
 from collections.abc import Sequence
+from functools import cache
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.driver import KernelCall, PinnedMemory, compiled
-from distgemm.backends.cuda.jit.sources import ELEMENTWISE_THREADS, OPERAND_TYPES, Elementwise, Walk, elementwise_source
+from distgemm.backends.cuda.kernels import elementwise_design as design
+from distgemm.backends.cuda.kernels.elementwise_design import AXES, THREADS, Elementwise, Traversal, Walk
 from distgemm.backends.host import Array
 from distgemm.backends.protocols import Frame, Launch
-from distgemm.ir.operations import EPILOG_OPERANDS, ApplyEpilog, Copy, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Copy, Queue, Ref
 from distgemm.layout.indices import Region, lengths, whole
 from distgemm.layout.strided_copies import strided_pieces
-from distgemm.layout.view import View, merge_axes
 from distgemm.problem.elements import ElementType, opaque_type
 from distgemm.problem.precision import Precision, epilog_arithmetic, is_strict, wraps_sums
 from distgemm.quantities import ceil_div
 
-_AXES, _THREADS, _OPERANDS = 6, ELEMENTWISE_THREADS, len(OPERAND_TYPES)
-_SMALLEST_TILED_EXTENT = 16
-_ARGUMENTS = np.dtype(
-    [
-        ("address", np.int64, _OPERANDS),
-        ("stride", np.int64, (_OPERANDS, _AXES)),
-        ("extent", np.int64, _AXES),
-        *((name, np.int64) for name in ("axes", "conjugated", "per_row", "items", "parts", "part_stride")),
-        ("scalar", np.complex128, 3),
-    ]
-)
-Refs = Sequence[Ref | None]  # as in OPERAND_TYPES
+_MOST_BLOCKS = 2**30  # the kernel loops over any further items
+_NO_ARGUMENTS = bytes(8 * design.WORDS)
+_set_scalars = struct.Struct("6d").pack_into
+Slots = list[tuple[int, Ref]]  # the operands that are present, numbered as in OPERAND_TYPES
 
 
 def in_turn(launches: Sequence[Launch]) -> Launch:
@@ -41,8 +35,11 @@ def in_turn(launches: Sequence[Launch]) -> Launch:
     return launches[0] if len(launches) == 1 else launch
 
 
-def _bits(size: int) -> ElementType:
-    return opaque_type(np.dtype(f"u{size}" if size < 16 else "c16"))
+@cache
+def _plain_copy(size: int) -> Elementwise:
+    """The one kernel that copies all types of a size."""
+    bits = opaque_type(np.dtype(f"u{size}" if size < 16 else "c16"))
+    return Elementwise((bits, bits))
 
 
 class Gather:
@@ -52,147 +49,118 @@ class Gather:
 
     def __init__(self, card: Card) -> None:
         most = self._MOST_ELEMENTS
-        self._device, self._memory = card.device, PinnedMemory((8 + 8 + 16) * most)
-        self._tables = (
-            self._memory.array()[: 16 * most].view(np.int64).reshape(2, most)
-        )  # of the destination and source
-        self._tables[0] = np.arange(most)
+        self._card, self._memory = card, PinnedMemory((8 + 8 + 16) * most)
+        self._dest_table, self._source_table = self._memory.array()[: 16 * most].view(np.int64).reshape(2, most)
+        self._dest_table[:] = np.arange(most)
         self._values = self._memory.array()[16 * most :]
-        self._arguments: Any = np.zeros((), _ARGUMENTS)
-        self._arguments["stride"][:2, 0] = [table.ctypes.data for table in self._tables]
-        self._arguments["address"][0], self._arguments["axes"] = self._values.ctypes.data, 1
+        tables: list[Sequence[int]] = [[table.ctypes.data] for table in (self._dest_table, self._source_table)]
+        self._traversal = Traversal(Walk.TABLES, [most], tables, 0, most, most // THREADS)
         self._calls: dict[int, KernelCall] = {}  # by the element's size
 
     def launch(self, type_: ElementType, address: int, offsets: Array, stream: int) -> Array:
         """The array that holds the elements once the stream is done, until the next launch."""
         if type_.size not in self._calls:
-            types = (_bits(type_.size),) * 2 + (None,) * (_OPERANDS - 2)
-            source, blocks = elementwise_source(Elementwise(Walk.TABLES, types)), self._MOST_ELEMENTS // _THREADS
-            self._calls[type_.size] = KernelCall(compiled(source, self._device), self._arguments, blocks, source)
-        self._tables[1, : len(offsets)] = offsets
-        self._arguments["address"][1], self._arguments["items"] = address, len(offsets)
-        self._calls[type_.size].launch(stream)
+            self._calls[type_.size] = _call(_plain_copy(type_.size), self._traversal, (0, 1), self._card)
+        call = self._calls[type_.size]
+        self._source_table[: len(offsets)] = offsets
+        call.words[0], call.words[1], call.words[design.ITEMS] = self._values.ctypes.data, address, len(offsets)
+        call.launch(stream)
         return self._values[: len(offsets) * type_.size].view(type_.dtype)
 
 
 def bind_copy(copy: Copy, queue: Queue, card: Card) -> Launch:
     source, dest = copy.source, copy.dest
     if source.type is dest.type and (source.conjugated == dest.conjugated or not source.type.is_complex):
-        # One kernel serves all types of a size.
-        bits = _bits(source.type.size)
-        source, dest = source._replace(type=bits), dest._replace(type=bits)
-    kernel = Elementwise(Walk.ROWS, (dest.type, source.type, *[None] * (_OPERANDS - 2)))
+        kernel = _plain_copy(source.type.size)
+    else:
+        kernel = Elementwise((dest.type, source.type))
     pieces = strided_pieces(source.view, copy.source_indices, dest.view, copy.dest_indices)
     if pieces is None:
-        gather_indices = copy.dest_indices or whole(dest.view.shape), copy.source_indices or whole(source.view.shape)
-        return _bind_tables(kernel._replace(walk=Walk.TABLES), (dest, source), gather_indices, queue, card)
-    return in_turn([_bind(kernel, (dest.seen_as(t), source.seen_as(s)), queue, card) for s, t in pieces])
+        return _bind_tables(kernel, copy, queue, card)
+    slots = [(0, dest), (1, source)]
+    return in_turn([_launcher(kernel, *design.traverse(kernel, [d, s]), slots, queue, card) for s, d in pieces])
 
 
 def bind_epilog(finish: ApplyEpilog, precision: Precision | None, queue: Queue, card: Card) -> Launch:
     sums, epilog, math = finish.sums, finish.epilog, epilog_arithmetic(finish, precision)
     if math is None and sums:
         return bind_copy(Copy(sums, finish.dest), queue, card)
-    refs = [finish.dest, sums, *(getattr(epilog, name) for name in EPILOG_OPERANDS)]
+    refs = finish.dest, sums, epilog.c, epilog.bias, epilog.a_scale, epilog.b_scale, epilog.d_scale
     flags = wraps_sums(finish, precision), finish.accumulate, epilog.scaled, epilog.gained, epilog.activation
-    kernel = Elementwise(Walk.ROWS, tuple(ref and ref.type for ref in refs), math, *flags, finish.parts > 1)
-    kernel = kernel._replace(is_strict=is_strict(finish, precision))
-    return _bind(kernel, refs, queue, card, (finish.parts, finish.part_stride))
+    types = tuple([ref.type if ref else None for ref in refs])
+    kernel = Elementwise(types, math, *flags, is_strict(finish, precision))
+    slots = [(slot, ref) for slot, ref in enumerate(refs) if ref]
+    traversal, starts = design.traverse(kernel, [ref.view for _, ref in slots])
+    return _launcher(kernel, traversal, starts, slots, queue, card, (finish.parts, finish.part_stride))
 
 
-def _bind(kernel: Elementwise, refs: Refs, queue: Queue, card: Card, parts: tuple[int, int] = (1, 0)) -> Launch:
-    used = {slot: ref for slot, ref in enumerate(refs) if ref}
-    views = merge_axes([ref.view for ref in used.values()])
-    axes = list(reversed(range(len(views[0].shape))))
-    if kernel.math is None and len(views) == 2:
-        source_fastest = min(axes, key=lambda axis: abs(views[1].strides[axis]) or 2**63)
-        if (
-            source_fastest != axes[0]
-            and min(views[0].shape[i] for i in (axes[0], source_fastest)) >= _SMALLEST_TILED_EXTENT
-        ):
-            axes.insert(1, axes.pop(axes.index(source_fastest)))
-            kernel = kernel._replace(walk=Walk.TILES)
-
-    arguments = np.zeros((), _ARGUMENTS)
-    shape = views[0].permute(axes[:_AXES]).shape
-    for slot, view in zip(used, views):
-        arguments["stride"][slot, : len(shape)] = view.permute(axes[:_AXES]).strides
-    if kernel.walk is Walk.TILES:
-        tile = 32 if used[0].type.size > 4 else 64
-        per_row = ceil_div(shape[0], tile)
-        blocks = items = per_row * ceil_div(shape[1], tile) * prod(shape[2:])
-    else:
-        lanes = 16 // max(type_.size for type_ in kernel.types[:2] if type_)
-        per_row = (shape[0] + 2 * lanes - 2) // lanes  # a misaligned row starts with a partial vector
-        items = per_row * prod(shape[1:])
-        blocks = ceil_div(items, _THREADS)
-    arguments["per_row"], (arguments["parts"], arguments["part_stride"]) = per_row, parts
-    starts = list(zip(*(view.permute(axes[_AXES:]).offsets() for view in views)))
-    return _launcher(kernel, arguments, shape, items, blocks, used, starts, queue, card)
-
-
-def _bind_tables(
-    kernel: Elementwise, refs: tuple[Ref, Ref], gather_indices: tuple[Region, Region], queue: Queue, card: Card
-) -> Launch:
-    """The tables lie in pinned host memory, so that they take nothing from the device's memory limit."""
-    extents = lengths(gather_indices[0])
-    fastest_first = refs[0].view.order[::-1]
-    axes = sorted(fastest_first, key=lambda axis: extents[axis] == 1)
-    tables = PinnedMemory(2 * 8 * sum(extents))
-    words, arguments, filled = tables.array().view(np.int64), np.zeros((), _ARGUMENTS), 0
+def _bind_tables(kernel: Elementwise, copy: Copy, queue: Queue, card: Card) -> Launch:
+    """An irregular copy. Its tables lie in pinned host memory, so they take nothing from the device's limit."""
+    refs = copy.dest, copy.source
+    regions: list[Region] = [
+        indices or whole(ref.view.shape) for ref, indices in zip(refs, (copy.dest_indices, copy.source_indices))
+    ]
+    extents = lengths(regions[0])
+    axes = sorted(copy.dest.view.order[::-1], key=lambda axis: extents[axis] == 1)
+    memory = PinnedMemory(2 * 8 * sum(extents))
+    words, filled = memory.array().view(np.int64), 0
+    tables: list[Sequence[int]] = []
     starts = []
-    for slot, (ref, region) in enumerate(zip(refs, gather_indices)):
+    for ref, region in zip(refs, regions):
         offsets = [region[axis].members() * ref.view.strides[axis] for axis in axes]
-        for number, table in enumerate(offsets[:_AXES]):
-            arguments["stride"][slot, number] = tables.address + 8 * filled
+        addresses = []
+        for table in offsets[:AXES]:
+            addresses.append(memory.address + 8 * filled)
             words[filled : filled + len(table)] = table
             filled += len(table)
-        starts.append(sum(np.ix_(*offsets[_AXES:]), np.array(ref.view.offset)).ravel().tolist())
-    shape = View(0, extents, extents).permute(axes[:_AXES]).shape
-    items = prod(shape)
-    run = _launcher(
-        kernel,
-        arguments,
-        shape,
-        items,
-        ceil_div(items, _THREADS),
-        dict(enumerate(refs)),
-        list(zip(*starts)),
-        queue,
-        card,
-    )
-    return lambda frame, keep=tables: run(frame)  # type: ignore[misc]
+        tables.append(addresses)
+        starts.append(sum(np.ix_(*offsets[AXES:]), np.array(ref.view.offset)).ravel().tolist())
+    shape = [extents[axis] for axis in axes[:AXES]]
+    traversal = Traversal(Walk.TABLES, shape, tables, 0, prod(shape), ceil_div(prod(shape), THREADS))
+    run = _launcher(kernel, traversal, list(zip(*starts)), list(enumerate(refs)), queue, card)
+    return lambda frame, keep=memory: run(frame)  # type: ignore[misc]
+
+
+def _call(kernel: Elementwise, traversal: Traversal, numbers: Sequence[int], card: Card) -> KernelCall:
+    """A call that lacks only what its operands say of themselves. `numbers` are their slots."""
+    walk, shape, strides, per_row, items, blocks = traversal
+    words, axes = array("q", _NO_ARGUMENTS), len(shape)
+    for slot, each in zip(numbers, strides):
+        start = design.STRIDES + slot * AXES
+        words[start : start + axes] = array("q", each)
+    words[design.EXTENTS : design.EXTENTS + axes] = array("q", shape)
+    words[design.AXIS_COUNT], words[design.PER_ROW], words[design.ITEMS] = axes, per_row, items
+    source = design.elementwise_source(kernel)
+    return KernelCall(compiled(source, card.device, walk.value), words, min(blocks, _MOST_BLOCKS), source)
 
 
 def _launcher(
     kernel: Elementwise,
-    arguments: Any,
-    shape: tuple[int, ...],
-    items: int,
-    blocks: int,
-    used: dict[int, Ref],
-    starts: list[tuple[int, ...]],
+    traversal: Traversal,
+    starts: Sequence[Sequence[int]],
+    slots: Slots,
     queue: Queue,
     card: Card,
+    parts: tuple[int, int] = (1, 0),
 ) -> Launch:
-    """`starts` has the operands' offsets for each index of the axes beyond those that the kernel walks."""
-    arguments["extent"][: len(shape)] = shape
-    arguments["axes"], arguments["items"] = len(shape), items
-    arguments["conjugated"] = sum(ref.conjugated << slot for slot, ref in used.items())
-    source = elementwise_source(kernel)
-    call = KernelCall(compiled(source, card.device), arguments, min(blocks, 2**30), source)
-    addresses, scalars, has_math = arguments["address"], arguments["scalar"], kernel.math is not None
+    """One launch for each of `starts`, which are the operands' offsets. `parts` is their count and stride."""
+    call = _call(kernel, traversal, [slot for slot, _ in slots], card)
+    words, has_math = call.words, kernel.math is not None
+    words[design.PARTS], words[design.PART_STRIDE] = parts
+    for slot, ref in slots:
+        words[design.CONJUGATED] |= ref.conjugated << slot
     places = [
-        [(slot, ref.buffer, offset * ref.type.size) for (slot, ref), offset in zip(used.items(), offsets)]
+        [(slot, ref.buffer, offset * ref.type.size) for (slot, ref), offset in zip(slots, offsets)]
         for offsets in starts
     ]
 
     def launch(frame: Frame) -> None:
         if has_math:
-            scalars[:] = frame.alpha, frame.beta, frame.gain
+            alpha, beta, gain = frame.alpha, frame.beta, frame.gain
+            _set_scalars(words, 8 * design.SCALARS, alpha.real, alpha.imag, beta.real, beta.imag, gain.real, gain.imag)
         for place in places:
             for slot, buffer, offset in place:
-                addresses[slot] = frame.addresses[buffer] + offset
+                words[slot] = frame.addresses[buffer] + offset
             call.launch(frame.streams[queue])
 
     return launch

@@ -1,17 +1,15 @@
-// What the product kernels share. The host defines CONJUGATES_A and CONJUGATES_B.
-
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT > 16 ? 16 : sizeof(T) * COUNT) Lanes { T lane[COUNT]; };
+// What the product kernels share.
 
 // Global to shared memory, past the registers on cards that can.
-template <int BYTES> DEVICE void copy_async(void* target, const void* source) {
+template <int BYTES> DEVICE void copy_async(void* dest, const void* source) {
 #if __CUDA_ARCH__ >= 800
-    const unsigned shared = (unsigned)__cvta_generic_to_shared(target);
+    const unsigned shared = (unsigned)__cvta_generic_to_shared(dest);
     if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(source));
     else if constexpr (BYTES >= 4)
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared), "l"(source), "n"(BYTES));
     else
 #endif
-        *(Bytes<BYTES>*)target = *(const Bytes<BYTES>*)source;
+        *(Bytes<BYTES>*)dest = *(const Bytes<BYTES>*)source;
 }
 
 DEVICE void end_copy_group() {
@@ -30,8 +28,12 @@ template <int PENDING> DEVICE void await_copies() {
 
 template <class R> DEVICE void multiply_add(R& sum, R a, R b) { sum = fma(a, b, sum); }
 template <class R> DEVICE void multiply_add(Complex<R>& sum, Complex<R> a, Complex<R> b) {
-    a = conjugate(a, CONJUGATES_A);
-    b = conjugate(b, CONJUGATES_B);
     sum.re = fma(-a.im, b.im, fma(a.re, b.re, sum.re));
     sum.im = fma(a.im, b.re, fma(a.re, b.im, sum.im));
+}
+
+// float64 arithmetic passes on one operand's NaN, and the compiler chooses which. float32 arithmetic has one NaN only.
+template <class T> DEVICE T with_one_nan(T x) {
+    if constexpr (same<typename RealOf<T>::type, double>) return with_quiet_nan<T>(x);
+    else return x;
 }

@@ -1,7 +1,7 @@
-// Many small products. A block copies GROUP of them into shared memory in long runs, multiplies them there in
-// register tiles, and writes the results out in long runs again.
+// Many small products of one shape. A block copies GROUP of them into shared memory in long runs, multiplies
+// them there in register tiles, and writes the results out in long runs again.
 //
-// The host defines the types Input, Math and Target, the extents M, N and K, the tile TM x TN, and for each
+// The host defines the types Input, Math and Dest, the extents M, N and K, the tile TM x TN, and for each
 // operand X in A, B, C and D:
 //   X_RUN, X_LINES, X_BLOCKS    a group is X_BLOCKS x X_LINES runs of X_RUN elements, copied X_LANES at a time
 //   X_GLOBAL_*, X_SHARED_*      the strides of those three levels, and of a matrix
@@ -9,10 +9,10 @@
 
 struct Arguments {
     const Input *a, *b;
-    const Target* c;
-    Target* d;
-    i64 batch;
+    const Dest* c;
+    Dest* d;
     double scalar[2][2];  // alpha and beta
+    i64 batch;
 };
 
 #define GEOMETRY(X)                                                                                         \
@@ -30,7 +30,6 @@ struct Arguments {
 GEOMETRY(A) GEOMETRY(B) GEOMETRY(C) GEOMETRY(D)
 
 // Calls `move(element, Width<lanes>)` on this thread's share of the first `matrices` matrices.
-template <int LANES> struct Width { static constexpr int lanes = LANES; };
 template <class G, class Move> DEVICE void walk(int matrices, Move move) {
     if (matrices * G::matrix >= G::vectors * G::lanes) {
 #pragma unroll 16
@@ -81,9 +80,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) small(const Arguments args
         for (int p = 0; p < K; ++p) {
             Math x[TM], y[TN];
 #pragma unroll
-            for (int i = 0; i < TM; ++i) x[i] = convert<Math>(rows[i][p * A_COLUMN]);
+            for (int i = 0; i < TM; ++i) x[i] = conjugate(convert<Math>(rows[i][p * A_COLUMN]), CONJUGATES_A);
 #pragma unroll
-            for (int j = 0; j < TN; ++j) y[j] = convert<Math>(columns[j][p * B_ROW]);
+            for (int j = 0; j < TN; ++j) y[j] = conjugate(convert<Math>(columns[j][p * B_ROW]), CONJUGATES_B);
 #pragma unroll
             for (int i = 0; i < TM; ++i)
 #pragma unroll
@@ -100,16 +99,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) small(const Arguments args
     __syncthreads();
 
     walk<GeometryD>(matrices, [&](unsigned element, auto width) {
-        constexpr int LANES = decltype(width)::lanes;
-        const auto sums = *(const Lanes<Math, LANES>*)(d + GeometryD::shared(element));
-        Lanes<Target, LANES> values;
-        if constexpr (HAS_C) values = *(const Lanes<Target, LANES>*)(args.c + first * C_GLOBAL_MATRIX + GeometryC::global(element));
-#pragma unroll
-        for (int i = 0; i < LANES; ++i) {
-            Math x = SCALED ? times_scalar(sums.lane[i], args.scalar[0]) : sums.lane[i];
-            if constexpr (HAS_C) x = x + times_scalar(convert<Math>(values.lane[i]), args.scalar[1]);
-            values.lane[i] = convert<Target>(x);
-        }
-        *(Lanes<Target, LANES>*)(args.d + first * D_GLOBAL_MATRIX + GeometryD::global(element)) = values;
+        store_results<decltype(width)::lanes>(args.d + first * D_GLOBAL_MATRIX + GeometryD::global(element),
+                                              d + GeometryD::shared(element), SCALED, HAS_C,
+                                              args.c + first * C_GLOBAL_MATRIX + GeometryC::global(element), args.scalar);
     });
 }

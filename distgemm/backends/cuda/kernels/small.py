@@ -1,4 +1,4 @@
-"""The tiles and shared-memory layout of the small-matrix kernel. Nothing here needs a GPU."""
+"""The tiles and shared-memory layout of the small-matrix kernel for one exact shape. Nothing here needs a GPU."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,9 @@ from itertools import product as combinations
 from math import gcd
 from typing import NamedTuple
 
-from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
+from distgemm.backends.cuda.jit.sources import KERNELS, Design, Source, specialised
 from distgemm.backends.rules import VECTOR_BYTES, Alignments, alignment
-from distgemm.ir.operations import Multiply
-from distgemm.layout.view import View
+from distgemm.ir.operations import Multiply, Ref
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import addend_type
@@ -21,49 +20,63 @@ _GROUP_BYTES = 16 << 10  # small enough for many blocks on an SM, so that some l
 _ACCUMULATOR_BYTES = 256  # of one thread's tile
 
 
-class Operand(NamedTuple):
-    """One matrix of a batch in global memory."""
+class MatrixBatch(NamedTuple):
+    """How a batch of matrices lies in global memory."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # rows, columns
     strides: tuple[int, ...]  # batch, row, column
     alignment: int  # of the first matrix, in elements
 
+    @property
+    def fast_axis(self) -> int:
+        """The axis of a matrix along which it is copied."""
+        (rows, columns), (_, row, column) = self.shape, self.strides
+        return 0 if columns == 1 or (rows > 1 and 0 < abs(row) < abs(column)) else 1
 
-class Shape(NamedTuple):
-    """Everything that the kernel is compiled for."""
+    def copy_strides(self, fast: int) -> tuple[int, int, int]:
+        """The strides of a matrix, of a line along axis `fast`, and of an element in that line."""
+        lines, run = self.shape[1 - fast], self.shape[fast]
+        return self.strides[0], self.strides[2 - fast] if lines > 1 else run, self.strides[1 + fast] if run > 1 else 1
+
+
+class SmallProduct(NamedTuple):
+    """Everything that the exact kernel is compiled for: a product less its batch count and its addresses."""
 
     input: ElementType
     dest: ElementType
-    a: Operand
-    b: Operand
-    d: Operand
-    c: Operand | None
+    a: MatrixBatch
+    b: MatrixBatch
+    d: MatrixBatch
+    c: MatrixBatch | None
     conjugates: tuple[bool, bool]
     scaled: bool
 
 
-class Design(NamedTuple):
-    source: Source
-    group: int  # matrices for each block
-
-
-def shape_of(product: Multiply, alignments: Alignments) -> Shape:
-    def operand(number: int) -> Operand:
-        ref = refs[number]
-        assert ref is not None
+def describe(product: Multiply, alignments: Alignments) -> SmallProduct:
+    def matrices(ref: Ref) -> MatrixBatch:
         aligned = min(alignment(ref, alignments), VECTOR_BYTES) // ref.type.size
-        return Operand((ref.view.shape[1], ref.view.shape[2]), ref.view.strides, aligned)
+        return MatrixBatch(ref.view.shape[1:], ref.view.strides, aligned)
 
-    refs = product.a, product.b, product.dest, product.dest if product.accumulate else product.epilog.c
-    conjugates = product.a.conjugated, product.b.conjugated
-    operands = operand(0), operand(1), operand(2), operand(3) if refs[3] else None
-    return Shape(product.a.type, product.dest.type, *operands, conjugates, product.epilog.scaled)
+    a, b, d = product.a, product.b, product.dest
+    c = d if product.accumulate else product.epilog.c
+    operands = matrices(a), matrices(b), matrices(d), matrices(c) if c else None
+    return SmallProduct(a.type, d.type, *operands, (a.conjugated, b.conjugated), product.epilog.scaled)
+
+
+def small_source(
+    name: str, input_: ElementType, dest: ElementType, constants: dict[str, int], shared_bytes: int
+) -> Source:
+    """The source of the exact or the generic kernel. It is strict, so that the two round alike."""
+    files = [KERNELS + file for file in ("products.cuh", "small.cuh", f"{name}.cu")]
+    types = {"Input": input_, "Math": addend_type(input_), "Dest": dest}
+    text = specialised(files, types, constants | {"THREADS": THREADS})
+    return Source(text, name, THREADS, shared_bytes, is_strict=True)
 
 
 class _Layout(NamedTuple):
     """How a group of matrices is copied, and how it lies in shared memory."""
 
-    axes: tuple[int, int]  # of a matrix: the slow one, then the fast one
+    fast_axis: int
     levels: tuple[int, int, int]  # blocks, lines in a block, elements in a line
     lanes: int
     pitches: tuple[int, int]  # of a block and of a line
@@ -74,22 +87,18 @@ class _Layout(NamedTuple):
         return self.levels[0] * self.pitches[0]
 
 
-def _layouts(operands: Sequence[Operand], group: int, is_input: bool) -> Iterator[_Layout]:
+def _layouts(operands: Sequence[MatrixBatch], group: int, is_input: bool) -> Iterator[_Layout]:
     """The ways to copy `operands`, which have one shape, with the same index arithmetic."""
     lead = operands[0]
-    slow, fast = View(0, lead.shape, lead.strides[1:]).order
-    if lead.shape[fast] == 1:
-        slow, fast = fast, slow
+    fast = lead.fast_axis
     count = 1 if is_input and not lead.strides[0] else group
-    lines, run = lead.shape[slow], lead.shape[fast]
+    lines, run = lead.shape[1 - fast], lead.shape[fast]
 
     def layout(levels: tuple[int, int, int], lanes: int, pitches: tuple[int, int], matrix: int, line: int) -> _Layout:
         strides = (matrix * (count > 1), *((line, 1) if fast else (1, line)))
-        return _Layout((slow, fast), levels, lanes, pitches, strides)
+        return _Layout(fast, levels, lanes, pitches, strides)
 
-    steps = [each.strides[1 + fast] if run > 1 else 1 for each in operands]
-    line_strides = [each.strides[1 + slow] if lines > 1 else run for each in operands]
-    batch_strides = [each.strides[0] for each in operands]
+    batch_strides, line_strides, steps = zip(*(each.copy_strides(fast) for each in operands))
     widest = gcd(*(each.alignment for each in operands)) if set(steps) == {1} else 1
     size = lines * run
     if set(steps) == {1} and set(line_strides) == {run}:
@@ -142,24 +151,24 @@ def _tile(m: int, n: int, k: int, math: ElementType, itemsize: int) -> tuple[int
 
 
 @lru_cache(maxsize=256)
-def design(shape: Shape) -> Design:
-    math, (m, k), n = addend_type(shape.input), shape.a.shape, shape.b.shape[1]
-    tile_rows, tile_columns, group = _tile(m, n, k, math, shape.input.size)
+def design(product: SmallProduct) -> Design:
+    math, (m, k), n = addend_type(product.input), product.a.shape, product.b.shape[1]
+    tile_rows, tile_columns, group = _tile(m, n, k, math, product.input.size)
     down, across = ceil_div(m, tile_rows), ceil_div(n, tile_columns)
     warp = [
         (task // (down * across), task // across % down, task % across)
         for task in range(min(32, group * down * across))
     ]
-    constants = {"M": m, "N": n, "K": k, "TM": tile_rows, "TN": tile_columns, "GROUP": group, "THREADS": THREADS}
+    constants = {"M": m, "N": n, "K": k, "TM": tile_rows, "TN": tile_columns, "GROUP": group}
     constants |= {"UNROLL": k if k * tile_rows * tile_columns <= 256 and k <= 32 else 4}
-    constants |= {"CONJUGATES_A": shape.conjugates[0], "CONJUGATES_B": shape.conjugates[1]}
-    constants |= {"SCALED": shape.scaled, "HAS_C": shape.c is not None}
+    constants |= {"CONJUGATES_A": product.conjugates[0], "CONJUGATES_B": product.conjugates[1]}
+    constants |= {"SCALED": product.scaled, "HAS_C": product.c is not None}
 
     start = 0
     for letters, operands, itemsize, accesses, used in (
-        ("A", [shape.a], shape.input.size, k * tile_rows, (1, 1, 0)),
-        ("B", [shape.b], shape.input.size, k * tile_columns, (1, 0, 1)),
-        ("DC", [shape.d, shape.c or shape.d], math.size, tile_rows * tile_columns, (1, 1, 1)),
+        ("A", [product.a], product.input.size, k * tile_rows, (1, 1, 0)),
+        ("B", [product.b], product.input.size, k * tile_columns, (1, 0, 1)),
+        ("DC", [product.d, product.c or product.d], math.size, tile_rows * tile_columns, (1, 1, 1)),
     ):
 
         def cost(
@@ -175,27 +184,23 @@ def design(shape: Shape) -> Design:
         for letter, operand in zip(letters, operands):
             constants |= {f"{letter}_{name}": value for name, value in _geometry(layout, operand, start).items()}
         start += round_up(layout.elements * itemsize, VECTOR_BYTES)
-    types = {"Input": shape.input, "Math": math, "Target": shape.dest}
-    return Design(
-        Source(
-            specialised([KERNELS + "products.cuh", KERNELS + "small.cu"], types, constants), "small", THREADS, start
-        ),
-        group,
-    )
+    return Design(small_source("small", product.input, product.dest, constants, start), group)
 
 
-def _geometry(layout: _Layout, operand: Operand, start: int) -> dict[str, int]:
-    (slow, fast), (blocks, lines, run) = layout.axes, layout.levels
+def _geometry(layout: _Layout, operand: MatrixBatch, start: int) -> dict[str, int]:
+    """The macros that small.cu has for one operand."""
+    blocks, lines, run = layout.levels
+    matrix, line, step = operand.copy_strides(layout.fast_axis)
     return {
         "BLOCKS": blocks,
         "LINES": lines,
         "RUN": run,
         "LANES": layout.lanes,
         "MATRIX_ELEMENTS": operand.shape[0] * operand.shape[1],
-        "GLOBAL_MATRIX": operand.strides[0],
-        "GLOBAL_BLOCK": operand.strides[0],
-        "GLOBAL_LINE": operand.strides[1 + slow],
-        "GLOBAL_STEP": operand.strides[1 + fast] if operand.shape[fast] > 1 else 1,
+        "GLOBAL_MATRIX": matrix,
+        "GLOBAL_BLOCK": matrix,
+        "GLOBAL_LINE": line,
+        "GLOBAL_STEP": step,
         "SHARED_BLOCK": layout.pitches[0],
         "SHARED_LINE": layout.pitches[1],
         "SHARED_MATRIX": layout.strides[0],

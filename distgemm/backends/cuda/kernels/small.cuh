@@ -1,0 +1,24 @@
+// What small.cu and small_generic.cu share. Both add each element's terms in the order of k with `multiply_add`, end
+// with `store_results`, and are compiled to fuse nothing unasked. So their bits are equal, whatever their tiles.
+
+template <int COUNT> struct Width { static constexpr int lanes = COUNT; };
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT > 16 ? 16 : sizeof(T) * COUNT) Lanes { T lane[COUNT]; };
+
+// d = alpha * sums + beta * c, for COUNT neighbours. Scaling by an alpha of 1 changes no bit.
+template <int COUNT>
+DEVICE void store_results(Dest* d, const Math* sums, bool is_scaled, bool has_c, const Dest* c, const double (&scalar)[2][2]) {
+    auto x = *(const Lanes<Math, COUNT>*)sums;
+    Lanes<Dest, COUNT> values;
+    if (is_scaled) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) x.lane[i] = times_scalar(x.lane[i], scalar[0]);
+    }
+    if (has_c) {
+        values = *(const Lanes<Dest, COUNT>*)c;
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) x.lane[i] = x.lane[i] + times_scalar(convert<Math>(values.lane[i]), scalar[1]);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values.lane[i] = convert<Dest>(with_one_nan(x.lane[i]));
+    *(Lanes<Dest, COUNT>*)d = values;
+}

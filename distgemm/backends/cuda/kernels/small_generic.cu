@@ -1,0 +1,129 @@
+// small.cu for any shape: extents, strides and tiles are arguments. The two kernels give the same bits.
+//
+// The host defines the types Input, Math and Dest, THREADS, and LANES, the elements in a vector.
+
+// number / divisor, where number * divisor < 2^31 and `reciprocal` is 2^31 / divisor, rounded up.
+DEVICE unsigned divide(unsigned number, i64 reciprocal) { return __umulhi(2 * number, (unsigned)reciprocal); }
+
+struct Strides {
+    i64 matrix, line, step;
+};
+
+// An element of a group of matrices, each of which is copied as lines along its fastest axis.
+struct Position {
+    unsigned matrix, line, step;
+    DEVICE i64 in(const Strides& global) const { return matrix * global.matrix + line * global.line + step * global.step; }
+};
+
+// How a group of matrices lies in shared memory.
+struct Layout {
+    i64 size, size_reciprocal, run, run_reciprocal;  // the elements of a matrix and of a line
+    i64 matrix_pitch, line_pitch, row, column;       // an operand that the batch shares has no matrix pitch
+    i64 has_vectors;
+    i64 start;  // in bytes
+
+    DEVICE Position position(unsigned element) const {
+        const unsigned matrix = divide(element, size_reciprocal), rest = element - matrix * (unsigned)size;
+        const unsigned line = divide(rest, run_reciprocal);
+        return {matrix, line, rest - line * (unsigned)run};
+    }
+    DEVICE unsigned offset(Position at) const { return at.matrix * (unsigned)matrix_pitch + at.line * (unsigned)line_pitch + at.step; }
+};
+
+struct Arguments {
+    const Input *a, *b;
+    const Dest* c;
+    Dest* d;
+    double scalar[2][2];  // alpha and beta
+    i64 batch;            // small.cu's arguments end here
+    i64 m, n, k, group, conjugates_a, conjugates_b, has_c;
+    i64 tile_size, down, across, tasks_reciprocal, across_reciprocal;  // a matrix is down x across tiles
+    Layout shared[3];                                                  // of A, B and D
+    Strides global[4];                                                 // of A, B, D and C
+};
+
+// Calls `move(position, Width<lanes>)` on this thread's share of the first `matrices` matrices.
+template <class Move> DEVICE void walk(const Layout& layout, unsigned matrices, Move move) {
+    const unsigned elements = (layout.matrix_pitch ? matrices : 1) * (unsigned)layout.size;
+    if (LANES > 1 && layout.has_vectors && elements % LANES == 0) {
+#pragma unroll 1
+        for (unsigned element = threadIdx.x * LANES; element < elements; element += THREADS * LANES)
+            move(layout.position(element), Width<LANES>());
+    } else {
+        constexpr int UNROLLED = sizeof(Input) < 4 ? 4 : 1;  // such elements are too short to be copied asynchronously
+#pragma unroll UNROLLED
+        for (unsigned element = threadIdx.x; element < elements; element += THREADS) move(layout.position(element), Width<1>());
+    }
+}
+
+DEVICE void fetch(Input* shared, const Layout& layout, const Input* global, const Strides& strides, unsigned matrices) {
+    walk(layout, matrices, [&](Position at, auto width) {
+        copy_async<decltype(width)::lanes * sizeof(Input)>(shared + layout.offset(at), global + at.in(strides));
+    });
+}
+
+// A thread's rows and columns are interleaved with its neighbours', which spreads them over the banks.
+template <int TM, int TN> DEVICE void multiply(const Arguments& args, const Input* a, const Input* b, Math* d, unsigned matrices) {
+    const unsigned m = args.m, n = args.n, k = args.k, down = args.down, across = args.across;
+    const Layout &in_a = args.shared[0], &in_b = args.shared[1], &in_d = args.shared[2];
+#pragma unroll 1
+    for (unsigned task = threadIdx.x; task < matrices * down * across; task += THREADS) {
+        const unsigned matrix = divide(task, args.tasks_reciprocal), rest = task - matrix * down * across;
+        const unsigned row = divide(rest, args.across_reciprocal), column = rest - row * across;
+        const Input *rows[TM], *columns[TN];
+#pragma unroll
+        for (int i = 0; i < TM; ++i) rows[i] = a + matrix * (unsigned)in_a.matrix_pitch + min(row + i * down, m - 1) * (unsigned)in_a.row;
+#pragma unroll
+        for (int j = 0; j < TN; ++j)
+            columns[j] = b + matrix * (unsigned)in_b.matrix_pitch + min(column + j * across, n - 1) * (unsigned)in_b.column;
+
+        Math sums[TM][TN] = {};
+#pragma unroll 2
+        for (unsigned p = 0; p < k; ++p) {
+            Math x[TM], y[TN];
+#pragma unroll
+            for (int i = 0; i < TM; ++i) x[i] = conjugate(convert<Math>(rows[i][p * (unsigned)in_a.column]), args.conjugates_a);
+#pragma unroll
+            for (int j = 0; j < TN; ++j) y[j] = conjugate(convert<Math>(columns[j][p * (unsigned)in_b.row]), args.conjugates_b);
+#pragma unroll
+            for (int i = 0; i < TM; ++i)
+#pragma unroll
+                for (int j = 0; j < TN; ++j) multiply_add(sums[i][j], x[i], y[j]);
+        }
+
+        Math* const result = d + matrix * (unsigned)in_d.matrix_pitch;
+#pragma unroll
+        for (int i = 0; i < TM; ++i)
+#pragma unroll
+            for (int j = 0; j < TN; ++j) {
+                const unsigned r = row + i * down, c = column + j * across;
+                if (r < m && c < n) result[r * (unsigned)in_d.row + c * (unsigned)in_d.column] = sums[i][j];
+            }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) small_generic(const Arguments args) {
+    extern __shared__ Bytes<16> memory[];
+    Input* const a = (Input*)((char*)memory + (unsigned)args.shared[0].start);
+    Input* const b = (Input*)((char*)memory + (unsigned)args.shared[1].start);
+    Math* const d = (Math*)((char*)memory + (unsigned)args.shared[2].start);
+    const i64 first = blockIdx.x * args.group;
+    const unsigned matrices = min(args.group, args.batch - first);
+    fetch(a, args.shared[0], args.a + first * args.global[0].matrix, args.global[0], matrices);
+    fetch(b, args.shared[1], args.b + first * args.global[1].matrix, args.global[1], matrices);
+    end_copy_group();
+    await_copies<0>();
+
+    if (args.tile_size == 1) multiply<1, 1>(args, a, b, d, matrices);
+    else if (args.tile_size == 4) multiply<2, 2>(args, a, b, d, matrices);
+    else if (args.tile_size == 8) multiply<4, 2>(args, a, b, d, matrices);
+    else if constexpr (sizeof(Math) < 16) multiply<4, 4>(args, a, b, d, matrices);
+    __syncthreads();
+
+    const Dest* const addends = args.c + first * args.global[3].matrix;
+    Dest* const results = args.d + first * args.global[2].matrix;
+    walk(args.shared[2], matrices, [&](Position at, auto width) {
+        store_results<decltype(width)::lanes>(results + at.in(args.global[2]), d + args.shared[2].offset(at), true, args.has_c,
+                                              addends + at.in(args.global[3]), args.scalar);
+    });
+}
