@@ -29,6 +29,7 @@ SECTIONS = {
     "gpu": {
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
+        "first_calls": ("first-small", "first-call"),
         "host": ("host", "streaming"),
         "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),
         "sweep": ("sweep",),

@@ -4,13 +4,11 @@ The kernels' threads are independent, so a loop can stand for the grid. This say
 """
 
 import ctypes
-import os
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 from support.exact import hard_operands
+from support.host_cuda import host_library
 from support.memory import poisoned
 
 from distgemm.backends.host import array_maker
@@ -30,33 +28,6 @@ from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import resolve_precision
 
-PRELUDE = """
-#define __device__
-#define __global__
-#define __forceinline__ inline
-#define __launch_bounds__(threads)
-#define asm(...) __builtin_trap()
-#define __ffs __builtin_ffs
-#define __ffsll __builtin_ffsll
-#define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
-#define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
-#define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
-#define __double_as_longlong(x) __builtin_bit_cast(long long, (double)(x))
-#define __double2loint(x) (int)__double_as_longlong(x)
-extern "C" {
-double fma(double, double, double), fabs(double), fmax(double, double), fmin(double, double), floor(double);
-double rint(double), trunc(double), sqrt(double), frexp(double, int*);
-float fabsf(float), fminf(float, float);
-long long llrint(double);
-}
-int __float2int_rn(float);
-template <class T> T min(T x, T y) { return x < y ? x : y; }
-template <class T> T max(T x, T y) { return x < y ? y : x; }
-template <class T> void atomicAdd(T* sum, T x) { *sum += x; }
-template <class T> void atomicMax(T* most, T x) { *most = max(*most, x); }
-static struct { unsigned x; } blockIdx, threadIdx, gridDim;
-"""
 GRID = """
 extern "C" void run(const Arguments* args, unsigned blocks) {
     for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
@@ -67,18 +38,13 @@ extern "C" void run(const Arguments* args, unsigned blocks) {
 
 @pytest.fixture(scope="module")
 def on_host(tmp_path_factory):
-    if not shutil.which("g++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs g++")
     folder, libraries = tmp_path_factory.mktemp("kernels"), {}
 
     def launch(operation, frame):
         source, words, blocks, launches = design(operation)
         if source not in libraries:
             path = folder / f"{len(libraries)}.so"
-            command = ["g++", "-std=c++17", "-w", "-ffp-contract=off", "-shared", "-fPIC", "-xc++", "-", "-o", path]
-            text = PRELUDE + source.text + GRID.replace("KERNEL_NAME", source.name)
-            subprocess.run(command, input=text, text=True, check=True)
-            libraries[source] = ctypes.CDLL(path)
+            libraries[source] = host_library(source.text + GRID.replace("KERNEL_NAME", source.name), path)
         for places in launches:
             for word, buffer, offset in places:
                 words[word] = frame.addresses[buffer] + offset

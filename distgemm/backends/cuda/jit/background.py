@@ -49,3 +49,9 @@ class Compilation:
     def _compile(self) -> None:
         design = self._design()
         self.result = design, binary_for(design.source, self._architecture)
+
+
+def wait() -> None:
+    """Returns when no compilation is under way."""
+    for thread in _latest:
+        thread.join()

@@ -101,7 +101,8 @@ def _bind_tables(kernel: Elementwise, copy: Copy, queue: Queue, card: Card) -> L
         indices or whole(ref.view.shape) for ref, indices in zip(refs, (copy.dest_indices, copy.source_indices))
     ]
     extents = lengths(regions[0])
-    axes = sorted(copy.dest.view.order[::-1], key=lambda axis: extents[axis] == 1)
+    fastest_first = copy.dest.view.order[::-1]
+    axes = sorted(fastest_first, key=lambda axis: extents[axis] == 1)
     memory = PinnedMemory(2 * 8 * sum(extents))
     words, filled = memory.array().view(np.int64), 0
     tables: list[Sequence[int]] = []

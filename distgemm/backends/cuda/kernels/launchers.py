@@ -27,7 +27,7 @@ from distgemm.quantities import ceil_div
 # Rough rates of the generic kernels, which only decide when a shape is compiled.
 _SMALL_BYTES_PER_SECOND = 2e12
 _DEEP_TERMS_PER_SECOND = 3e12
-# Loading a kernel waits for the device. On a stream that is never idle, that is put off until this much has been queued.
+# Loading a kernel waits for the device. On a stream that is never idle, it is put off for this much work.
 _LOAD_WHEN_BUSY_SECONDS = 1.0
 _COMPUTE = Queue.COMPUTE
 _set_small_operands = struct.Struct("4q4d").pack_into
