@@ -1,6 +1,8 @@
 """Every kind of CUDA kernel compiles, without a GPU, for the oldest and the newest cards."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -123,3 +125,35 @@ def test_a_kernel_is_compiled_once(compiler, monkeypatch):
 def test_a_failure_tells_the_compilers_words(compiler):
     with pytest.raises(DistGemmError, match='identifier "y" is undefined'):
         compiler.binary_for(HALVING._replace(text=HALVING.text.replace("*x *=", "*y *=")), 90)
+
+
+EXIT_WHILE_COMPILING = """
+import os, sys, time
+from distgemm.backends.cuda.jit import background
+from distgemm.backends.cuda.kernels import deep
+from distgemm.problem.elements import COMPLEX128
+
+compilation = background.Compilation(lambda: deep.design(deep.DeepProduct(COMPLEX128, 70, 70, (1,) * 8)), 90)
+compilation.note_use(1)
+time.sleep(0.1)
+if not (child := os.fork()):
+    background.wait()
+    os._exit(0)
+sys.exit(os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_fork_and_an_exit_during_a_compilation(compiler, tmp_path):
+    subprocess.run([sys.executable, "-c", EXIT_WHILE_COMPILING], check=True, timeout=60)
+    assert [path.suffix for path in tmp_path.rglob("*.*")] == [".bin"]
+
+
+def test_eight_processes_compile_a_kernel_once(compiler):
+    program = (
+        "import time; from distgemm.backends.cuda.jit import nvrtc, sources; compile_ = nvrtc._compile\n"
+        "nvrtc._compile = lambda *given: print('compiled') or time.sleep(2) or compile_(*given)\n"
+        f"assert nvrtc.binary_for(sources.{HALVING!r}, 90)"
+    )
+    ranks = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) for _ in range(8)]
+    assert b"".join(rank.communicate(timeout=120)[0] for rank in ranks) == b"compiled\n"
+    assert not any(rank.returncode for rank in ranks)

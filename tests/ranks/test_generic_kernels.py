@@ -6,13 +6,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.local_products import LocalProduct, small_integers
+from support.local_products import LocalProduct, seen_through, small_integers
 from support.scenarios import BF16
 
 import distgemm as dg
 from distgemm.backends.cuda.jit import background
 from distgemm.backends.protocols import Frame
 from distgemm.ir.operations import ApplyEpilog, Copy, Multiply, Queue, Ref
+from distgemm.layout.indices import IndexSet, whole
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.precision import resolve_precision
@@ -216,3 +217,24 @@ def test_no_extent_or_stride_compiles_an_elementwise_kernel(card, request):
     loads = request.getfixturevalue("loads")
     bind((100, 200), (1, 0), 3)
     assert not loads
+
+
+@pytest.mark.parametrize("walk", ["rows", "tiles", "tables", "many axes"])
+def test_one_binary_copies_in_every_way(card, walk):
+    import cupy
+
+    from distgemm.backends.cuda.kernels.elementwise import bind_copy
+
+    shape = (2, 3, 2, 3, 2, 2, 3, 2) if walk == "many axes" else (3, 130, 70)
+    order = {"tiles": (2, 0, 1), "many axes": (7, 6, 5, 4, 3, 2, 1, 0)}.get(walk)
+    source, indices = View.dense(shape, order), None
+    values = np.arange(source.size, dtype=np.float32)
+    expected = seen_through(values, source)
+    if walk == "tables":
+        rows = IndexSet(tuple(edge for i in range(1, 11) for edge in (i * i + i, i * i + 2 * i)))
+        indices, expected = (whole(shape)[0], rows, whole(shape)[2]), expected[:, rows.members()]
+    arrays, frame = {"a": cupy.asarray(values), "d": cupy.full(expected.shape, np.nan)}, Frame()
+    frame.addresses, frame.streams = {name: each.data.ptr for name, each in arrays.items()}, {Queue.COMPUTE: 0}
+    copy = Copy(Ref("a", el.FLOAT32, source), Ref("d", el.FLOAT64, View.dense(expected.shape)), indices)
+    bind_copy(copy, Queue.COMPUTE, card)(frame)
+    np.testing.assert_array_equal(arrays["d"].get(), expected)

@@ -6,6 +6,7 @@ compilation, and it is no daemon, so Python waits for it at exit. Nothing here n
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ REPAID_AFTER_SECONDS = 0.03  # on the GPU, in the generic kernel
 _IS_EMBEDDED = not sys.orig_argv
 _REPAID_WHEN_EMBEDDED_SECONDS = 0.5
 
+_THREAD_NAME = "distgemm-compile"
 _latest: list[threading.Thread] = []  # after a fork it counts as ended
 
 
@@ -41,7 +43,7 @@ class Compilation:
                 self._compile()
         elif not any(thread.is_alive() for thread in _latest):
             self._is_started = True
-            thread = threading.Thread(target=self._compile, name="distgemm-compile", daemon=False)
+            thread = threading.Thread(target=self._compile, name=_THREAD_NAME, daemon=False)
             with suppress(RuntimeError):  # Python is exiting, or the process has too many threads
                 thread.start()
                 _latest[:] = [thread]
@@ -49,6 +51,12 @@ class Compilation:
     def _compile(self) -> None:
         design = self._design()
         self.result = design, binary_for(design.source, self._architecture)
+
+
+def yield_to_callers() -> None:
+    """Lets go of the interpreter lock, on the compiling thread only. A long design calls this between its steps."""
+    if threading.current_thread().name == _THREAD_NAME:
+        time.sleep(0)
 
 
 def wait() -> None:

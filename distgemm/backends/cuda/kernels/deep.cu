@@ -94,14 +94,36 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) deep(const 
     const int worker = TENSOR_CORES ? threadIdx.x / 32 : threadIdx.x, lane = TENSOR_CORES ? threadIdx.x % 32 : 0;
     // Each row of warps is turned by one, so that those with an extra column of tiles use different tensor cores.
     const int row = worker / ACROSS * SIDE + lane / 4, column = (worker + TENSOR_CORES * (worker / ACROSS)) % ACROSS * SIDE;
-    // Tiles beyond the matrix are skipped where a whole warp can.
-    const auto has_row = [&](int i) { return !GENERIC || (i * DOWN + TENSOR_CORES * (worker / ACROSS)) * SIDE < m; };
+    // A warp skips its tiles that lie beyond the matrix.
+    const auto has_row = [&](int i) { return !(GENERIC && TENSOR_CORES) || (i * DOWN + worker / ACROSS) * SIDE < m; };
     const auto has_column = [&](int j) {
-        if constexpr (GENERIC) return j * ACROSS * SIDE + TENSOR_CORES * column < n;
-        else return !TENSOR_CORES || (j + 1) * ACROSS * SIDE <= B_ROWS || column + j * ACROSS * SIDE < B_ROWS;
+        return !TENSOR_CORES || (!GENERIC && (j + 1) * ACROSS * SIDE <= B_ROWS) || column + j * ACROSS * SIDE < (GENERIC ? n : B_ROWS);
     };
     const bool works = TENSOR_CORES || worker < DOWN * ACROSS;
     Math sums[TM][TN][TENSOR_CORES ? 2 : 1] = {};
+
+    // Adds a slab's terms to a worker's first `rows` x `columns` tiles, and meanwhile fetches a later slab.
+    const auto multiply_slab = [&](int slab, auto rows, auto columns) {
+        constexpr int ROWS = decltype(rows)::value, COLUMNS = decltype(columns)::value;
+        const Math* const stage = (Math*)memory + slab % STAGES * STAGE + lane % 4;
+        constexpr int UNROLLED = TENSOR_CORES ? TURNS : GENERIC ? 2 : 4;
+#pragma unroll UNROLLED
+        for (int turn = 0; turn < TURNS; ++turn) {
+            if (0 < turn && turn < FETCH_TURNS) fetch_slab(slab + STAGES - 1, turn);
+            if (!works) continue;
+            Math x[ROWS];
+#pragma unroll
+            for (int i = 0; i < ROWS; ++i) x[i] = stage[(row + i * DOWN * SIDE) * PITCH + turn * TERMS_PER_TURN];
+#pragma unroll
+            for (int j = 0; j < COLUMNS; ++j) {
+                if (!has_column(j)) continue;
+                const Math y = stage[(A_ROWS + column + lane / 4 + j * ACROSS * SIDE) * PITCH + turn * TERMS_PER_TURN];
+#pragma unroll
+                for (int i = 0; i < ROWS; ++i)
+                    if (has_row(i)) multiply_add(sums[i][j], x[i], y, shape.conjugates_a, shape.conjugates_b);
+            }
+        }
+    };
 
     for (int slab = 0; slab < STAGES - 1; ++slab) {
 #pragma unroll
@@ -110,25 +132,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) deep(const 
     }
     for (int slab = 0; slab < slabs; ++slab) {
         await_copies<STAGES - 2>();  // also: every thread is done with the stage that is filled next
-        const Math* const stage = (Math*)memory + slab % STAGES * STAGE + lane % 4;
         fetch_slab(slab + STAGES - 1, 0);
-        constexpr int UNROLLED = TENSOR_CORES ? TURNS : 4;
-#pragma unroll UNROLLED
-        for (int turn = 0; turn < TURNS; ++turn) {
-            if (0 < turn && turn < FETCH_TURNS) fetch_slab(slab + STAGES - 1, turn);
-            if (!works) continue;
-            Math x[TM];
-#pragma unroll
-            for (int i = 0; i < TM; ++i) x[i] = stage[(row + i * DOWN * SIDE) * PITCH + turn * TERMS_PER_TURN];
-#pragma unroll
-            for (int j = 0; j < TN; ++j) {
-                if (!has_column(j)) continue;
-                const Math y = stage[(A_ROWS + column + lane / 4 + j * ACROSS * SIDE) * PITCH + turn * TERMS_PER_TURN];
-#pragma unroll
-                for (int i = 0; i < TM; ++i)
-                    if (has_row(i)) multiply_add(sums[i][j], x[i], y, shape.conjugates_a, shape.conjugates_b);
-            }
-        }
+#if GENERIC && !TENSOR_CORES
+        // A test for each tile would cost more than it saves, so a side has either all its tiles or FEW.
+        constexpr int FEW = 3;
+        if (m <= FEW * DOWN && n <= FEW * ACROSS) multiply_slab(slab, Count<FEW>(), Count<FEW>());
+        else if (m <= FEW * DOWN) multiply_slab(slab, Count<FEW>(), Count<TN>());
+        else if (n <= FEW * ACROSS) multiply_slab(slab, Count<TM>(), Count<FEW>());
+        else
+#endif
+            multiply_slab(slab, Count<TM>(), Count<TN>());
         end_copy_group();
     }
 

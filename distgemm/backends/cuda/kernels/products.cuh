@@ -1,5 +1,8 @@
 // What the product kernels share.
 
+// A number that a lambda can use at compile time.
+template <int VALUE> struct Count { static constexpr int value = VALUE; };
+
 // Global to shared memory, past the registers on cards that can.
 template <int BYTES> DEVICE void copy_async(void* dest, const void* source) {
 #if __CUDA_ARCH__ >= 800

@@ -29,22 +29,22 @@ struct Arguments {
     };
 GEOMETRY(A) GEOMETRY(B) GEOMETRY(C) GEOMETRY(D)
 
-// Calls `move(element, Width<lanes>)` on this thread's share of the first `matrices` matrices.
+// Calls `move(element, Count<lanes>)` on this thread's share of the first `matrices` matrices.
 template <class G, class Move> DEVICE void walk(int matrices, Move move) {
     if (matrices * G::matrix >= G::vectors * G::lanes) {
 #pragma unroll 16
         for (unsigned first = 0; first < G::vectors; first += THREADS)
             if (first + THREADS <= G::vectors || first + threadIdx.x < G::vectors)
-                move((first + threadIdx.x) * G::lanes, Width<G::lanes>());
+                move((first + threadIdx.x) * G::lanes, Count<G::lanes>());
     } else {
 #pragma unroll 1
-        for (unsigned element = threadIdx.x; element < matrices * G::matrix; element += THREADS) move(element, Width<1>());
+        for (unsigned element = threadIdx.x; element < matrices * G::matrix; element += THREADS) move(element, Count<1>());
     }
 }
 
 template <class G> DEVICE void fetch(Input* shared, const Input* global, int matrices) {
-    walk<G>(matrices, [&](unsigned element, auto width) {
-        copy_async<decltype(width)::lanes * sizeof(Input)>(shared + G::shared(element), global + G::global(element));
+    walk<G>(matrices, [&](unsigned element, auto lanes) {
+        copy_async<decltype(lanes)::value * sizeof(Input)>(shared + G::shared(element), global + G::global(element));
     });
 }
 
@@ -98,8 +98,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) small(const Arguments args
     }
     __syncthreads();
 
-    walk<GeometryD>(matrices, [&](unsigned element, auto width) {
-        store_results<decltype(width)::lanes>(args.d + first * D_GLOBAL_MATRIX + GeometryD::global(element),
+    walk<GeometryD>(matrices, [&](unsigned element, auto lanes) {
+        store_results<decltype(lanes)::value>(args.d + first * D_GLOBAL_MATRIX + GeometryD::global(element),
                                               d + GeometryD::shared(element), SCALED, HAS_C,
                                               args.c + first * C_GLOBAL_MATRIX + GeometryC::global(element), args.scalar);
     });

@@ -1,7 +1,6 @@
 // What small.cu and small_generic.cu share. Both add each element's terms in the order of k with `multiply_add`, end
 // with `store_results`, and are compiled to fuse nothing unasked. So their bits are equal, whatever their tiles.
 
-template <int COUNT> struct Width { static constexpr int lanes = COUNT; };
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT > 16 ? 16 : sizeof(T) * COUNT) Lanes { T lane[COUNT]; };
 
 // d = alpha * sums + beta * c, for COUNT neighbours. Scaling by an alpha of 1 changes no bit.

@@ -7,6 +7,7 @@ from itertools import product as combinations
 from math import gcd
 from typing import NamedTuple
 
+from distgemm.backends.cuda.jit.background import yield_to_callers
 from distgemm.backends.cuda.jit.sources import KERNELS, Design, Source, specialised
 from distgemm.backends.rules import VECTOR_BYTES, Alignments, alignment
 from distgemm.ir.operations import Multiply, Ref
@@ -174,6 +175,7 @@ def design(product: SmallProduct) -> Design:
         def cost(
             layout: _Layout, itemsize: int = itemsize, accesses: int = accesses, used: tuple[int, ...] = used
         ) -> float:
+            yield_to_callers()
             offsets = [sum(i * stride * on for i, stride, on in zip(task, layout.strides, used)) for task in warp]
             reading = _wavefronts(offsets, itemsize) * accesses * group * down * across / len(warp)
             blocks, lines, run = layout.levels

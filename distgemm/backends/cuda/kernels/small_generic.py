@@ -105,14 +105,16 @@ def _layout(
     size = lines * run
 
     strides: list[int] = []
+    is_dense = True
     in_lines = in_matrices = in_groups = True  # whether these are whole, aligned vectors
     for operand in operands:
         matrix, line, step = operand.copy_strides(fast)
         strides += matrix, line, step
+        is_dense = is_dense and step == 1 and line == run and matrix == size
         is_aligned = step == 1 and operand.alignment >= lanes
         in_lines = in_lines and is_aligned and not (run | line | matrix) % lanes
         in_matrices = in_matrices and is_aligned and line == run and not (size | matrix) % lanes
-        in_groups = in_groups and is_aligned and line == run and matrix == size and not group * size % lanes
+        in_groups = in_groups and is_aligned and is_dense and not group * size % lanes
 
     # A pitch of an odd number of vectors, or of elements, keeps neighbours in different banks.
     if in_lines:
@@ -120,7 +122,7 @@ def _layout(
         matrix_pitch = lines * line_pitch | lanes
     elif in_matrices:
         line_pitch, matrix_pitch = run, size | lanes
-    elif in_groups:
+    elif in_groups or (is_dense and run % 2):
         line_pitch, matrix_pitch = run, size
     else:
         line_pitch = run | 1
@@ -129,4 +131,5 @@ def _layout(
     divisors = size, _reciprocal(size), run, _reciprocal(run)
     pitches = 0 if is_shared else matrix_pitch, line_pitch, row, column
     elements = matrix_pitch if is_shared else group * matrix_pitch
-    return (*divisors, *pitches, in_lines or in_matrices or in_groups), strides, elements
+    has_vectors, is_flat = in_lines or in_matrices or in_groups, is_dense and matrix_pitch == size
+    return (*divisors, *pitches, has_vectors, is_flat), strides, elements
