@@ -53,8 +53,9 @@ class Guard:
 
         def provide() -> None:
             self._engine.reserve(self.workspace_bytes)
+            library = "numpy" if self._engine.device is None else "cupy"
             for name, nbytes in self._kept.items():
-                spec = ArraySpec("uint8", 1, View.dense((nbytes,)), device=self._engine.device)
+                spec = ArraySpec("uint8", 1, View.dense((nbytes,)), library, self._engine.device)
                 array, frame.addresses[name] = allocate(spec, stream)
                 owners.append(array)
 
