@@ -16,7 +16,8 @@ _BATCH = 10_000
 
 def _in_new_process(measurement, cache, *arguments):
     command = [sys.executable, "-m", "benchmarks.first_calls", measurement.__name__, *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": cache}, stdout=subprocess.PIPE, check=True)
+    caches = {"XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache}  # NVRTC has one of its own
+    done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)
 
 

@@ -2,8 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -22,16 +22,24 @@ _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _MOST_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate, free and unload, which would otherwise spoil a stream capture that is under way."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
 def owned(owner: object, destroy: Callable[[int], None], handle: int) -> Any:
     """Destroys `handle` with its owner, or when the result is called. At exit the driver cleans up itself."""
 
     def quietly() -> None:
-        # The owner may be collected during a stream capture, which freeing would spoil in any mode but this one.
-        mode, exchange = ctypes.c_int(_RELAXED_CAPTURE), libcuda().cuThreadExchangeStreamCaptureMode
-        exchange(ctypes.byref(mode))
-        with suppress(Exception):  # after a fatal CUDA error every call fails, and that has been reported
+        # The owner may be collected during a capture. After a fatal CUDA error, reported earlier, every call fails.
+        with relaxed_capture(), suppress(Exception):
             destroy(handle)
-        exchange(ctypes.byref(mode))
 
     finalizer = weakref.finalize(owner, quietly)
     finalizer.atexit = False

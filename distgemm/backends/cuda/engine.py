@@ -14,7 +14,7 @@ from cupy.cuda import driver, nvtx, runtime
 from distgemm.backends.cuda.binder import CudaKernels
 from distgemm.backends.cuda.card import current_card
 from distgemm.backends.cuda.cublaslt import descriptors as cublaslt
-from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use, libcuda
+from distgemm.backends.cuda.driver import DeviceMemory, Event, PinnedMemory, copy_bytes, is_in_use, relaxed_capture
 from distgemm.backends.cuda.kernels.elementwise import Gather
 from distgemm.backends.cuda.pending import PendingCalls
 from distgemm.backends.cuda.staging import HostLink
@@ -33,7 +33,6 @@ _COMPUTE = Queue.COMPUTE
 # This handle means another stream on each thread, and other threads do part of a call's work.
 _PER_THREAD_STREAM = 2
 _LEGACY_STREAM = 1  # like handle 0, it cannot be captured
-_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaEngine:
@@ -133,13 +132,8 @@ class CudaEngine:
         return False
 
     def workspace_for_graph(self, nbytes: int) -> DeviceMemory:
-        # A capture forbids allocations, unless this thread says that it knows what it is doing.
-        mode = ctypes.c_int(_RELAXED_CAPTURE)
-        libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-        try:
+        with relaxed_capture():
             return DeviceMemory(nbytes)
-        finally:
-            libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def begin_captured(self, frame: Frame, stream: int) -> None:
         frame.streams[_COMPUTE] = stream  # an earlier run has set the others
