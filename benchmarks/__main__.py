@@ -21,12 +21,13 @@ from distgemm.runtime.selection import visible_gpus
 # By section of the manual's page, then by module.
 SECTIONS = {
     "cpu": {
-        "cpu": ("cpu", "pdgemm", "auto-cpu"),
+        "cpu": ("cpu", "pdgemm", "auto-cpu", "basis-cpu", "replicas"),
         "lu_cpu": ("lu-cpu",),
-        "planning": ("cube",),
+        "planning": ("cube", "planning"),
         "c_call": ("c-call",),
     },
     "gpu": {
+        "programs": ("new-shape", "trailing", "basis", "tokens", "host-small", "graph", "called-once"),
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
         "first_calls": ("first-small", "first-call"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+from contextlib import ExitStack
 
 import numpy as np
 from mpi4py import MPI
@@ -57,6 +58,41 @@ def cpu():
     with dg.Context(backend="cpu") as context:
         yield _stripes(context, 3072, 3072, 3072)
         yield _stripes(context, 512, 512, 131072)
+
+
+def basis_cpu(rows=5000, width=8, columns=200):
+    v, w = random((columns, rows), 1).T, random((width, rows), 2).T
+    counts, layout, last = range(width, columns + 1), dg.Sharded("k"), {}
+
+    def ours():
+        context = contexts.pop()  # a new one, whose caches are empty
+        for count in counts:
+            last["ours"] = dg.matmul(v[:, :count].T, w, a_layout=layout, b_layout=layout, comm=context)
+
+    def by_hand():
+        for count in counts:
+            last["theirs"] = v[:, :count].T @ w
+            COMM.Allreduce(MPI.IN_PLACE, last["theirs"])
+
+    with ExitStack() as stack:
+        contexts = [stack.enter_context(dg.Context(backend="cpu")) for _ in range(10)]
+        times = race_on_ranks({"distgemm": ours, "peer": by_hand}, 9)
+    agree(last["ours"], last["theirs"])
+    problem = f"float64 VᵀW, {rows:,} rows a rank, V growing from {width} to {columns} columns"
+    yield Row("basis-cpu", problem, times["distgemm"], "hand-written mpi4py", times["peer"], 0.75)
+
+
+def replicas(size=256):
+    """What comparing the replicas adds to a call without a plan."""
+    a = np.random.default_rng(0).standard_normal((size, size))
+    with dg.Context(backend="cpu") as checked, dg.Context(backend="cpu", check_replicas="never") as unchecked:
+        contenders = {
+            context: lambda context=context: dg.matmul(a, a, comm=context) for context in (checked, unchecked)
+        }
+        times = race_on_ranks(contenders, 301)
+        agree(contenders[checked](), a @ a)
+    goal = times[unchecked] / (times[unchecked] + 2e-4)
+    yield Row("replicas", f"float64 {size}³, replicas compared", times[checked], "not compared", times[unchecked], goal)
 
 
 class ScaLapack:
@@ -135,4 +171,4 @@ def auto_cpu():
         yield from (_auto(context, label, *shape) for label, shape in SHAPES.items())
 
 
-ROWS = {"cpu": cpu, "pdgemm": pdgemm, "auto-cpu": auto_cpu}
+ROWS = {"cpu": cpu, "basis-cpu": basis_cpu, "replicas": replicas, "pdgemm": pdgemm, "auto-cpu": auto_cpu}

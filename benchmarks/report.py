@@ -1,6 +1,7 @@
 """Results as the tables and the plot of docs/performance.md."""
 
 import re
+from dataclasses import replace
 from statistics import geometric_mean
 
 from distgemm.quantities import format_seconds
@@ -47,6 +48,10 @@ def _lines(rows, roofline):
         elif name.startswith("auto-"):
             worst = min(cases, key=lambda row: row.ratio)
             yield _line(worst, roofline, f"{worst.problem}: the worst of {len(cases)} cases")
+        elif name == "called-once":
+            ours, theirs = (geometric_mean(each) for each in zip(*((row.seconds, row.peer_seconds) for row in cases)))
+            problem = f"the sweep's shapes, each called once: the geometric mean of the {len(cases)} above 100 µs"
+            yield _line(replace(cases[0], seconds=ours, peer_seconds=theirs), roofline, problem)
         elif name != "sweep":
             yield from (_line(row, roofline) for row in cases)
 

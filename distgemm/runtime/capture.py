@@ -14,7 +14,7 @@ def check_capturable(executable: Executable | None, is_planned: bool, blocking: 
     elif blocking:
         reason = "it waits for its result; make the plan with MatmulOptions(blocking=False)"
     elif executable is None or not executable.has_run:
-        reason = "the plan has not run yet on arrays with these strides; call it once before the capture"
+        reason = "the plan has not run yet with such strides and scalars; make the same call once before the capture"
     elif executable.select:
         reason = "the guard of an emulated or reproducible product reads the data on the host; use a native product"
     elif executable.has_host_operands or executable.executor.engine.device is None:

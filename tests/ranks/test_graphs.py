@@ -39,7 +39,7 @@ def test_a_graph_replays_beside_other_calls(world, cupy, force_steps, split, ste
     b = integers(0, 90, 70)
     x, y, out = world.put(integers(1, 110, 90), np.float16), world.put(b), cupy.empty((110, 70), np.float32)
     with dg.plan(x, y, out=out, options=LATER, split=split) as plan:  # widening x takes workspace
-        plan(x, y, out=out)
+        plan(x, y, out=out, alpha=3)
         dg.synchronize()
         graph = capture(cupy, lambda: plan(x, y, out=out, alpha=2))
         for seed in (2, 3):

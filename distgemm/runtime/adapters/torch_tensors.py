@@ -71,7 +71,8 @@ class TorchAdapter(Adapter):
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():
             return None
-        handle: int = torch.cuda.current_stream().cuda_stream
+        # What compiled PyTorch code calls. `current_stream` builds an object, which takes several microseconds.
+        handle: int = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
         return handle
 
     def note_written(self, tensor: Any) -> None:
@@ -89,7 +90,7 @@ TORCH = TorchAdapter()
 
 def _on_stream(handle: int | None) -> Any:
     cuda = sys.modules["torch"].cuda
-    if handle is None or handle == cuda.current_stream().cuda_stream:
+    if handle is None or handle == TORCH.current_stream():
         return nullcontext()
     return cuda.stream(cuda.ExternalStream(handle) if handle else cuda.default_stream())
 
