@@ -24,15 +24,25 @@ Specs = Sequence[ArraySpec | None]  # by role
 _NONE = -1  # as an axis: the lists that it indexes end with an extent of 1, or a stride of 0
 
 
-def template_key(call: Call) -> Hashable:
-    """The call without its sizes. Each axis shows only whether it is empty, single, repeating or contiguous."""
-    key: list[Hashable] = [call.settings, call.scalars, call.overlapping, call.c_is_out, call.is_redistribution]
+def template_key(call: Call, any_order: bool = False) -> Hashable:
+    """The call without its sizes. An axis shows if it is empty, single, repeating, or contiguous unless `any_order`."""
+    least = 1 if any_order else 2  # of the strides that look alike
+    key: list[Hashable] = [
+        any_order,
+        call.settings,
+        call.scalars,
+        call.overlapping,
+        call.c_is_out,
+        call.is_redistribution,
+    ]
     for spec in call.specs:
         if spec is None:
             key.append(None)
         else:
             dtype, _, (_, shape, strides), *facts = spec
-            kinds = [n if n < 2 else 2 + (stride if 0 <= stride < 2 else 2) for n, stride in zip(shape, strides)]
+            kinds = [
+                n if n < 2 else 2 + (stride if 0 <= stride < least else least) for n, stride in zip(shape, strides)
+            ]
             key.append((dtype, *facts, *kinds))
     return tuple(key)
 
@@ -76,6 +86,7 @@ class Template:
     def __init__(self, problem: Problem, target: Target, schedule: Schedule, lowered: Program, call: Call) -> None:
         self.problem, self.target, self._lowered = problem, target, lowered
         self.shared_axes = [axis for axis, count in enumerate(schedule.grid) if count == 1]  # whole on every rank
+        self.suits_any_order = problem.ranks == 1 and not lowered.buffers  # of the arrays' axes in memory
         self._budget, self._new_array = move_budget(problem, target), problem.result.new_arrays[lowered.rank]
         self._operands = {each.name: each for each in (*problem.inputs, *problem.unread, problem.d)}
         self._passed = {role: spec for role, spec in zip(ROLES, call.specs) if spec}

@@ -80,6 +80,11 @@ class Arguments:
             self.alpha = _scaled(self.alpha, factor, ROLES[place])
         return None
 
+    def lie_on_device_as(self, arrays: Sequence[Any]) -> bool:
+        """Whether the arrays that were read are all on the GPU, and all used in place."""
+        is_in_place = all(owner is array for owner, array in zip(self.owners, arrays))
+        return is_in_place and all(spec.device is not None for spec in self.specs if spec)
+
     @property
     def kinds(self) -> ScalarKinds:
         beta_is_zero = None if self.beta is None else self.beta == 0

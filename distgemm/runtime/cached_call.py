@@ -57,7 +57,7 @@ class CachedCall:
         self, keywords: Keywords, settings: Settings, arguments: Arguments, engine: Engine, team: Team, is_planned: bool
     ) -> None:
         """Without a plan, a descriptor's offsets count as part of the addresses, so that one program serves all."""
-        self._passed = settings, arguments.specs
+        self._settings, self.passed_specs = settings, arguments.specs
         specs: Specs = arguments.specs
         _check_locations(specs, arguments.places, engine)
         stated_sizes = None

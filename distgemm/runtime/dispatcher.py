@@ -14,20 +14,22 @@ from distgemm.problem.result import PinnedResult
 from distgemm.runtime import mappings
 from distgemm.runtime.adapters import adapter_for, allocate
 from distgemm.runtime.arguments import Arguments, Keywords
-from distgemm.runtime.cached_call import APART, CachedCall
+from distgemm.runtime.cached_call import CachedCall
 from distgemm.runtime.capture import check_capturable
 from distgemm.runtime.executable import Executable
 from distgemm.runtime.executor import Executor
 from distgemm.runtime.plan_cache import Entry, PlanCache
 from distgemm.runtime.planner import Planner, Purpose
+from distgemm.runtime.quick_key import quick_key
 from distgemm.runtime.replicas import check_replicas
 
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
 _C = ROLES.index("c")
 _START = "the start of a call"
 _Value = TypeVar("_Value")
-# A call's arguments, what they come to, its streams, its executable, and whether its first stream is being captured.
-_Found = tuple[Arguments, CachedCall, list[int], Executable, bool]
+# What a call comes to, its executable, its arrays' owners and addresses, its streams, whether the first of those is
+# being captured, and the caller's `out` if the result goes to a copy of it first.
+_Found = tuple[CachedCall, Executable, list[Any], list[int], list[int], bool, Any]
 
 
 class Dispatcher:
@@ -55,9 +57,9 @@ class Dispatcher:
 
         def prepare() -> PlanCache:
             cache = PlanCache(keywords)
-            arguments, _, _, executable, _ = self._find(cache, keywords, arrays, alpha, beta, stream)
+            cached, executable, *_ = self._find(cache, keywords, arrays, alpha, beta, stream)
             self._plans_made += 1
-            cache.serial, cache.planned, result = self._plans_made, arguments.specs, executable.report.result
+            cache.serial, cache.planned, result = self._plans_made, cached.passed_specs, executable.report.result
             if not keywords.is_gemm:
                 cache.pinned = PinnedResult(result.layouts, result.operand.type)
             return cache
@@ -144,7 +146,8 @@ class Dispatcher:
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> Any:
         try:
-            result = self._run(cache, self._find(cache, keywords, arrays, alpha, beta, stream), arrays[OUT])
+            found = self._find_quickly(cache, arrays, alpha, beta, stream) if cache.by_quick_key else None
+            result = self._run(cache, found or self._find(cache, keywords, arrays, alpha, beta, stream), arrays[OUT])
         except (MemoryError, MemoryLimitError) as error:
             cache.clear()  # memory has run short since planning, so the next call plans for what is left
             if isinstance(error, MemoryLimitError):
@@ -155,6 +158,22 @@ class Dispatcher:
             # If another thread has come meanwhile, this call may have met that one's partner.
             self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, None)
         return result
+
+    def _find_quickly(
+        self, cache: PlanCache, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
+    ) -> _Found | None:
+        """What `_find` gave for an earlier call like this one."""
+        key, addresses = quick_key(arrays, alpha, beta)
+        if not (known := cache.by_quick_key.get(key)):
+            return None
+        cached, aliasing, executable = known
+        streams = cached.streams(stream, self.engine)
+        if cached.aliasing(addresses) != aliasing or (any(streams) and self.engine.put_captured_first(streams)):
+            return None
+        if (scalars := (alpha, 1 if beta is None else beta, 1)) != executable.scalars:
+            executable.set_scalars(scalars)
+        cache.latest = executable
+        return cached, executable, [*arrays], addresses, streams, False, None
 
     def _find(
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
@@ -167,7 +186,8 @@ class Dispatcher:
             is_captured = any(streams) and engine.put_captured_first(streams)
             out_mapping = self._output_mapping(cached, arguments) if cached.writes_to_host else None
             addresses = mappings.addresses_beside(out_mapping, arguments) if out_mapping else arguments.addresses
-            entry = cache.entry(cached, cached.aliasing(addresses) if cached.windows else APART)
+            aliasing = cached.aliasing(addresses)
+            entry = cache.entry(cached, aliasing)
         except Exception as error:
             if team.size > 1:
                 self._agree(Intent.CHECK, agreement.NO_VALUES, 0, 0, error)
@@ -191,7 +211,9 @@ class Dispatcher:
         if arrays[0] is None and stream is None and (new := executable.new_array) and new.device is not None:
             # A rank that passed no A still gets an array of its kind, which belongs on that library's stream.
             streams = [adapter_for(new).current_stream() or 0, *streams]
-        return arguments, cached, streams, executable, is_captured
+        if cache.serial and team.size == 1 and arguments.lie_on_device_as(arrays):
+            cache.keep_quick_key(quick_key(arrays, alpha, beta)[0], cached, aliasing, executable)
+        return cached, executable, arguments.owners, arguments.addresses, streams, is_captured, arguments.irregular_out
 
     def _output_mapping(self, cached: CachedCall, arguments: Arguments) -> mappings.Mapping | None:
         """Of an output that writes to a file. A lone C caller is spared the search, as BLAS forbids it to alias."""
@@ -243,9 +265,9 @@ class Dispatcher:
         executable.executor.transport.keep_for_graphs(executable.executor.program.transfers)
 
     def _run(self, cache: PlanCache, found: _Found, out: Any) -> Any:
-        arguments, cached, streams, executable, is_captured = found
-        executor, owners, new_array = executable.executor, arguments.owners, executable.new_array
-        engine, frame, addresses = executor.engine, executor.frame, arguments.addresses
+        cached, executable, owners, addresses, streams, is_captured, irregular_out = found
+        executor, new_array = executable.executor, executable.new_array
+        engine, frame = executor.engine, executor.frame
         for place, role, shift in cached.shifts:
             frame.addresses[role] = addresses[place] + shift
         workspace = cache.captured[executable].address if is_captured else None
@@ -279,8 +301,8 @@ class Dispatcher:
             self.trim()
         if exporter and new_array:
             return exporter.export(owners[OUT], new_array)
-        if arguments.irregular_out is not None:
-            arguments.irregular_out[...] = owners[OUT]
+        if irregular_out is not None:
+            irregular_out[...] = owners[OUT]
         return out
 
     def _provide_together(self, executable: Executable, owners: list[Any], stream: int, workspace: int | None) -> None:

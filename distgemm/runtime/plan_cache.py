@@ -50,6 +50,7 @@ class PlanCache:
         self.pinned: PinnedResult | None = None
         self.latest: Executable | None = None
         self.captured: dict[Executable, Memory] = {}  # into CUDA graphs, each with the workspace that those use
+        self.by_quick_key: dict[Hashable, tuple[CachedCall, Aliasing, Executable]] = {}
         self.closed = False
         self._settings: dict[Hashable, Settings] = {}
         self._calls: dict[Hashable, CachedCall] = {}
@@ -99,6 +100,10 @@ class PlanCache:
             entry = cached.plans[aliasing] = self._entries.get(call) or Entry(call)
         return entry
 
+    def keep_quick_key(self, key: Hashable, cached: CachedCall, aliasing: Aliasing, executable: Executable) -> None:
+        if key is not None:
+            _remember(self.by_quick_key, key, (cached, aliasing, executable))
+
     def take(self, slot: int) -> Executable:
         held = self._executables[slot] = self._executables.pop(slot)
         return held[1]
@@ -116,13 +121,15 @@ class PlanCache:
 
     def template_for(self, call: Call) -> tuple[Resizable | None, int]:
         """This rank's latest template for calls like this one, and the number by which the ranks know it."""
-        return self._templates.get(template_key(call), (None, 0))
+        templates = self._templates
+        return templates.get(template_key(call, any_order=True)) or templates.get(template_key(call), (None, 0))
 
     def keep_template(self, call: Call, resizable: Resizable | None) -> None:
         """All ranks call this after each compilation in full."""
         self._compilations += 1
         if resizable:
-            _remember(self._templates, template_key(call), (resizable, self._compilations))
+            key = template_key(call, resizable.template.suits_any_order)
+            _remember(self._templates, key, (resizable, self._compilations))
 
     def close(self) -> None:
         self.closed = True
@@ -131,7 +138,7 @@ class PlanCache:
 
     def clear(self) -> None:
         """All ranks do this together."""
-        for table in (self._calls, self._entries, self._executables, self._templates):
+        for table in (self._calls, self._entries, self._executables, self._templates, self.by_quick_key):
             table.clear()
 
 

@@ -318,7 +318,8 @@ def test_phases_are_named_for_a_profiler(world, cupy, monkeypatch):
     monkeypatch.setenv("NVTX_INJECTION64_PATH", "")
     monkeypatch.setattr(cupy.cuda.nvtx, "RangePush", lambda name: (names.append(name), push(name)))
     a = np.ones((32, 32))
-    world.equal(dg.plan(a, a, split="m")(a, a), 32)
+    with dg.Context() as context:
+        world.equal(dg.plan(a, a, split="m", comm=context)(a, a), 32)
     assert {"distgemm move a", "distgemm multiply", "distgemm move result"} <= set(names)
 
 

@@ -233,3 +233,18 @@ def test_a_context_of_ones_own(world):
 def test_the_check_of_replicas_can_be_turned_off(world):
     with dg.Context(backend="cpu", transport="mpi", check_replicas="never") as context:
         world.equal(dg.matmul(A + world.rank, B, split={}, comm=context), A @ B)
+
+
+def test_a_repeated_call_sees_every_change_in_its_arguments(world):
+    a, b, c = (np.random.default_rng(seed).integers(-4, 5, (12, 12)).astype(float) for seed in range(3))
+    x, y, z, out = map(world.put, (a, b, c, np.full((12, 12), np.nan)))
+    with dg.plan(x, y, z, out=out, alpha=2, beta=3) as plan:
+        for _ in range(2):
+            for alpha, beta in ((2, 3), (5, -1), (1, 3), (0, 3), (2, 0)):
+                world.equal(plan(x, y, z, out=out, alpha=alpha, beta=beta), alpha * a @ b + beta * c)
+            world.equal(plan(x.T, y, z, out=out), 2 * a.T @ b + 3 * c)
+            world.equal(plan(x, y, z), 2 * a @ b + 3 * c)
+            as_c, as_a = world.put(c), world.put(a)
+            world.equal(plan(x, y, as_c, out=as_c), 2 * a @ b + 3 * c)
+            world.equal(plan(as_a, y, z, out=as_a), 2 * a @ b + 3 * c)
+            world.refuses(dg.ArgumentError, "make another plan", plan, x[:5], y, z, out=out)

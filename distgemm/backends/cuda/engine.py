@@ -27,8 +27,6 @@ from distgemm.ir.operations import Queue, Ref
 
 _RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
-# Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
-_IS_PROFILED = "NVTX_INJECTION64_PATH" in os.environ
 _COMPUTE = Queue.COMPUTE
 # This handle means another stream on each thread, and other threads do part of a call's work.
 _PER_THREAD_STREAM = 2
@@ -41,6 +39,8 @@ class CudaEngine:
     def __init__(self, device: int, threads: int) -> None:
         self.device: int | None = device
         self.watch: WaitCheck | None = None
+        # Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
+        self._is_profiled = "NVTX_INJECTION64_PATH" in os.environ
         previous = self.enter()
         try:
             card = self._card = current_card()
@@ -164,7 +164,7 @@ class CudaEngine:
         return launch
 
     def annotate(self, phase: str, launch: Launch) -> Launch:
-        if not _IS_PROFILED:
+        if not self._is_profiled:
             return launch
         name = f"distgemm {phase}"
 

@@ -9,7 +9,7 @@ from distgemm.problem.problem import Problem
 
 # An array's copy takes this long to start, and its first bytes go at one core's speed, before more threads join.
 _COPY_LATENCY = 100e-6
-_ONE_THREAD_BYTES, _ONE_THREAD_BANDWIDTH = 2 << 20, 4.5e9
+_ONE_THREAD_BYTES, _ONE_THREAD_BANDWIDTH = 8 << 20, 4.5e9
 
 
 def is_faster_on_host(problem: Problem, tile: Shape, host: Machine, gpu: Machine) -> bool:

@@ -1,5 +1,6 @@
 """What distgemm needs from an array library."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -30,6 +31,10 @@ class Adapter:
     def read(self, array: Any) -> Reading:
         """Equal specs should be one object, which makes the plan cache's lookup cheap. Raises NeedsCopy."""
         raise TypeError(array)
+
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        """The address, and a key that is equal only where `read` would give equal specs. It may raise anything."""
+        raise TypeError(type(array))
 
     def regular_copy(self, array: Any, stream: int | None) -> Reading:
         """A copy that `read` takes, of an array that it does not. None stands for the library's current stream."""

@@ -1,6 +1,7 @@
 """CuPy's arrays."""
 
 import sys
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -30,6 +31,10 @@ class CupyAdapter(Adapter):
         if spec is None or address % unit:
             raise UnsupportedError("its elements are not aligned to their size on the GPU; pass a copy")
         return spec, address, array
+
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        memory = array.data
+        return memory.ptr, (array.shape, array.strides, array.dtype, memory.device_id)
 
     def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]

@@ -1,5 +1,6 @@
 """A C or Fortran caller's pointers."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +42,10 @@ class PointerAdapter(Adapter):
 
     def claims(self, kind: type) -> bool:
         return kind is Pointer
+
+    def identify(self, pointer: Any) -> tuple[int, Hashable]:
+        spec, address, _ = self.read(pointer)
+        return address, spec
 
     def read(self, pointer: Any) -> Reading:
         spec, address = pointer.spec, pointer.address

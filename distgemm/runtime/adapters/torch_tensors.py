@@ -1,7 +1,7 @@
 """PyTorch's tensors, and calls from code that it compiles."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -45,6 +45,12 @@ class TorchAdapter(Adapter):
         device = tensor.get_device() if is_cuda else None
         spec = spec_of(tensor.dtype, shape, strides, 1, "torch", device, tensor.is_conj(), True)
         return spec, address, tensor  # type: ignore[return-value]
+
+    def identify(self, tensor: Any) -> tuple[int, Hashable]:
+        address, size = tensor.data_ptr(), tensor.element_size()
+        has_storage = address > tensor.storage_offset() * size
+        views = tensor.is_conj(), tensor.is_neg(), has_storage
+        return address, (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.is_cuda, views)
 
     def regular_copy(self, tensor: Any, stream: int | None) -> Reading:
         with _on_stream(stream if tensor.is_cuda else None):

@@ -32,3 +32,20 @@ def test_other_sizes_give_the_program_of_a_full_compilation(ranks):
             assert filled.new_array == later_problem.result.new_arrays[-1], kind
             compared += 1
     assert compared >= 60
+
+
+def test_one_rank_shares_a_template_among_the_orders_of_axes_in_memory():
+    compared = 0
+    for seed in range(120):
+        kind = Kind(seed, 1)
+        calls, problem, target, first = compiled(kind, 0)
+        template = Template.of(problem, target, first.schedule, first.lowered, calls)
+        other = Kind(seed + 1000, 1)
+        kind.orders, kind.pads = other.orders, other.pads
+        later_calls, later_problem, _, later = compiled(kind, 1)
+        if template and template.suits_any_order:
+            assert template_key(later_calls[0], any_order=True) == template_key(calls[0], any_order=True)
+            filled = template.fill(later_calls[0].specs)
+            assert (filled.lowered, filled.new_array) == (later.lowered, later_problem.result.new_arrays[0]), kind
+            compared += 1
+    assert compared >= 60
