@@ -60,25 +60,25 @@ def cpu():
         yield _stripes(context, 512, 512, 131072)
 
 
-def basis_cpu(rows=5000, width=8, columns=200):
-    v, w = random((columns, rows), 1).T, random((width, rows), 2).T
-    counts, layout, last = range(width, columns + 1), dg.Sharded("k"), {}
+def basis_cpu(rows=5000, fewest=8, most=200):
+    v, w = random((most, rows), 1).T, random((most, rows), 2).T
+    counts, layout, last = range(fewest, most + 1, 4), dg.Sharded("k"), {}
 
     def ours():
         context = contexts.pop()  # a new one, whose caches are empty
         for count in counts:
-            last["ours"] = dg.matmul(v[:, :count].T, w, a_layout=layout, b_layout=layout, comm=context)
+            last["ours"] = dg.matmul(v[:, :count].T, w[:, :count], a_layout=layout, b_layout=layout, comm=context)
 
     def by_hand():
         for count in counts:
-            last["theirs"] = v[:, :count].T @ w
+            last["theirs"] = v[:, :count].T @ w[:, :count]
             COMM.Allreduce(MPI.IN_PLACE, last["theirs"])
 
     with ExitStack() as stack:
         contexts = [stack.enter_context(dg.Context(backend="cpu")) for _ in range(10)]
         times = race_on_ranks({"distgemm": ours, "peer": by_hand}, 9)
     agree(last["ours"], last["theirs"])
-    problem = f"float64 VᵀW, {rows:,} rows a rank, V growing from {width} to {columns} columns"
+    problem = f"float64 VᵀW, {rows:,} rows a rank, growing by 4 columns from {fewest} to {most}"
     yield Row("basis-cpu", problem, times["distgemm"], "hand-written mpi4py", times["peer"], 0.75)
 
 

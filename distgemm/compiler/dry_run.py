@@ -13,6 +13,7 @@ from distgemm.compiler.explain import Stats, explain
 from distgemm.compiler.lower.redistribution import choose_chunk, redistribution_cost
 from distgemm.compiler.schedule.search import PricedSchedule, choose
 from distgemm.compiler.target import Target
+from distgemm.errors import UnsupportedError
 from distgemm.layout.distribution import Distribution
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Root
@@ -27,6 +28,7 @@ from distgemm.problem.product import build_problem
 from distgemm.problem.redistribution import Redistribution
 from distgemm.quantities import format_bytes
 
+_MOST_PARTS = 1 << 15  # planning takes time in proportion to them
 _MESSAGES_LOWERED = 2048  # beyond about this many over all ranks, the bound on memory stands in for the programs
 
 
@@ -70,7 +72,13 @@ def imagined_calls(
     """The calls of ranks that hold dense, row-major pieces of arrays with these global shapes and types."""
     specs: dict[str, list[ArraySpec | None]] = {role: [None] * ranks for role in ROLES}
     for role, (shape, type_) in arrays.items():
-        pieces = list(map(tuple, distribution_of(role, shape, settings, ranks).lengths.T.tolist()))
+        distribution = distribution_of(role, shape, settings, ranks)
+        if (parts := max(len(axis.parts) for axis in distribution.axes)) > _MOST_PARTS:
+            raise UnsupportedError(
+                f"{role} is cut into {parts} parts along one axis, and a dry run takes at most {_MOST_PARTS}; "
+                "cut it along two axes, or plan for fewer ranks"
+            )
+        pieces = list(map(tuple, distribution.lengths.T.tolist()))
         device, layout = 0 if on_device else None, settings.layout(role)
         by_shape = {piece: ArraySpec(type_.name, type_.size, View.dense(piece), device=device) for piece in set(pieces)}
         holders = [layout.rank] if isinstance(layout, Root) else range(ranks)

@@ -59,6 +59,18 @@ class Axis(NamedTuple):
         keys: list[int] = (self.choice * count + other.choice).tolist()
         return Axis.of(keys, lambda key: combine(self.parts[key // count], other.parts[key % count]))
 
+    def holds_in_one_run(self, other: "Axis") -> Mask:
+        """For each rank, whether its set in `other` is a run of consecutive members of its set here."""
+
+        def if_one_run(held: IndexSet, part: IndexSet) -> IndexSet:
+            return part if held & part == part and held.holds_in_one_run(part) else EMPTY
+
+        if any(len(part.edges) > 2 for axis in (self, other) for part in axis.parts):
+            return self.pair(other, if_one_run).measure(bool) > 0
+        held, wanted = (np.array([part.edges or (0, 0) for part in parts])[choice] for parts, choice in (self, other))
+        is_inside: Mask = (held[:, 0] <= wanted[:, 0]) & (wanted[:, 1] <= held[:, 1])
+        return is_inside
+
     def where(self, mask: Mask, other: "Axis") -> "Axis":
         parts = self.parts + other.parts
         keys: list[int] = np.where(mask, self.choice, other.choice + len(self.parts)).tolist()
@@ -113,7 +125,7 @@ class Distribution:
         used = ({*axis.choice[holders].tolist()} for axis in self.axes)
         return tuple(IndexSet.union(axis.parts[i] for i in each) for axis, each in zip(self.axes, used))
 
-    @property
+    @cached_property
     def is_grid(self) -> bool:
         """Whether two ranks' sets along an axis are always equal or disjoint."""
         return all(IndexSet.union(axis.parts).size == sum(part.size for part in axis.parts) for axis in self.axes)
@@ -156,10 +168,6 @@ class Distribution:
 
     def offers_view(self, wanted: "Distribution") -> Mask:
         """For each rank, whether its region of `wanted` is a strided view of what it holds."""
-
-        def if_viewable(held: IndexSet, part: IndexSet) -> IndexSet:
-            return part if held & part == part and held.holds_in_one_run(part) else EMPTY
-
-        axes = [mine.pair(theirs, if_viewable) for mine, theirs in zip(self.axes, wanted.axes)]
-        viewable: Mask = Distribution(self.shape, axes).sizes == wanted.sizes
+        in_one_run = [mine.holds_in_one_run(theirs) for mine, theirs in zip(self.axes, wanted.axes)]
+        viewable: Mask = np.logical_and.reduce(in_one_run) | (wanted.sizes == 0)
         return viewable

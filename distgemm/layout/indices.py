@@ -24,11 +24,13 @@ class IndexSet:
 
     __slots__ = ("_array", "_before", "_hash", "edges", "size")
 
-    def __init__(self, edges: tuple[int, ...]) -> None:
-        self.edges = edges
-        self.size = edges[1] - edges[0] if len(edges) == 2 else sum(edges[1::2]) - sum(edges[::2])
+    def __init__(self, edges: tuple[int, ...], size: int | None = None) -> None:
+        """`size` spares the count of the members."""
+        if size is None:
+            size = edges[1] - edges[0] if len(edges) == 2 else sum(edges[1::2]) - sum(edges[::2])
+        self.edges, self.size = edges, size
         self._array: NDArray[np.int64] | None = None
-        self._hash = hash(edges)
+        self._hash = hash(edges if len(edges) <= _MANY_EDGES else (size, edges[:: len(edges) // 16]))
         self._before: list[int] | None = None
 
     @staticmethod
@@ -39,7 +41,7 @@ class IndexSet:
         reach = np.maximum.accumulate(stops)
         begins = np.concatenate([[True], starts[1:] > reach[:-1]])
         edges = np.column_stack([starts[begins], reach[np.roll(begins, -1)]]).ravel()
-        indices = IndexSet(tuple(edges.tolist()))
+        indices = IndexSet(tuple(edges.tolist()), int((edges[1::2] - edges[::2]).sum()))
         indices._array = edges
         return indices
 
@@ -86,9 +88,13 @@ class IndexSet:
         return IndexSet.of((start, min(start + block, extent)) for start in starts)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, IndexSet) and self._hash == other._hash and self.edges == other.edges
-        )
+        if not isinstance(other, IndexSet) or self._hash != other._hash:
+            return False
+        if self.edges is not other.edges:
+            if self.edges != other.edges:
+                return False
+            self.edges = other.edges = min(self.edges, other.edges, key=id)  # so that long ones are compared once
+        return True
 
     def __hash__(self) -> int:
         return self._hash
@@ -120,12 +126,23 @@ class IndexSet:
 
     def __and__(self, other: "IndexSet") -> "IndexSet":
         few, many = (self, other) if len(self.edges) <= len(other.edges) else (other, self)
-        if not few.size or few == many:
+        if not few.size:
+            return few
+        if len(many.edges) == 2:
+            (start, stop), (low, high) = few.edges, many.edges
+            if low <= start and stop <= high:
+                return few
+            return many if start <= low and high <= stop else IndexSet.span(max(start, low), min(stop, high))
+        if few == many:
             return few
         if few.is_interval and few.edges[0] <= many.edges[0] and many.edges[-1] <= few.edges[1]:
             return many
         if len(few.edges) > _MANY_EDGES:
             return _large_intersection(few, many)
+        if few.is_interval:
+            clipped = many._clip(*few.edges)
+            size = many.position(clipped[-1] - 1) + 1 - many.position(clipped[0]) if clipped else 0
+            return IndexSet(clipped, size)
         edges: list[int] = []
         for start, stop in few.intervals():
             edges += many._clip(start, stop)
@@ -180,7 +197,7 @@ class IndexSet:
             return EMPTY
         if self.is_interval:
             return IndexSet((self.first + start, self.first + stop))
-        return IndexSet(self._clip(self.member(start), self.member(stop - 1) + 1))
+        return IndexSet(self._clip(self.member(start), self.member(stop - 1) + 1), stop - start)
 
     def piece(self, index: int, count: int, granule: int = 1) -> "IndexSet":
         """One of `count` near-equal pieces. Cuts fall on multiples of `granule` if balance allows it."""

@@ -26,6 +26,7 @@ from distgemm.quantities import ceil_div
 
 _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit
 _PART_GRANULE = 128
+_TILES_SAMPLED = 256
 
 
 Refusal = Callable[[int], Exception]  # is told the bytes that the moves take
@@ -48,7 +49,7 @@ def expand(operation: CustomOperation, rules: Rules, room: int) -> Expansion:
 def legalize(lowered: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal) -> Program:
     """The program with its waits, and only products that `rules` accept. Its buffers leave `set_aside` of `limit`."""
     program = Program(lowered.rank, [], dict(lowered.buffers))
-    legalizer = _Legalizer(program, rules, limit, set_aside, refusal)
+    legalizer = _Legalizer(lowered, program, rules, limit, set_aside, refusal)
     for instruction in lowered.instructions:
         for operation in legalizer.fitted(instruction.operation):
             is_same = operation is instruction.operation
@@ -60,13 +61,14 @@ def legalize(lowered: Program, rules: Rules, limit: int, set_aside: int, refusal
 class _Legalizer:
     """All packed tiles lie in one buffer, which only the compute queue uses."""
 
-    def __init__(self, program: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal) -> None:
-        self.program, self.rules, self._refuse = program, rules, refusal
+    def __init__(
+        self, lowered: Program, program: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal
+    ) -> None:
+        self._lowered, self.program, self.rules, self._refuse = lowered, program, rules, refusal
         self.taken = program.workspace_bytes + set_aside
         self.room = min(limit - self.taken, rules.staging_cap)
         self.splits = 0
-        self.depth = 0  # how often the product at hand has been halved
-        self.has_tile = False  # whether halving has reached a size that fits
+        self.terms_done = 0  # by the tiles so far
 
     def _refusal(self) -> Exception:
         return self._refuse(self.taken)
@@ -112,6 +114,7 @@ class _Legalizer:
                 return self._halves(product, self._axis_to_halve(plan, product), packing, start)
             for ref in rewrite.scratch:
                 self.program.reserve(PACKED, ref)
+            self.terms_done += prod(product.extents)
             return rewrite.operations
         raise UnsupportedError(
             f"this device has no kernel for {product.a.type} by {product.b.type} into {packing.sums}; "
@@ -162,10 +165,16 @@ class _Legalizer:
         for _, matrix_axes, ref in sorted(packed, key=lambda each: -each[0]):
             batch_axes = [axis for axis in range(ndim - 3) if ref.view.strides[axis]]
             axes = [axis for axis in (*batch_axes, *matrix_axes) if product.extents[axis] > 1]
-            # The first half is the smaller, so each other half takes at least as many tiles. That refuses early.
-            if axes and self.splits <= MOST_STEPS and (self.has_tile or 2 << self.depth <= MOST_STEPS):
+            if axes and not self._has_too_many_tiles():
                 return max(axes, key=lambda axis: product.extents[axis] * weights[axis])
         raise self._refusal()
+
+    def _has_too_many_tiles(self) -> bool:
+        """The first tiles tell how many there will be, so that a refusal need not wait for them all."""
+        if self.splits == _TILES_SAMPLED:
+            products = (each.operation for each in self._lowered.instructions if isinstance(each.operation, Multiply))
+            return self.splits * sum(prod(each.extents) for each in products) > MOST_STEPS * self.terms_done
+        return self.splits > MOST_STEPS
 
     def _halves(self, product: Multiply, axis: int, packing: Packing, start: int) -> list[Operation]:
         ndim, dest = len(product.extents), product.dest
@@ -185,12 +194,7 @@ class _Legalizer:
         first, second = _window(product, axis, 0, cut), _window(product, axis, cut, extent - cut)
         if axis == ndim - 1:
             second = replace(second, accumulate=True)
-        self.depth += 1
-        operations = self.rewrite(first, start)
-        self.has_tile = True
-        operations += self.rewrite(second, start)
-        self.depth -= 1
-        return operations
+        return self.rewrite(first, start) + self.rewrite(second, start)
 
 
 def _window(product: Multiply, axis: int, start: int, length: int) -> Multiply:
