@@ -1,5 +1,6 @@
 """HDF5 files. h5py finds and makes datasets; the ranks map and write contiguous ones directly."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -48,6 +49,18 @@ def h5py_for(path: Path) -> Any:
     return h5py
 
 
+def _opened(h5py: Any, path: Path, **access: Any) -> Any:
+    """A file for reading. HDF5's lock keeps it from being read while it is written, so it stays wherever locks work."""
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pass  # HDF5 reports the writer
+        except OSError:  # as on Cray's DVS, or on NFS without its lock service
+            access["locking"] = False
+    return h5py.File(path, "r", **access)
+
+
 def _recognises(path: Path, head: bytes) -> bool:
     """The signature comes first, or after a user block, whose size is a power of two."""
     if len(head) <= _LEAST_USER_BLOCK or head.startswith(_SIGNATURE):
@@ -78,7 +91,7 @@ def names_in(path: Path) -> list[str] | None:
     with reading(path, _EXPECTED):
         if not h5py.is_hdf5(path):
             return None
-        with h5py.File(path, "r") as file:
+        with _opened(h5py, path) as file:
             if program := hdf5_conventions.column_major_writer(file):
                 raise UnsupportedError(
                     f"cannot write into {path}: it is a file of {program}'s, which would read the result transposed or "
@@ -135,7 +148,7 @@ def _other_files(h5py: Any, dataset: Any, label: str, seen: set[tuple[Path, str]
         path = note(next(filter(Path.is_file, places), places[0]))
         if (key := (path.resolve(), source.dset_name)) not in seen:
             seen.add(key)
-            with h5py.File(path, "r") as file:
+            with _opened(h5py, path) as file:
                 if not isinstance(inner := file.get(source.dset_name), h5py.Dataset):
                     raise ArgumentError(f"{label} takes elements from {path}:{source.dset_name}, which is missing")
                 found |= _other_files(h5py, inner, label, seen)
@@ -154,7 +167,7 @@ def _block_shape(shape: Shape, chunk: Shape) -> Shape:
 
 def open_hdf5(path: Path, name: str | None) -> FileArray:
     h5py = h5py_for(path)
-    with reading(path, _EXPECTED), h5py.File(path, "r") as file:
+    with reading(path, _EXPECTED), _opened(h5py, path) as file:
         if name is None or hdf5_conventions.dataset_of(h5py, file, name, f"{path}:{name}") is None:
             name = chosen_name(path, name, hdf5_conventions.variables(h5py, file))
         label, folder = f"{path}:{name}", name[: name.rstrip("/").rfind("/") + 1]
@@ -181,7 +194,7 @@ def _as_stored(h5py: Any, dataset: Any, label: str) -> FileArray:
     def decode(rank: int, ranks: int) -> Iterator[Block]:
         expected = "readable (damaged, or compressed by a filter that needs hdf5plugin)"
         # No chunk is read twice, so none is cached.
-        with reading(label, expected), h5py.File(holder, "r", rdcc_nbytes=0) as file:
+        with reading(label, expected), _opened(h5py, holder, rdcc_nbytes=0) as file:
             dataset = file[name]
             for starts, extents in islice(boxes(shape, block), rank, None, ranks):
                 values = np.reshape(dataset[() if is_scalar else slices(starts, extents)], extents)
