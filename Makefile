@@ -3,9 +3,10 @@
 # make test-long   faults, killed jobs, leaks and fuzzing at full length, and the kernels under NVRTC
 # make test-gpu    the GPU tests over NCCL and over MPI, in the environment that is active
 # make lint        ruff, mypy and shellcheck
+# make dev         only installs the tools that the tests and lint need
 #
 # MPI=site uses the mpirun on the PATH in place of the MPICH wheel.
-# CUDA=12, 13 or none overrides the choice that suits the driver.
+# CUDA=12, 13 or none overrides the choice that suits the driver and the cards.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -13,28 +14,34 @@ RANKS ?= 8
 MPI ?= mpich
 TEST_RANKS ?= 1 2 3 8
 ifndef CUDA
-CUDA := $(shell $(PYTHON) -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); print(min(v.value // 1000, 13))' 2>/dev/null)
+CUDA := $(shell $(PYTHON) -I distgemm/cluster/cuda_version.py 2>/dev/null)
 endif
 
 comma := ,
-extras := dev$(if $(filter site,$(MPI)),,$(comma)mpich)$(if $(filter 12 13,$(CUDA)),$(comma)cuda$(CUDA))
-ready := $(VENV)/.ready-$(subst $(comma),-,$(extras))
+space := $() $()
+extras := $(if $(filter site,$(MPI)),,mpich) $(if $(filter 12 13,$(CUDA)),cuda$(CUDA))
+ready := $(VENV)/.$(subst $(space),-,$(strip ready for $(extras)))
+tools := $(VENV)/.tools
+# Installs the checkout with a list of extras, which may be empty.
+install = $(VENV)/bin/python -m pip install --quiet --editable ".$(if $(strip $1),[$(subst $(space),$(comma),$(strip $1))])"
 in_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 
 # Open MPI refuses more ranks than cores unless told. These are its settings for versions 4 and 5.
 export OMPI_MCA_rmaps_base_oversubscribe ?= 1
 export PRTE_MCA_rmaps_default_mapping_policy ?= :oversubscribe
 
-.PHONY: run test test-long test-gpu lint clean
+.PHONY: run dev test test-long test-gpu lint clean
 
 run: $(ready)
 	$(in_venv) mpirun -n $(RANKS) python -m distgemm
 
-test: $(ready)
+dev: $(tools)
+
+test: $(tools)
 	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/cluster tests/release tests/native/test_hosts.py
 	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n python -m pytest -q --only-mpi tests/ranks || exit; done
 
-test-long: $(ready)
+test-long: $(tools)
 	$(in_venv) python -m pytest -q -n 2 tests/long
 
 test-gpu: export DISTGEMM_BACKEND = cuda
@@ -47,7 +54,7 @@ test-gpu:
 	$(PYTHON) -m pytest -q -m gpu tests/release
 	DISTGEMM_TRANSPORT=nccl $(PYTHON) -m pytest -q -m gpu tests/cluster tests/long
 
-lint: $(ready)
+lint: $(tools)
 	$(in_venv) ruff check .
 	$(in_venv) ruff format --check .
 	$(in_venv) mypy
@@ -58,8 +65,13 @@ $(ready): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "distgemm needs Python 3.11 or newer; name one with PYTHON=...")'
 	$(if $(wildcard $(VENV)/.ready-*),rm -rf $(VENV))
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --editable ".[$(extras)]"
-	$(VENV)/bin/python -m compileall -q distgemm tests/support
+	$(call install,$(extras))
+	$(VENV)/bin/python -m compileall -q distgemm
+	touch $@
+
+$(tools): $(ready)
+	$(call install,dev $(extras))
+	$(VENV)/bin/python -m compileall -q tests/support
 	touch $@
 
 clean:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distgemm.cluster import launcher
+from distgemm.cluster.cuda_version import compute_capability, offered_cuda
 from distgemm.errors import UnsupportedError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -18,6 +19,7 @@ class Gpu(NamedTuple):
     uuid: str  # numbers cannot tell GPUs apart: under --gpus-per-task every rank's is number 0
     bus: str
     name: str
+    capability: tuple[int, int]
 
 
 class Claim(NamedTuple):
@@ -36,8 +38,7 @@ def _load_driver() -> ctypes.CDLL | None:
 
 def driver_version() -> int | None:
     """The newest major version of CUDA that the driver supports."""
-    driver, version = _load_driver(), ctypes.c_int()
-    return version.value // 1000 if driver and not driver.cuDriverGetVersion(ctypes.byref(version)) else None
+    return offered_cuda(driver) if (driver := _load_driver()) else None
 
 
 def visible() -> list[Gpu]:
@@ -56,7 +57,8 @@ def visible() -> list[Gpu]:
         uuid, bus, name = (ctypes.create_string_buffer(size) for size in (16, 32, 256))
         _check(driver.cuDeviceGet(ctypes.byref(device), ordinal) or get_uuid(uuid, device))
         _check(driver.cuDeviceGetPCIBusId(bus, len(bus), device) or driver.cuDeviceGetName(name, len(name), device))
-        found.append(Gpu(uuid.raw.hex(), bus.value.decode().lower(), name.value.decode(errors="replace")))
+        texts = uuid.raw.hex(), bus.value.decode().lower(), name.value.decode(errors="replace")
+        found.append(Gpu(*texts, compute_capability(driver, ordinal)))
     return found
 
 

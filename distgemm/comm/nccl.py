@@ -16,8 +16,10 @@ from nccl.bindings import nccl
 from distgemm.backends.protocols import Frame, Launch, WaitCheck
 from distgemm.comm.groups import GroupUse
 from distgemm.comm.team import Team
-from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer
+from distgemm.errors import UnsupportedError
+from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer, accesses
 from distgemm.problem import elements as el
+from distgemm.quantities import format_bytes
 
 _SUMMED_AS = {
     el.FLOAT16: nccl.DataType.Float16,
@@ -31,6 +33,10 @@ _IN_PROGRESS = int(nccl.Result.InProgress)
 _ID_TAG = 1
 _BUSY_POLLING_SECONDS = 0.005
 _START = "the start of NCCL"
+_OLDEST_VERSION = 22300  # with ncclCommInitRankScalable, and aborts in a group
+_OLDEST_TO_REVOKE = 22807
+# Estimates of what NCCL allocates for a communicator, and for each GPU of an NVSwitch node that it sends to.
+_COMMUNICATOR_BYTES, _PEER_BYTES, _MOST_PEERS = 512 << 20, 384 << 20, 7
 
 
 class NcclTransport:
@@ -38,19 +44,26 @@ class NcclTransport:
 
     name = "nccl"
 
-    def __init__(self, team: Team, shares_gpu: bool) -> None:
+    def __init__(self, team: Team, shares_gpu: bool, make_room: Callable[[int], int]) -> None:
+        """`make_room` tries to have so many bytes free on the device, and returns how many are."""
         self._team, self._everyone = team, tuple(range(team.size))
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._in_graphs: set[tuple[int, ...]] = set()  # groups whose communicator a CUDA graph may hold
         self._use = GroupUse(team)
         self.watch: WaitCheck | None = self._watch if team.size > 1 else None
+        self._make_room = make_room
+        self._launched: set[tuple[Any, ...]] = set()  # the kinds of transfer for which NCCL has its buffers
+        self._free_bytes: int | None = None  # on the device, when NCCL was last about to allocate
+        self.device_bytes = _device_bytes(team.size, shares_gpu)
         if shares_gpu:
             # NCCL refuses two ranks on one GPU unless it takes them for separate hosts. It reads these once.
             os.environ["NCCL_HOSTID"] = f"distgemm-{os.getpid()}"
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
         if team.size > 1:
-            team.allgather_checked(nccl.get_version, "loading NCCL")
+            self._version: int = min(team.allgather_checked(nccl.get_version, "loading NCCL"))
+            if self._version < _OLDEST_VERSION:
+                raise _too_old(self._version, _OLDEST_VERSION, "distgemm", "use transport='mpi'")
 
     def connect(self, transfers: Sequence[Transfer]) -> None:
         groups = {each.members for each in transfers if isinstance(each, Collective)}
@@ -72,6 +85,7 @@ class NcclTransport:
 
     def _join(self, members: tuple[int, ...]) -> None:
         team = self._team
+        self._free_bytes = self._make_room(self.device_bytes)
         identifier = np.zeros(1, nccl.unique_id_dtype).view(np.uint8)
         if team.rank == members[0]:
             identifier[:] = np.frombuffer(bytes(nccl.get_unique_id()), np.uint8)
@@ -93,6 +107,7 @@ class NcclTransport:
         nccl.comm_finalize(self._communicators[members])
         self._wait_for(self._communicators[members], _START)
         nccl.comm_destroy(self._communicators.pop(members))
+        self._launched = {kind for kind in self._launched if kind[0] != members}
 
     def _wait_for(self, communicator: Any, phase: str) -> None:
         """Waits until NCCL has done the host's part of the latest call. A transfer is then on its stream."""
@@ -110,9 +125,13 @@ class NcclTransport:
         phase = transfer.kind if isinstance(transfer, Collective) else "send_recv"
         members = transfer.members if isinstance(transfer, Collective) else self._everyone
         call = _exchange(transfer) if isinstance(transfer, Exchange) else _collective(transfer)
+        kind = members, phase, _connections(transfer)
 
         def launch(frame: Frame) -> None:
             communicator = self._communicators[members]
+            if kind not in self._launched:
+                self._free_bytes = self._make_room(self.device_bytes)
+                self._launched.add(kind)
             try:
                 call(frame.addresses, communicator, frame.streams[queue])
                 # Whatever is queued next, such as an event or the end of a graph's capture, must follow the transfer.
@@ -124,6 +143,10 @@ class NcclTransport:
         return launch
 
     def keep_for_graphs(self, transfers: Sequence[Transfer]) -> None:
+        """Collective. Only revoking ends a graph's transfer after a failure, so an NCCL that cannot is refused."""
+        team = self._team
+        if team.size > 1 and self._version < _OLDEST_TO_REVOKE and any(team.allgather_checked(lambda: bool(transfers))):
+            raise _too_old(self._version, _OLDEST_TO_REVOKE, "a CUDA graph with transfers", "call the plan directly")
         self._in_graphs.update(each.members if isinstance(each, Collective) else self._everyone for each in transfers)
 
     def _watch(self, waited: float, phase: str = "a transfer over NCCL") -> None:
@@ -139,10 +162,11 @@ class NcclTransport:
 
     def _failure(self, phase: str, error: object) -> Exception:
         """NCCL reports a dead peer as an error of the ranks that are alive."""
-        return self._team.fail_and_ask(
-            f"NCCL failed on rank {self._team.rank} in {phase} ({error})",
-            "NCCL_DEBUG=WARN tells why, and transport='mpi' avoids NCCL",
-        )
+        remedy = "NCCL_DEBUG=WARN tells why, and transport='mpi' avoids NCCL"
+        if self._free_bytes is not None and self._free_bytes < self.device_bytes:
+            free, needed = map(format_bytes, (self._free_bytes, self.device_bytes))
+            remedy = f"its GPU had only {free} free, and NCCL may need {needed} to connect; {remedy}"
+        return self._team.fail_and_ask(f"NCCL failed on rank {self._team.rank} in {phase} ({error})", remedy)
 
     def close(self) -> None:
         """Destroying lets data that is on its way arrive. Aborting never waits for another rank.
@@ -160,6 +184,30 @@ class NcclTransport:
         else:
             for communicator in communicators:
                 nccl.comm_destroy(communicator)
+
+
+def _connections(transfer: Transfer) -> int:
+    """A hash of the peers and the rough size. NCCL allocates on first use of a peer, or of a size's algorithm."""
+    sides = (transfer.sends, transfer.receives) if isinstance(transfer, Exchange) else ()
+    largest = max((ref.nbytes for refs in accesses(transfer) for ref in refs), default=0)
+    return hash((largest.bit_length(), *(tuple(peer for peer, _ in side) for side in sides)))
+
+
+def _device_bytes(ranks: int, shares_gpu: bool) -> int:
+    """What NCCL may allocate on one GPU. Ranks that share it reach each other through the host."""
+    if ranks == 1:
+        return 0
+    return (
+        ranks * _COMMUNICATOR_BYTES if shares_gpu else _COMMUNICATOR_BYTES + min(ranks - 1, _MOST_PEERS) * _PEER_BYTES
+    )
+
+
+def _too_old(version: int, needed: int, user: str, way_round: str) -> UnsupportedError:
+    found, wanted = (f"{code // 10000}.{code // 100 % 100}.{code % 100}" for code in (version, needed))
+    return UnsupportedError(
+        f"{user} needs NCCL {wanted} or newer, but {found} is loaded; install a newer one, or a newer PyTorch if "
+        f"that pins it, or {way_round}"
+    )
 
 
 def _abort(communicators: list[Any]) -> None:

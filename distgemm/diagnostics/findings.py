@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distgemm.cluster import gpus, launcher
+from distgemm.cluster.cuda_version import suitable_cuda
 from distgemm.cluster.topology import Cpus
 from distgemm.diagnostics.inspection import RankSetup
 from distgemm.problem.operands import name_ranks
@@ -136,13 +137,22 @@ def _of_the_software(setup: RankSetup, request: Request, has_other_nodes: bool) 
     majors = [major for major in (12, 13) if f"cupy-cuda{major}x" in setup.versions]
     missing = [name for name in ("cupy", "nvmath", "nccl4py") if not any(name in each for each in setup.versions)]
     driver = setup.driver or 0
-    remedy = f"install distgemm with its cuda{min(driver, 13)} extra, in a new environment"
+    oldest = min(setup.gpus, key=lambda gpu: gpu.capability)
+    suitable = suitable_cuda(driver, [oldest.capability])
+    remedy = f"install distgemm with its cuda{suitable} extra, in a new environment"
     if driver < 12:
         yield Finding(f"the driver supports CUDA {driver}, and distgemm needs 12 or 13", "update the NVIDIA driver")
     elif len(majors) > 1:
         yield Finding("CuPy is installed for both CUDA 12 and 13, and the two overwrite each other", remedy)
     elif majors and majors[0] > driver:
         yield Finding(f"CuPy is built for CUDA {majors[0]}, but the driver supports CUDA {driver}", remedy)
+    elif majors and majors[0] > suitable:
+        yield Finding(f"CuPy is built for CUDA {majors[0]}, which has no code for the {oldest.name}", remedy)
+    elif {"nvidia-nccl-cu12", "nvidia-nccl-cu13"} <= set(setup.versions):
+        yield Finding(
+            "NCCL is installed for both CUDA 12 and 13, and the two overwrite each other",
+            "in a new environment, install distgemm's extra and a PyTorch for the same CUDA",
+        )
     elif missing:
         yield Finding(f"there is a GPU, but no {' and no '.join(missing)}", remedy)
 

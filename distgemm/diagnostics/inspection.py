@@ -27,6 +27,8 @@ _PACKAGES = (
     "cupy-cuda13x",
     "nvmath-python",
     "nccl4py",
+    "nvidia-nccl-cu12",
+    "nvidia-nccl-cu13",
 )
 _VARIABLES = (
     *("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", gpus.VISIBLE),

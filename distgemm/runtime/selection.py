@@ -9,6 +9,7 @@ from typing import cast
 from distgemm.backends.protocols import Engine, Transport
 from distgemm.cluster import gpus
 from distgemm.cluster.capabilities import TensorCoreCapabilities
+from distgemm.cluster.cuda_version import NEWEST, suitable_cuda
 from distgemm.cluster.machine import Machine
 from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError, UnsupportedError
@@ -51,18 +52,32 @@ def make_engine(backend: str, device: int | None, chosen: int, threads: int) -> 
         return CpuEngine(threads)
     if device is not None and device >= count:
         raise ArgumentError(f"device is {device}, but this rank sees {count} GPUs, numbered from 0")
+    device = chosen if device is None else device
+    _check_cuda_serves(gpus.visible()[device])
     try:
         from distgemm.backends.cuda.startup import creating_context
 
-        device = chosen if device is None else device
         with creating_context(device):
             from distgemm.backends.cuda.engine import CudaEngine
         return CudaEngine(device, threads)
     except Exception as error:
         raise UnsupportedError(
             f"this rank sees {count} GPUs but cannot use them ({type(error).__name__}: {error}). Install distgemm "
-            f"with the extra that suits the driver, cuda12 or cuda13. {gpus.USE_THE_CPU}"
+            "with the extra that suits the driver and the card, cuda12 or cuda13; `distgemm info` tells which. "
+            f"{gpus.USE_THE_CPU}"
         ) from error
+
+
+def _check_cuda_serves(gpu: gpus.Gpu) -> None:
+    """A driver may offer a CUDA whose libraries have no code for its card, and they would fail only in a product."""
+    if (needed := suitable_cuda(NEWEST, [gpu.capability])) < NEWEST:
+        from importlib import metadata
+
+        if any(metadata.distributions(name=f"cupy-cuda{NEWEST}x")):
+            raise UnsupportedError(
+                f"the installed CUDA {NEWEST} has no code for the {gpu.name}, whatever its driver offers. Install "
+                f"distgemm with its cuda{needed} extra, in a new environment. {gpus.USE_THE_CPU}"
+            )
 
 
 def current_capabilities() -> TensorCoreCapabilities:
@@ -99,9 +114,13 @@ def make_transport(transport: str, team: Team, engine: Engine, memories: list[tu
         raise UnsupportedError("NCCL can share a GPU on one node only; use one rank a GPU, or transport='mpi'")
     if not all(team.allgather_checked(lambda: importlib.util.find_spec("nccl") is not None)):
         raise UnsupportedError("nccl4py is missing; install distgemm's cuda12 or cuda13 extra, or use transport='mpi'")
+    from distgemm.backends.cuda.engine import CudaEngine
+    from distgemm.backends.cuda.pools import make_room
     from distgemm.comm.nccl import NcclTransport
 
-    return NcclTransport(team, shares_gpu)
+    nccl = NcclTransport(team, shares_gpu, make_room)
+    cast(CudaEngine, engine).transport_bytes = nccl.device_bytes
+    return nccl
 
 
 def with_transport(machine: Machine, transport: str) -> Machine:

@@ -11,7 +11,8 @@ from distgemm.diagnostics.findings import Request, diagnose
 from distgemm.diagnostics.inspection import RankSetup
 
 ALL, LEFT, RIGHT = frozenset(range(16)), frozenset(range(8)), frozenset(range(8, 16))
-CARDS = tuple(Gpu(f"uuid{number}", f"bus{number}", "H100") for number in range(4))
+CARDS = tuple(Gpu(f"uuid{number}", f"bus{number}", "H100", (9, 0)) for number in range(4))
+VOLTA = tuple(card._replace(name="V100", capability=(7, 0)) for card in CARDS)
 VERSIONS = {"distgemm": "1", "cupy-cuda13x": "14", "nvmath-python": "1", "nccl4py": "1"}
 IN_JOB = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "SLURM_GPUS_ON_NODE": "4"}
 WHEEL = {"mpi": "MPICH Version: 5.0.2", "versions": VERSIONS | {"mpich": "5.0.2"}}
@@ -38,6 +39,7 @@ def one_each(rank):
     [
         job(),
         job(cpus=ALL),
+        job(gpus=VOLTA, versions={name.replace("13x", "12x"): version for name, version in VERSIONS.items()}),
         job(gpus=one_each, cpus_near=(ALL,)),
         job(installed_gpus=0, driver=None, **NO_GPU),
         job(1, environment=IN_JOB | {"NCCL_SOCKET_IFNAME": "lo"}, lockable_bytes=65536, **WHEEL),
@@ -71,6 +73,9 @@ PER_TASK = IN_JOB | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "1"}
         (NO_GPU | {"environment": {"SLURM_JOB_ID": "1"}}, "did not ask SLURM", "--gpus-per-node"),
         (NO_GPU | {"environment": {"CUDA_VISIBLE_DEVICES": ""}}, "CUDA_VISIBLE_DEVICES=''", "unset"),
         (NO_GPU, "although libcuda.so.1 loads", "nvidia-smi"),
+        ({"gpus": VOLTA}, "no code for the V100", "cuda12 extra"),
+        ({"gpus": VOLTA, "versions": {}}, "no cupy", "cuda12 extra"),
+        ({"versions": VERSIONS | {"nvidia-nccl-cu12": "2", "nvidia-nccl-cu13": "2"}}, "NCCL is", "the same CUDA"),
         ({"driver": 11}, "supports CUDA 11", "update"),
         ({"driver": 12}, "built for CUDA 13", "cuda12 extra"),
         ({"versions": VERSIONS | {"cupy-cuda12x": "14"}}, "both CUDA 12 and 13", "cuda13 extra"),

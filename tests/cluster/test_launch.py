@@ -134,7 +134,7 @@ def test_the_driver_lists_gpus_as_nvidia_smi_does():
     query = "nvidia-smi", "--query-gpu=uuid,pci.bus_id,name", "--format=csv,noheader"
     rows = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
     listed = {(uuid[4:].replace("-", ""), bus[-12:].lower(), name) for uuid, bus, name in rows}
-    assert gpus.visible() and set(gpus.visible()) <= listed and gpus.driver_version() >= 12
+    assert gpus.visible() and {gpu[:3] for gpu in gpus.visible()} <= listed and gpus.driver_version() >= 12
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from cupy.cuda import driver, runtime
 
 from distgemm.backends.cuda.jit.nvrtc import binary_for
 from distgemm.backends.cuda.jit.sources import Source
+from distgemm.backends.cuda.pools import release_cached_blocks
 from distgemm.backends.host import Array, memory_at
 from distgemm.errors import MemoryLimitError
 from distgemm.quantities import format_bytes
@@ -77,7 +78,7 @@ class DeviceMemory:
     def __init__(self, nbytes: int) -> None:
         self.address: int = _try_malloc(nbytes)
         if not self.address:
-            cupy.get_default_memory_pool().free_all_blocks()
+            release_cached_blocks()
             self.address = _try_malloc(nbytes)
         if not self.address:
             raise MemoryLimitError(

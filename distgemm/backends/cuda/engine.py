@@ -25,7 +25,7 @@ from distgemm.cluster.machine import machine_of
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import Queue, Ref
 
-_RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
+_RESERVE_BYTES = 768 << 20  # for kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
 _COMPUTE = Queue.COMPUTE
 # This handle means another stream on each thread, and other threads do part of a call's work.
@@ -35,6 +35,7 @@ _LEGACY_STREAM = 1  # like handle 0, it cannot be captured
 
 class CudaEngine:
     name = "cuda"
+    transport_bytes = 0  # what the transport may allocate on the device for itself
 
     def __init__(self, device: int, threads: int) -> None:
         self.device: int | None = device
@@ -69,6 +70,7 @@ class CudaEngine:
 
     def free_bytes(self) -> int:
         free = int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+        free = max(free - self.transport_bytes, free // 8)
         return max(free - _RESERVE_BYTES - free // 20, free // 2)
 
     def reserve(self, nbytes: int) -> int:
