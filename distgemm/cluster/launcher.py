@@ -134,8 +134,9 @@ def check_layouts(settings: Settings) -> None:
     if launched > 1 and (spread := [layout for layout in layouts if not isinstance(layout, Replicated)]):
         raise CommunicationError(
             f"{launched} processes were launched ({source}), but MPI sees a world of 1, so under {spread[0]} each "
-            "would take its piece for the whole array. Start them with mpirun or srun. For a separate product in "
-            "each process, pass comm=MPI.COMM_SELF"
+            "would take its piece for the whole array. Start them with mpirun or srun; launch/torch_distributed.py "
+            "in distgemm's source shows how to start torch.distributed there. For a separate product in each "
+            "process, pass comm=MPI.COMM_SELF"
         )
 
 

@@ -1,7 +1,7 @@
 """Programs that use PyTorch's launcher, compiler and distributed tensors."""
 
 import pytest
-from support.jobs import python
+from support.jobs import ROOT, python
 
 pytest.importorskip("torch")
 
@@ -12,7 +12,7 @@ import pytest, torch, distgemm as dg
 from mpi4py import MPI
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 a, b, stripes = torch.ones(1, 4), torch.ones(4, 1), {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k")}
-with pytest.raises(dg.DistGemmError, match="mpirun"):
+with pytest.raises(dg.DistGemmError, match="mpirun or srun; launch/torch_distributed.py"):
     dg.matmul(a, b, **stripes)
 assert dg.matmul(a, b) == dg.matmul(a, b, **stripes, comm=MPI.COMM_SELF) == 4
 torch.distributed.init_process_group("gloo")
@@ -24,6 +24,12 @@ torch.distributed.destroy_process_group()
 """)
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29617"
     python(*launcher, tmp_path / "job.py", environment={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_the_recipe_starts_torch_distributed_under_mpirun():
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "DISTGEMM_BACKEND": "cpu", "DISTGEMM_TRANSPORT": "mpi"}
+    done = python(ROOT / "launch" / "torch_distributed.py", ranks=2, environment=environment)
+    assert "agree on 2 ranks" in done.stdout
 
 
 def test_calls_inside_torch_compile():
