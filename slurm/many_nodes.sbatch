@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Several nodes, one rank for each GPU. The arguments go to distgemm; without any it runs its self-check.
+# Several nodes, one rank for each GPU. The arguments go to distgemm; without any it verifies each split.
 # `info` goes first, on standard error, so that the log shows where the ranks ran, the links' rates and any problem.
 #
 #   slurm/submit --nodes=8 slurm/many_nodes.sbatch run A.npy B.npy -o D.npy --verify

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One node, one rank for each GPU. The arguments go to distgemm; without any it runs its self-check.
+# One node, one rank for each GPU. The arguments go to distgemm; without any it verifies each split.
 #
 #   slurm/submit slurm/one_node.sbatch run A.npy B.npy -o D.npy --verify
 #

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from distgemm import __version__
-from distgemm.cli import bench, build_c, demo, flags, info, plan, run
+from distgemm.cli import bench, build_c, check, demo, flags, info, plan, run
 
-_COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info, "build-c": build_c}
+_COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info, "check": check, "build-c": build_c}
 
 
 def parser_for(arguments: Sequence[str]) -> flags.Parser:

@@ -31,6 +31,7 @@ class Report:
     result: Result
     problem: Problem | None = None  # None for a redistribution
     explain: Callable[[Stats], str] = str
+    predict: Callable[[], float] = float  # the modelled seconds of a call
 
 
 @dataclass(slots=True, eq=False)

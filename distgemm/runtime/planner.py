@@ -12,7 +12,7 @@ from distgemm.comm.team import Team
 from distgemm.compiler import pipeline
 from distgemm.compiler.cost.host_trip import is_faster_on_host
 from distgemm.compiler.explain import Stats, explain, local_products
-from distgemm.compiler.lower.redistribution import choose_chunk, lower_redistribution
+from distgemm.compiler.lower.redistribution import choose_chunk, lower_redistribution, redistribution_seconds
 from distgemm.compiler.memory import free_limit
 from distgemm.compiler.schedule.search import choose
 from distgemm.compiler.schedule.stationary import stationary_schedule
@@ -139,7 +139,10 @@ class Planner:
             program = lower_redistribution(redistribution, chunk, self.team.rank)
             return Executor(program, self.engine, kernels, self.transport), ""
 
-        return self._executable(redistribution, bind)
+        executable = self._executable(redistribution, bind)
+        predict = partial(redistribution_seconds, redistribution, chunk, target)
+        executable.report = replace(executable.report, predict=predict)
+        return executable
 
     def compile_product(
         self,
@@ -170,7 +173,7 @@ class Planner:
         where = f"{self.engine.name} back end, {self.transport.name} transport"
         describe = partial(explain, problem, schedule, cost, target, where=where, notes=made[0].notes)
         stats = replace(executable.report.stats, split=schedule.split)
-        executable.report = Report(stats, problem.result, problem, describe)
+        executable.report = Report(stats, problem.result, problem, describe, lambda: cost.seconds)
         if not is_planned and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):
             executable.resizable = Resizable(template, compilations[0].config, replace(executable), self)
         return executable

@@ -8,6 +8,7 @@ from typing import Any
 from distgemm.backends.cpu.engine import available_host_bytes
 from distgemm.problem.problem import Problem
 from distgemm.runtime.context import Context
+from distgemm.runtime.executable import Report
 
 
 class Resources:
@@ -18,6 +19,7 @@ class Resources:
         planner = self._dispatcher.planner
         self.team = planner.team
         self.engine = planner.engine
+        self.transport = planner.transport
         self.machine = planner.machine
         self.nodes = planner.nodes  # the number of each rank's node
         self.sharers = planner.sharers  # how many ranks draw on this rank's memory
@@ -37,6 +39,13 @@ class Resources:
             yield
         finally:
             self._dispatcher.planner = planner
+
+
+def report_of(plan: Any) -> Report:
+    """The report on the latest call of an open plan, or on a context's latest call without a plan."""
+    cache: Any = plan._dispatcher.cache if isinstance(plan, Context) else plan._cache
+    report: Report = cache.latest.report
+    return report
 
 
 def problem_of(plan: Any) -> Problem:

@@ -54,6 +54,21 @@ def test_the_job_for_one_node(slurm, operands, tmp_path):
     assert report["ranks"] == 4 and np.array_equal(np.load(tmp_path / "D.npy"), right)
 
 
+@slow
+@any_mpi
+def test_the_check_on_two_nodes(slurm, tmp_path):
+    report = last_json(slurm.batch("--nodes=2", "--ntasks-per-node=1", JOBS / "check.sbatch", "--json", cwd=tmp_path))
+    assert report["passed"] and report["ranks"] == 2 and list(report["link_bandwidths"]) == ["between nodes"]
+
+
+@slow
+@any_mpi
+def test_torch_distributed_starts_under_srun_on_two_nodes(slurm, plugin):
+    pytest.importorskip("torch")
+    command = "--nodes=2", f"--mpi={plugin}", sys.executable, ROOT / "launch" / "torch_distributed.py"
+    assert "agree on 2 ranks" in slurm.srun(*command, environment={"GLOO_SOCKET_IFNAME": "lo"}).stdout
+
+
 def test_a_wrong_mpi_option_is_refused(slurm, plugin):
     for wrong in {"none", "pmi2", "pmix"} - {plugin}:
         done = slurm.srun("--ntasks=2", f"--mpi={wrong}", *BENCH, status=None)

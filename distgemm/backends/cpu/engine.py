@@ -39,9 +39,9 @@ class CpuEngine:
         self.release()
 
     def kernels(self, config: KernelConfig) -> Kernels:
-        return CpuKernels(config, self._matmul)
+        return CpuKernels(config, self.matmul)
 
-    def _matmul(self, a: Array, b: Array, out: Array) -> None:
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
         """Keeps to this rank's share of the cores, and leaves the caller's setting as it was."""
         greedy = [(each, count) for each in self._libraries if (count := each.get_num_threads()) > self._threads]
         for library, _ in greedy:

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from distgemm.compiler.cost.moves import MoveCost
+from distgemm.compiler.cost.schedules import stage_cost
 from distgemm.compiler.lower.transfers import fetch, own_piece, result_store, write_back
 from distgemm.compiler.memory import MOST_STEPS, MemoryNeed, moving_bytes
 from distgemm.compiler.schedule.moves import Move
@@ -44,6 +45,12 @@ def redistribution_cost(redistribution: Redistribution, chunk_elements: int, tar
         if cost.workspace.max() > target.memory_limit:
             break
     return cost
+
+
+def redistribution_seconds(redistribution: Redistribution, chunk_elements: int, target: Target) -> float:
+    """The modelled time, with one operation after another."""
+    stage = stage_cost(redistribution_cost(redistribution, chunk_elements, target), 1)
+    return float(stage.seconds + stage.operations * target.machine.operation_latency)
 
 
 def choose_chunk(redistribution: Redistribution, target: Target) -> int:

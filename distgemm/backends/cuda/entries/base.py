@@ -30,6 +30,7 @@ class Entry(ABC):
     """A kernel in the list, for one plan. Only `bind` may import what needs a GPU."""
 
     name: str
+    example: tuple[ElementType, tuple[int, int, int, int]]  # a type and (batch, m, n, k) that it wins, for `check`
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

@@ -33,6 +33,7 @@ class DeepEntry(Entry):
     """One block computes a whole result, or its sums over a part of k."""
 
     name = "deep"
+    example = el.COMPLEX64, (132, 72, 71, 520)
 
     def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
         precision = self.setup.precision

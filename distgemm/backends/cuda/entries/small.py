@@ -32,6 +32,7 @@ class SmallEntry(Entry):
     """A block copies a group of whole matrices into shared memory, and multiplies them without tensor cores."""
 
     name = "small"
+    example = el.FLOAT32, (50_000, 7, 9, 10)
 
     def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
         is_many, sums = batch >= FEWEST_MATRICES, self.setup.precision.sums

@@ -1,0 +1,1 @@
+"""The acceptance run for a machine: every collective, layout family, kernel and type, verified and timed."""

@@ -1,0 +1,70 @@
+"""The oracle, the sizes and the search for outliers of `check`, on machines that no test has."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from distgemm.backends.kernel_list import OWN_KERNELS
+from distgemm.cluster.machine import H100_NODES
+from distgemm.diagnostics.check import oracle
+from distgemm.diagnostics.check.cases import Budget, ProductCase, cases
+from distgemm.diagnostics.check.outliers import pairings, slow_links, slow_ranks
+from distgemm.diagnostics.generated import GeneratedProduct
+
+NODES = ["n0"] * 4 + ["n1"] * 4
+
+
+def whole(table, shape, dtype):
+    return oracle.piece_of(table, [*map(np.arange, shape)], np.dtype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_the_oracle_is_exact_and_notices_tf32(dtype):
+    batch, m, n, k = 6, 130, 120, 700
+    tables = oracle.product_tables((batch, m, n, k), dtype == "complex64", 24)
+    a, b, right = (whole(table, (batch, *sides), dtype) for table, sides in zip(tables, ((m, k), (k, n), (m, n))))
+    assert oracle.error_of(a @ b, right) == 0
+    assert oracle.error_of((a.view(np.uint32) & 0xFFFFE000).view(dtype) @ b, right) > 0
+    assert oracle.error_of(np.roll(right, 64, 1), right) > 0.1
+    assert oracle.error_of(right * np.nan, right) == oracle.error_of(right[1:], right) == np.inf
+
+
+def test_every_addend_counts():
+    table = oracle.moved_table()
+    addends = [oracle.addend(table, rank, 5) for rank in range(5)]
+    assert np.array_equal(sum(addends), table) and all(each.any() for each in addends)
+
+
+@pytest.mark.parametrize("entry", OWN_KERNELS, ids=lambda entry: entry.name)
+def test_each_kernel_wins_its_example(entry):
+    type_, extents = entry.example
+    assert GeneratedProduct(extents, type_).dry_run(1, H100_NODES, None).stats.kernel == entry.name
+
+
+def test_a_ranks_work_does_not_grow_with_the_job():
+    budget = Budget(H100_NODES, 10e-3, 128 << 20)
+    for case in cases(budget, (64, 64)):
+        assert case.plain.nbytes <= 2.1 * budget.operand_bytes, case.name
+        if isinstance(case, ProductCase):
+            assert max(case.extents[-2:]) <= 8192, case.name
+
+
+def test_pairings_reach_all_neighbours_in_few_rounds():
+    assert {(rank, rank ^ mask) for mask in pairings(6) for rank in range(6)} >= set(combinations(range(6), 2))
+    assert len(pairings(4096)) < 25 and pairings(1) == []
+
+
+def links(factor):
+    """The network is ten times slower than a node's links, which is no fault."""
+    pairs = combinations(range(8), 2)
+    return {(i, j): (1 if NODES[i] == NODES[j] else 10) * (1 + i / 50) * factor(i, j) for i, j in pairs}
+
+
+def test_what_stands_out_is_named():
+    assert [*slow_ranks([1, 1.2, 0.9, 1.1] * 2, NODES), *slow_links(links(lambda i, j: 1), NODES)] == []
+    assert [*slow_ranks([1, 3], NODES)] == ["rank 1 (n0) multiplies 3.0 times slower than the others"]
+    (cable,) = slow_links(links(lambda i, j: 3 if (i, j) == (4, 6) else 1), NODES)
+    assert "rank 4 (n1) and rank 6 (n1)" in cable and "inside a node" in cable
+    (card,) = slow_links(links(lambda i, j: 3 if j == 5 and i < 4 else 1), NODES)
+    assert "every link of rank 5 (n1) between nodes" in card
