@@ -59,7 +59,9 @@ def choose(monkeypatch):
         places = [nodes[:each].count(node) for each, node in enumerate(nodes)] if place is None else [place]
         monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu(uuid, "", "", (9, 0)) for uuid in views[rank]])
         claims = [gpus.Claim(each, tuple(view)) for each, view in zip(places, views)]
-        team = SimpleNamespace(rank=rank, share=lambda work, phase: [*claims[:rank], work(), *claims[rank + 1 :]])
+        team = SimpleNamespace(
+            rank=rank, allgather_checked=lambda work, _: [*claims[:rank], work(), *claims[rank + 1 :]]
+        )
         return selection.choose_gpu(team, "auto", device, list(nodes), places[rank], place is None)
 
     return choose
