@@ -141,3 +141,20 @@ except dg.DistGemmError as error:
     assert dg.matmul(np.ones((1, 4)), np.ones((4, 1)), split="k", comm=contexts[0]) == 4
 """
     python("-c", code, ranks=2)
+
+
+def test_bits_are_equal_in_a_fresh_process_with_an_empty_kernel_cache(tmp_path):
+    code = """
+import hashlib, sys, numpy as np, distgemm as dg
+def digest(*extents):
+    *batch, m, k, n = extents
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=(*batch, *each)).astype(np.float32) for each in ((m, k), (k, n)))
+    return hashlib.sha256(dg.matmul(a, b, alpha=0.3)).hexdigest()
+for extents in (3000, 5, 7, 6), (37, 3001, 29), (9, 20, 9000, 11):
+    for other in range(int(sys.argv[1])):
+        digest(*(extent + other for extent in extents))
+    print(digest(*extents))
+"""
+    fresh, used = (python("-c", code, count, environment={"XDG_CACHE_HOME": str(tmp_path)}).stdout for count in (0, 3))
+    assert fresh == used and len(set(fresh.split())) == 3

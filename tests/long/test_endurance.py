@@ -24,7 +24,7 @@ def excess(arguments, environment, allowed):
     return {name: amount for name, amount in growth.items() if amount > allowed[name]}
 
 
-@pytest.mark.parametrize("arguments", ["calls 700 10000", "contexts 40 200"])
+@pytest.mark.parametrize("arguments", ["calls 700 10000", "shapes 3000 20000", "contexts 40 200"])
 def test_nothing_grows(arguments):
     assert excess(arguments, CPU, ALLOWED) == {}
 
@@ -35,6 +35,6 @@ def test_a_leak_would_be_seen():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("transport", ["nccl", "mpi"])
-@pytest.mark.parametrize("arguments", ["calls 700 10000", "contexts 40 200"])
+@pytest.mark.parametrize("arguments", ["calls 700 10000", "shapes 3000 20000", "contexts 40 200"])
 def test_nothing_grows_on_the_gpu(arguments, transport):
     assert excess(arguments, {"DISTGEMM_BACKEND": "cuda", "DISTGEMM_TRANSPORT": transport}, ALLOWED_ON_GPU) == {}

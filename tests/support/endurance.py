@@ -80,17 +80,26 @@ def open_and_close(case):
         comm.Free()
 
 
+def new_shape(case):
+    """Every call has a shape of its own. Each rank has a stripe of k."""
+    m, n, k = (1 + case * 7919 % 32**3 // 32**power % 32 for power in range(3))
+    a, b = A[:m, :k], B[:k, :n]
+    product = dg.matmul(a, b, a_layout=dg.Sharded("k"), b_layout=dg.Sharded("k"))
+    assert (product == WORLD.size * a @ b).all()
+
+
 def leak(_):
     LEAKED.append((WORLD.Dup(), os.open(os.devnull, os.O_RDONLY), np.ones(1 << 16)))
 
 
 if __name__ == "__main__":
-    step = {"calls": multiply, "contexts": open_and_close, "leak": leak}[sys.argv[1]]
+    step = {"calls": multiply, "contexts": open_and_close, "shapes": new_shape, "leak": leak}[sys.argv[1]]
     warm_up, count = map(int, sys.argv[2:])
     marks = []
     holdings()  # which itself makes MPI's pools grow
     # The warm-up fills the bounded caches. Then two new cases take turns ten times, so plans are both made and found.
-    for cases in (range(warm_up), [warm_up + number // 20 * 2 + number % 2 for number in range(count)]):
+    later = [warm_up + (number if step is new_shape else number // 20 * 2 + number % 2) for number in range(count)]
+    for cases in (range(warm_up), later):
         for case in cases:
             step(case)
         marks.append(holdings())

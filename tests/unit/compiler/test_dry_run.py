@@ -198,3 +198,13 @@ def test_tiles_that_no_memory_could_spare_are_not_too_many(monkeypatch):
     arrays = {"a": ((1, 9000), FLOAT64), "b": ((9000, 1), FLOAT64)}
     calls = imagined_calls(arrays, Settings(options=dg.MatmulOptions(reproducible=True)), ScalarKinds(), 1, False)
     assert dry_run(calls, CPU_CORES, 1 << 24).stats.kernel == "emulated"
+
+
+def test_blocks_of_one_element():
+    run = planned(16, [(20_000, 20_000)] * 2, [dg.BlockCyclic((4, 4), (1, 1))] * 3, machine=CPU_CORES)
+    assert run.stats.bytes_received <= 2 * 20_000**2 * (4 - 1) / 16 * 8
+
+
+def test_too_many_parts_of_one_axis_are_refused():
+    with pytest.raises(dg.UnsupportedError, match="100000 parts along one axis"):
+        planned(100_000, [(64, 10**7), (10**7, 64)], [dg.Sharded("k"), dg.Sharded("k"), dg.Replicated()])
