@@ -2,7 +2,9 @@
 
 import ctypes
 import ctypes.util
+import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 from mpi4py import MPI
@@ -10,6 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import distgemm as dg
 from benchmarks.harness import Row, Unavailable, race, wall_seconds
+from distgemm.cluster.machine import CPU_CORES
 
 COMM = MPI.COMM_WORLD
 
@@ -148,10 +151,10 @@ SHAPES = {
 }
 
 
-def _auto(context, label, batch, m, n, k):
+def _beside_forced(context, chooser, goal, label, batch, m, n, k):
     rows = dg.Sharded(0)
     a, b = (np.array_split(random(shape, 1), COMM.size)[COMM.rank].copy() for shape in ((*batch, m, k), (*batch, k, n)))
-    splits = ["auto", "m", "n", "k", *["batch"] * len(batch)]
+    splits = [chooser, "m", "n", "k", *["batch"] * len(batch)]
     plans = {
         split: dg.plan(a, b, a_layout=rows, b_layout=rows, out_layout=rows, split=split, comm=context)
         for split in splits
@@ -161,14 +164,36 @@ def _auto(context, label, batch, m, n, k):
         {s: lambda s=s: plans[s](a, b, out=results[s]) for s in splits}, 201 if label == "tiny" else 15
     )
     best = min(splits[1:], key=times.get)
-    agree(results["auto"], results["k"])
-    facts = {"split": plans["auto"].stats.split, "all": times}
-    return Row("auto-cpu", f"{label}, 2 ranks", times["auto"], f"split={best}", times[best], 1 / 1.15, facts=facts)
+    agree(results[chooser], results["k"])
+    facts = {"split": plans[chooser].stats.split, "all": times}
+    return Row(f"{chooser}-cpu", f"{label}, 2 ranks", times[chooser], f"split={best}", times[best], goal, facts=facts)
 
 
 def auto_cpu():
     with dg.Context(backend="cpu") as context:
-        yield from (_auto(context, label, *shape) for label, shape in SHAPES.items())
+        yield from (_beside_forced(context, "auto", 1 / 1.15, label, *shape) for label, shape in SHAPES.items())
 
 
-ROWS = {"cpu": cpu, "basis-cpu": basis_cpu, "replicas": replicas, "pdgemm": pdgemm, "auto-cpu": auto_cpu}
+WRONG_MACHINES = {
+    "links 1,000 times too slow": replace(CPU_CORES, link_latency=20e-3, link_bandwidth=5e6),
+    "cores 1,000 times too slow": CPU_CORES.scaled("slow cores", 1e-3),
+}
+
+
+def tune_cpu():
+    for fault, machine in WRONG_MACHINES.items():
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(machine.to_json(), file=file, flush=True)
+            with dg.Context(backend="cpu", machine=file.name) as context, threadpool_limits(1):
+                for label, shape in SHAPES.items():
+                    yield _beside_forced(context, "tune", 1 / 1.1, f"{label}, a machine file with {fault}", *shape)
+
+
+ROWS = {
+    "cpu": cpu,
+    "basis-cpu": basis_cpu,
+    "replicas": replicas,
+    "pdgemm": pdgemm,
+    "auto-cpu": auto_cpu,
+    "tune-cpu": tune_cpu,
+}

@@ -45,7 +45,7 @@ def _lines(rows, roofline):
                 gain = geometric_mean(row.facts["cublas_seconds"] / row.seconds for row in own)
                 summary = f"the worst of 2³ to 32³; their geometric mean is {mean:.2f}×, or {gain:.1f}× cuBLAS"
                 yield _line(worst, roofline, f"{worst.problem}, {summary}")
-        elif name.startswith("auto-"):
+        elif name.startswith(("auto-", "tune-")):
             worst = min(cases, key=lambda row: row.ratio)
             yield _line(worst, roofline, f"{worst.problem}: the worst of {len(cases)} cases")
         elif name == "called-once":

@@ -171,6 +171,8 @@ def _cached_layout(data: bytes, operand: str) -> Layout | structs.Layout | None:
 @lru_cache(maxsize=256)
 def _options_and_split(data: bytes) -> tuple[MatmulOptions, dict[str, int] | str]:
     raw = _partial_desc(_OPTIONS, data)
+    if list(raw.split) == [structs.SPLIT_TUNE, 0, 0, 0]:
+        return _options(raw), "tune"
     return _options(raw), {structs.AXES[axis]: count for axis, count in enumerate(raw.split) if count} or "auto"
 
 

@@ -13,6 +13,7 @@ from distgemm.errors import ArgumentError
 
 UNSET = -(2**63 - 1)
 NO_COMM = -1
+SPLIT_TUNE = -1
 _Choice = TypeVar("_Choice")
 _Struct = TypeVar("_Struct", "Config", "Desc")
 

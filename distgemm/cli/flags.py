@@ -7,6 +7,7 @@ from math import isqrt
 from typing import IO, Any, NoReturn
 
 from distgemm.api.settings import LAYOUT_ROLES, SCALES, settings_with
+from distgemm.cluster.cards import PRESETS
 from distgemm.cluster.launcher import is_first_rank
 from distgemm.diagnostics.generated import GeneratedProduct
 from distgemm.errors import ArgumentError, DistGemmError
@@ -78,12 +79,12 @@ def count(least: int) -> Callable[[str], int]:
 
 
 def parse_split(text: str) -> str | dict[str, int]:
-    if text.lower() in ("auto", *AXIS_NAMES):
+    if text.lower() in ("auto", "tune", *AXIS_NAMES):
         return text.lower()
     pairs = [re.fullmatch(r"\s*(batch|m|n|k)\s*[=:]\s*(\d{1,9})\s*", part) for part in text.lower().split(",")]
     grid = {pair[1]: int(pair[2]) for pair in pairs if pair}
     if len(grid) < len(pairs):
-        raise ArgumentError(f"{text!r} is not auto, batch, m, n, k, or a grid such as m=2,k=4")
+        raise ArgumentError(f"{text!r} is not auto, tune, batch, m, n, k, or a grid such as m=2,k=4")
     return grid
 
 
@@ -111,7 +112,7 @@ def add_target_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     group = parser.add_argument_group("context")
     group.add_argument("--backend", type=str.lower, choices=("auto", "cuda", "cpu"), default="auto")
     group.add_argument("--memory-limit", type=_size, metavar="SIZE", help="workspace on each rank, such as 20GiB")
-    group.add_argument("--machine", metavar="FILE", help="rates saved by `info --save`")
+    group.add_argument("--machine", metavar="FILE", help=f"rates saved by `info --save`, or {', '.join(PRESETS)}")
     return group
 
 
@@ -143,7 +144,8 @@ def add_product_flags(parser: argparse.ArgumentParser, default_layout: str, scal
     for name in SCALES:
         group.add_argument(flag(name), type=value(scale), metavar="X")
     group.add_argument("--epilog", default="default", help=", ".join(Epilog))
-    group.add_argument("--split", type=value(parse_split), default="auto", help="auto, batch, m, n, k, or m=2,k=4")
+    splits = "auto, batch, m, n, k, a grid such as m=2,k=4, or in `bench` tune"
+    group.add_argument("--split", type=value(parse_split), default="auto", help=splits)
 
     group = parser.add_argument_group("layouts", f"{_LAYOUT_SPELLINGS} (default: {default_layout})")
     for role in LAYOUT_ROLES:

@@ -47,6 +47,10 @@ def _model_rows(machine: Machine, unmeasured: list[str]) -> list[tuple[str, str]
         latency, bandwidth = getattr(machine, f"{name}_latency"), getattr(machine, f"{name}_bandwidth")
         nominal = " (nominal: this job has no such link)" * (name in unmeasured)
         rows.append((label, f"{format_seconds(latency)}, {bandwidth / 1e9:.3g} GB/s{nominal}"))
+    if machine.uses_nccl:
+        switch = f"; the switch sums {machine.switch_bandwidth / 1e9:.3g} GB/s" * bool(machine.switch_bandwidth)
+        nominal = " (nominal)" * ("link" in unmeasured)
+        rows.append(("NCCL", f"{format_seconds(machine.transfer_overhead)} to queue a transfer{switch}{nominal}"))
     return rows
 
 

@@ -2,12 +2,13 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distgemm.cli import flags
 from distgemm.cli.report import Report, table
-from distgemm.cluster.machine import load_machine, nominal_machine
+from distgemm.cluster.machine import find_machine, nominal_machine
 from distgemm.compiler.dry_run import DryRun
 from distgemm.compiler.explain import format_grid
 from distgemm.errors import ArgumentError
@@ -30,13 +31,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_size_flags(parser)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the partition and the predicted scaling")
     flags.add_product_flags(parser, "replicated", parse_scalar)
-    flags.add_target_flags(parser)
+    flags.add_target_flags(parser).add_argument(
+        "--ranks-per-node", type=flags.count(1), metavar="N", help="in place of the machine's own number"
+    )
 
 
 def _dry_run(options: argparse.Namespace, ranks: int) -> DryRun:
-    machine = load_machine(options.machine) if options.machine else nominal_machine(options.backend)
+    machine = find_machine(options.machine) if options.machine else nominal_machine(options.backend)
     if options.backend not in ("auto", machine.backend):
         raise ArgumentError(f"{options.machine} describes the {machine.backend} back end, not {options.backend}")
+    if options.ranks_per_node:
+        machine = replace(machine, ranks_per_node=options.ranks_per_node)
     limit = options.memory_limit
     if limit is None and (text := os.environ.get("DISTGEMM_MEMORY_LIMIT")):
         limit = parse_bytes(text, "DISTGEMM_MEMORY_LIMIT")
@@ -50,6 +55,9 @@ def _facts(run: DryRun) -> dict[str, Any]:
         **vars(run.stats),
         "lower_bound_bytes": run.lower_bound_bytes,
         "predicted_seconds": cost.call_seconds,
+        "operand_bytes": run.operand_bytes,
+        "fits": run.fits,
+        "ranks_per_node": run.target.machine.ranks_per_node,
         "steps": schedule.step_count,
         "overlap": schedule.overlap,
         "machine": run.target.machine.name,
@@ -67,9 +75,9 @@ def _scaling_table(runs: list[DryRun]) -> str:
         counts = str(run.problem.ranks), format_grid(run.stats.split), str(schedule.step_count)
         rows.append([*counts, *map(format_bytes, sizes), format_seconds(cost.seconds), efficiency])
     notes = [f"\non {run.problem.ranks} ranks, {note}" for run in runs for note in run.notes]
-    return (
-        f"Modelled on {runs[0].target.machine.name}; figures are for the busiest rank.\n\n{table(rows)}{''.join(notes)}"
-    )
+    machine = runs[0].target.machine
+    heading = f"Modelled on {machine.name}, {machine.ranks_per_node} to a node; figures are for the busiest rank."
+    return f"{heading}\n\n{table(rows)}{''.join(notes)}"
 
 
 def execute(options: argparse.Namespace) -> Report:

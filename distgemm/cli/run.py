@@ -7,7 +7,7 @@ from pathlib import Path
 from distgemm.api.settings import SCALES
 from distgemm.cli import flags
 from distgemm.cli.report import Report, columns_of, facts_of, headline, table
-from distgemm.errors import ArgumentError
+from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.outofcore.files.raw import RawFlags, parse_dtype, parse_shape
 from distgemm.outofcore.files.registry import Locator, parse_locator
 from distgemm.outofcore.job import run_job
@@ -84,6 +84,11 @@ def _raw_flags(options: argparse.Namespace, role: str) -> RawFlags:
 
 
 def job_settings(options: argparse.Namespace, ranks: int) -> JobSettings:
+    if options.split == "tune":
+        raise UnsupportedError(
+            "--split tune is not for file jobs, whose parts leave no memory for trials; time a part with "
+            "`distgemm bench --split tune`, and pass the grid that it finds"
+        )
     inputs = {role: given for role in ROLES if isinstance(given := getattr(options, role), Locator)}
     raw = {role: _raw_flags(options, role) for role in _RAW_ROLES}
     if "c" not in inputs:

@@ -12,11 +12,36 @@ from pathlib import Path
 from typing import Any
 
 from distgemm.atomic_files import write_atomically
-from distgemm.cluster.cards import H100, CardSpec, typical_card
+from distgemm.cluster.cards import H100, PRESETS, CardSpec, typical_card
 from distgemm.errors import ArgumentError
 
-FORMAT, FORMAT_VERSION = "distgemm-machine", 1
+FORMAT, FORMAT_VERSION = "distgemm-machine", 2
 _LONGEST_FILE = 1 << 20  # an array's file, named by mistake, is not read to its end
+_MAY_BE_ZERO = ("switch_bandwidth", "transfer_overhead")
+# Measured on an H100: GEMMs of 8192³, a plain copy, and the host's time to queue a transfer on a non-blocking NCCL
+# communicator. Other cards are taken to reach the same shares of their peaks.
+_H100_RATES = {
+    "float64": 57e12,
+    "float32": 51e12,
+    "complex128": 51e12,
+    "complex64": 55e12,
+    "tf32": 388e12,
+    "float16": 740e12,
+    "fp8": 1350e12,
+    "int8": 1380e12,
+}
+_H100_MEMORY_BANDWIDTH = 2.98e12
+_NCCL_OVERHEAD = 280e-6
+NETWORK_EFFICIENCY = 0.95  # the share of a network card's rating that is payload
+# Whose peak a type runs at, where the card has none of its own.
+_STAND_INS = {
+    "complex128": "float64",
+    "complex64": "float32",
+    "tf32": "float32",
+    "float16": "float32",
+    "fp8": "float16",
+    "int8": "float32",
+}
 
 
 @dataclass(frozen=True)
@@ -35,12 +60,22 @@ class Machine:
     network_bandwidth: float
     host_bandwidth: float  # between a caller's host array and the device
     ranks_per_node: int
+    transport: str = "mpi"  # whose collectives are modelled: "nccl" has rings and trees, and "mpi" direct messages
+    switch_bandwidth: float = 0.0  # of an all-reduce that a node's switch sums itself; 0 if it cannot
+    transfer_overhead: float = 0.0  # the host's time to queue one transfer
     card: CardSpec | None = None  # None on the CPU. A machine file does not store it.
 
     @property
     def has_device(self) -> bool:
         """Whether products run outside host memory, with queues that work side by side."""
         return self.backend == "cuda"
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.transport == "nccl"
+
+    def over_nccl(self) -> "Machine":
+        return replace(self, transport="nccl", transfer_overhead=_NCCL_OVERHEAD)
 
     def scaled(self, name: str, gemm_factor: float) -> "Machine":
         rates = {key: rate * gemm_factor for key, rate in self.gemm_rates.items()}
@@ -58,35 +93,44 @@ class Machine:
 _FILE_ENTRIES = tuple(field.name for field in fields(Machine) if field.name != "card")
 
 
-# GEMM and memory rates are those of an H100 at 8192³. Link figures are nominal: NVLink 4 and 400 Gb/s.
-H100_NODES = Machine(
-    name="H100, 8 to a node (nominal links)",
-    backend="cuda",
-    gemm_rates={
-        "float64": 57e12,
-        "float32": 51e12,
-        "complex128": 51e12,
-        "complex64": 55e12,
-        "tf32": 388e12,
-        "float16": 740e12,
-        "fp8": 1350e12,
-        "int8": 1380e12,
-    },
-    memory_bytes=80e9,
-    memory_bandwidth=2.98e12,
-    operation_latency=8e-6,
-    link_latency=10e-6,
-    link_bandwidth=300e9,
-    network_latency=20e-6,
-    network_bandwidth=45e9,
-    host_bandwidth=27e9,
-    ranks_per_node=8,
-    card=H100,
-)
+@cache
+def machine_of(card: CardSpec) -> Machine:
+    """A card's nominal figures, before a transport is chosen. `distgemm info --save` measures the real ones."""
+    return Machine(
+        name=f"{card.name} (nominal rates)",
+        backend="cuda",
+        gemm_rates={key: _gemm_rate(card, key) for key in _H100_RATES},
+        memory_bytes=card.memory_gb * 1e9,
+        memory_bandwidth=_H100_MEMORY_BANDWIDTH * (card.memory_bandwidth / H100.memory_bandwidth),
+        operation_latency=8e-6,
+        link_latency=card.node.link_microseconds / 1e6,
+        link_bandwidth=card.node.link_bandwidth * 1e9,
+        network_latency=30e-6,
+        network_bandwidth=card.node.network_bandwidth * 1e9 * NETWORK_EFFICIENCY,
+        host_bandwidth=27e9,
+        ranks_per_node=card.node.cards,
+        switch_bandwidth=card.node.switch_bandwidth * 1e9,
+        card=card,
+    )
+
+
+def _gemm_rate(card: CardSpec, key: str) -> float:
+    own = key if key in card.peaks._fields else _STAND_INS[key]
+    if not (peak := getattr(card.peaks, own)):
+        return _gemm_rate(card, _STAND_INS[key])
+    return _H100_RATES[key] * float(peak / getattr(H100.peaks, own))
+
+
+def preset(name: str) -> Machine:
+    """A cluster of the card's usual nodes, over NCCL."""
+    return replace(machine_of(PRESETS[name]).over_nccl(), name=f"{PRESETS[name].name} (nominal rates and links)")
+
+
+H100_NODES = preset("h100")
 CPU_CORES = Machine(
     name="one CPU core a rank (nominal)",
     backend="cpu",
-    gemm_rates={key: 50e9 if key in ("float64", "complex128", "int8") else 100e9 for key in H100_NODES.gemm_rates},
+    gemm_rates={key: 50e9 if key in ("float64", "complex128", "int8") else 100e9 for key in _H100_RATES},
     memory_bytes=4e9,
     memory_bandwidth=16e9,
     operation_latency=5e-6,
@@ -103,11 +147,12 @@ def nominal_machine(backend: str) -> Machine:
     return CPU_CORES if backend == "cpu" else H100_NODES
 
 
-@cache
-def machine_of(card: CardSpec) -> Machine:
-    """A card's nominal rates: an H100's, scaled by the two peaks. `distgemm info --save` measures the real ones."""
-    factor = 1 if card.version == H100.version else max(card.peak_tflops / H100.peak_tflops, 0.01)
-    return replace(H100_NODES.scaled(f"{card.name} (nominal rates)", factor), card=card)
+def find_machine(source: str | PathLike[str]) -> Machine:
+    """The machine in a file, or else the preset of that name."""
+    is_name = isinstance(source, str) and source.lower() in PRESETS
+    if is_name and (os.path.isdir(source) or not os.path.lexists(source)):
+        return preset(str(source).lower())
+    return load_machine(source)
 
 
 def save_machine(machine: Machine, path: Path) -> None:
@@ -123,15 +168,22 @@ def save_machine(machine: Machine, path: Path) -> None:
 
 def load_machine(path: str | PathLike[str]) -> Machine:
     remedy = "write one with `distgemm info --save FILE`"
+    presets = ", ".join(PRESETS)
     try:
         with Path(path).open("rb") as file:
             content = json.loads(file.read(_LONGEST_FILE))
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise ArgumentError(f"cannot read the machine file {path}: {error}; {remedy}") from None
+        raise ArgumentError(
+            f"cannot read the machine file {path}: {error}; {remedy}, or name one of {presets}"
+        ) from None
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise ArgumentError(f"{path} is not a machine file; {remedy}")
-    if (version := content.pop("version", None)) != FORMAT_VERSION:
-        raise ArgumentError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
+    if (version := content.pop("version", None)) not in (1, FORMAT_VERSION):
+        raise ArgumentError(f"{path} has format version {version}, and this release reads 1 and {FORMAT_VERSION}")
+    if version == 1:
+        nominal = H100_NODES if content.get("backend") == "cuda" else CPU_CORES
+        added = {"transport": nominal.transport, "transfer_overhead": nominal.transfer_overhead, "switch_bandwidth": 0}
+        content = added | content
     if odd := set(content) ^ set(_FILE_ENTRIES):
         raise ArgumentError(f"{path} has missing or unknown entries: {', '.join(sorted(odd))}; {remedy}")
 
@@ -140,11 +192,14 @@ def load_machine(path: str | PathLike[str]) -> Machine:
         raise ArgumentError(f"{path}: gemm_rates needs {', '.join(H100_NODES.gemm_rates)}; {remedy}")
     if content["backend"] not in ("cuda", "cpu"):
         raise ArgumentError(f"{path}: backend is {content['backend']!r}; use 'cuda' or 'cpu'")
+    if content["transport"] not in ("mpi", *["nccl"] * (content["backend"] == "cuda")):
+        raise ArgumentError(f"{path}: transport is {content['transport']!r}; use 'mpi', or on a GPU 'nccl'")
     if not isinstance(content["name"], str):
         raise ArgumentError(f"{path}: name is {content['name']!r}, but must be a text")
-    figures = [(key, value) for key, value in content.items() if key not in ("name", "backend", "gemm_rates")]
+    checked = "name", "backend", "transport", "gemm_rates"
+    figures = [(key, value) for key, value in content.items() if key not in checked]
     for key, value in (*figures, *rates.items()):
-        if not _is_positive(value):
+        if not (_is_positive(value) or (key in _MAY_BE_ZERO and value == 0)):
             raise ArgumentError(f"{path}: {key} is {value!r}, but must be a positive number")
     card = _card_named(content["name"]) if content["backend"] == "cuda" else None
     return Machine(**{**content, "ranks_per_node": math.ceil(content["ranks_per_node"])}, card=card)

@@ -39,6 +39,11 @@ class DryRun:
     target: Target
     stats: Stats
     notes: list[str]
+    operand_bytes: int  # of the busiest rank, in the memory where it multiplies
+
+    @property
+    def fits(self) -> bool:
+        return self.operand_bytes + self.stats.peak_workspace_bytes <= self.target.machine.memory_bytes
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -46,7 +51,7 @@ class DryRun:
         return int(lower_bound_elements(self.problem.axes.by_group(self.problem.extents), self.problem.ranks) * size)
 
     def explain(self, ranks_shown: int) -> str:
-        where = f"{self.target.machine.backend} back end, dry run"
+        where = f"{self.target.machine.backend} back end, {self.target.machine.ranks_per_node} to a node, dry run"
         return explain(self.problem, *self.choice, self.target, self.stats, where, self.notes, ranks_shown)
 
 
@@ -88,6 +93,8 @@ def imagined_calls(
 
 
 def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> DryRun:
+    if calls[0].settings.split == "tune":
+        raise UnsupportedError("a dry run cannot time anything; use the split auto here, and tune in `distgemm bench`")
     problem, notes = build_problem(calls, machine.has_device), []
     operands = [problem.a, problem.b, problem.d, *problem.extras.values()]
     resident = int(np.max(sum(each.distribution.sizes * each.stored.size * ~each.on_host for each in operands)))
@@ -117,7 +124,13 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
         max([peak, *(int(each.workspace.max()) for each in costs)]) + target.kept_bytes,
         "emulated" if is_emulated else kernel,
     )
-    return DryRun(problem, choice, target, stats, notes)
+    run = DryRun(problem, choice, target, stats, notes, resident)
+    if not run.fits and not notes:
+        notes.append(
+            f"a rank's operands take {format_bytes(resident)}, and with the workspace more than its "
+            f"{format_bytes(machine.memory_bytes)}; lower the memory limit, or use more ranks"
+        )
+    return run
 
 
 def _peak_and_kernel(problem: Problem, target: Target, choice: PricedSchedule) -> tuple[int, str]:

@@ -166,6 +166,13 @@ class Distribution:
             found &= np.array([bool(part & indices) for part in axis.parts])[axis.choice]
         return [int(rank) for rank in np.flatnonzero(found)]
 
+    def shared_with(self, region: Region) -> Counts:
+        """The number of elements of `region` that each rank holds."""
+        counts = np.ones(self.ranks, np.int64)
+        for axis, indices in zip(self.axes, region):
+            counts *= np.array([(part & indices).size for part in axis.parts], np.int64)[axis.choice]
+        return counts
+
     def offers_view(self, wanted: "Distribution") -> Mask:
         """For each rank, whether its region of `wanted` is a strided view of what it holds."""
         in_one_run = [mine.holds_in_one_run(theirs) for mine, theirs in zip(self.axes, wanted.axes)]

@@ -29,7 +29,7 @@ class ByRole(NamedTuple, Generic[_Value]):
 ROLES: tuple[str, ...] = ByRole._fields
 OUT = ROLES.index("out")
 _WHOLE = Replicated()
-Split = str | tuple[int, ...]  # "auto", or ranks along batch, m, n and k, or the name of the one split axis
+Split = str | tuple[int, ...]  # "auto", "tune", the name of the one split axis, or ranks along batch, m, n and k
 
 
 class ArraySpec(NamedTuple):
@@ -115,10 +115,10 @@ def checked_settings(a: Any, b: Any, c: Any, out: Any, options: Any, split: Any)
 
 
 def checked_split(split: Any) -> Split:
-    if isinstance(split, str) and split in ("auto", *AXIS_NAMES):
+    if isinstance(split, str) and split in ("auto", "tune", *AXIS_NAMES):
         return split
     if not isinstance(split, Mapping) or not set(split) <= set(AXIS_NAMES):
         raise ArgumentError(
-            f"split is {split!r}; use 'auto', one of {AXIS_NAMES}, or a grid such as {{'m': 2, 'k': 4}}"
+            f"split is {split!r}; use 'auto', 'tune', one of {AXIS_NAMES}, or a grid such as {{'m': 2, 'k': 4}}"
         )
     return tuple(whole_number(split.get(name, 1), f"split[{name!r}]", 1) for name in AXIS_NAMES)

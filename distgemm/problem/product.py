@@ -312,7 +312,7 @@ def _updates_in_place(c: Operand, d: Operand) -> bool:
 
 def _forced_grid(split: Split, ranks: int) -> tuple[int, ...] | None:
     if isinstance(split, str):
-        return None if split == "auto" else tuple(ranks if name == split else 1 for name in AXIS_NAMES)
+        return None if split in ("auto", "tune") else tuple(ranks if name == split else 1 for name in AXIS_NAMES)
     if prod(split) > ranks:
         grid = dict(zip(AXIS_NAMES, split))
         raise ArgumentError(f"split {grid} needs {prod(split)} ranks, but there are {ranks}; use a smaller grid")

@@ -14,7 +14,7 @@ import numpy as np
 
 from distgemm.backends.protocols import Engine, Transport
 from distgemm.cluster import launcher
-from distgemm.cluster.machine import Machine, load_machine
+from distgemm.cluster.machine import Machine, find_machine
 from distgemm.comm import lifetime
 from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError
@@ -117,7 +117,7 @@ class Context:
                 _choice(transport, "transport", ("auto", "nccl", "mpi")),
                 _choice(check_replicas, "check_replicas", ("first", "always", "never")),
                 _limit(memory_limit),
-                None if machine is None else load_machine(machine),
+                None if machine is None else find_machine(machine),
                 launcher.node_name(),
                 frozenset(os.sched_getaffinity(0)),
             )
@@ -178,7 +178,7 @@ def _assemble(team: Team, requests: list[_Requested], device: int | None, engine
     unanimous(names, "the back end that 'auto' finds")
     engine, machine = engines[0], requests[0].machine or engines[0].machine
     if machine.backend != engine.name:
-        raise ArgumentError(f"the machine file is for the {machine.backend} back end, but this one is {engine.name}")
+        raise ArgumentError(f"the machine model is for the {machine.backend} back end, but this one is {engine.name}")
     memories = list(zip(nodes, identities))
     transport = selection.make_transport(mine.transport, team, engine, memories)
     engine.watch = transport.watch

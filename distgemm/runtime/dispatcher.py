@@ -244,6 +244,8 @@ class Dispatcher:
         if executable is None:
             if self._stands_for_job:
                 launcher.check_layouts(call.settings)
+            if call.settings.split == "tune":
+                self._flags |= agreement.RELEASED_WORKSPACE  # as trials do when they end
             executable = self.planner.compile(call, Purpose(is_planned, not cache.is_being_made, cache.pinned))
             cache.keep_template(call, executable.resizable)
         cache.add(entry, executable)

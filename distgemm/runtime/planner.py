@@ -14,7 +14,7 @@ from distgemm.compiler.cost.host_trip import is_faster_on_host
 from distgemm.compiler.explain import Stats, explain, local_products
 from distgemm.compiler.lower.redistribution import choose_chunk, lower_redistribution, redistribution_seconds
 from distgemm.compiler.memory import free_limit
-from distgemm.compiler.schedule.search import choose
+from distgemm.compiler.schedule.search import PricedSchedule, choose
 from distgemm.compiler.schedule.stationary import stationary_schedule
 from distgemm.compiler.target import Target
 from distgemm.compiler.template import Filled, Template
@@ -31,6 +31,7 @@ from distgemm.quantities import ceil_div
 from distgemm.runtime.adapters import allocate
 from distgemm.runtime.executable import Executable, Report
 from distgemm.runtime.executor import Executor
+from distgemm.runtime.tuning import Tuner
 
 BindCustom = Callable[[Kernels, KernelConfig, CustomOperation, Queue], Launch]
 
@@ -63,6 +64,7 @@ class Planner:
     memory_limit: int | None
     # Gives the CPU's planner for this one, where host operands may be multiplied there instead of on the GPU.
     on_host: "Callable[[Planner], Planner] | None" = None
+    tuner: Tuner | None = None  # of the one call that this planner compiles, if its split is "tune"
 
     def compile(self, call: Call, purpose: Purpose) -> Executable:
         team, engine, has_device = self.team, self.engine, self.machine.has_device
@@ -85,11 +87,16 @@ class Planner:
 
         if isinstance(job, Redistribution):
             return self.compile_redistribution(job, target, call)
+        planner = self._with_tuner() if call.settings.split == "tune" else self
         if job.precision.is_emulated:
             from distgemm.emulation.executable import compile_emulated
 
-            return compile_emulated(self, job, target, calls)
-        return self.compile_product(job, target, calls, purpose.is_planned)
+            return compile_emulated(planner, job, target, calls)
+        return planner.compile_product(job, target, calls, purpose.is_planned)
+
+    def _with_tuner(self) -> "Planner":
+        neighbours = int((self.nodes == self.nodes[self.team.rank]).sum())
+        return replace(self, tuner=Tuner(self.team, neighbours))
 
     def _host_planner(self, calls: Sequence[Call], purpose: Purpose) -> "Planner | None":
         """The CPU's, if all arrays are on the hosts and the product is priced faster there."""
@@ -151,10 +158,16 @@ class Planner:
         calls: Sequence[Call],
         is_planned: bool,
         bind_custom: BindCustom | None = None,
+        choice: PricedSchedule | None = None,
     ) -> Executable:
+        def bind_trial(choice: PricedSchedule, target: Target) -> Executor:
+            return self.compile_product(problem, target, calls, is_planned, bind_custom, choice).executor
+
         rank = self.team.rank
+        if self.tuner and not choice:
+            choice = self.tuner.choose(problem, target, bind_trial)
         # One rank searches, so that rounding on unlike processors cannot split the vote.
-        schedule, cost = self.team.on_first_rank(lambda: choose(problem, target))
+        schedule, cost = choice or self.team.on_first_rank(lambda: choose(problem, target))
         made: list[Kernels] = []
         compilations: list[pipeline.Compilation] = []
 
@@ -174,7 +187,9 @@ class Planner:
         describe = partial(explain, problem, schedule, cost, target, where=where, notes=made[0].notes)
         stats = replace(executable.report.stats, split=schedule.split)
         executable.report = Report(stats, problem.result, problem, describe, lambda: cost.seconds)
-        if not is_planned and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):
+        if self.tuner:  # other sizes are tuned anew, so there is no template
+            made[0].notes += self.tuner.notes
+        elif not is_planned and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):
             executable.resizable = Resizable(template, compilations[0].config, replace(executable), self)
         return executable
 

@@ -125,7 +125,9 @@ def make_transport(transport: str, team: Team, engine: Engine, memories: list[tu
 
 def with_transport(machine: Machine, transport: str) -> Machine:
     """Device buffers that go through MPI cross the host link twice."""
-    if transport == "nccl" or not machine.has_device:
+    if transport == "nccl":
+        return machine.over_nccl()
+    if not machine.has_device:
         return machine
     return replace(machine, link_latency=60e-6, link_bandwidth=4e9, network_latency=70e-6, network_bandwidth=3e9)
 

@@ -172,6 +172,15 @@ def test_partial_operands_a_forced_split_and_null_for_empty_parts(context, put):
     assert c[0] == 6
 
 
+def test_a_tuned_split_adds_to_c_once(context, put):
+    a, b, c = (np.random.default_rng(seed).integers(-9, 10, (48, 48)).astype(float) for seed in range(3))
+    desc = new_desc(float, 48, 48, 48, beta=scalar(1), split=(constant("split_tune"), 0, 0, 0))
+    C.gemm(context, desc, put(a), put(b), d := put(c), None, None)
+    np.testing.assert_array_equal(to_host(d), a @ b + c)
+    desc.split[1] = 2
+    C.refuses("argument", "split", "gemm", context, desc, put(a), put(b), d, None, None)
+
+
 def test_types_scales_and_an_epilog(context, put):
     random = np.random.default_rng(1)
     a, b = integers(random, (5, 8), np.int8), integers(random, (8, 3), ml_dtypes.bfloat16)

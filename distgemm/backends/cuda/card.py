@@ -6,13 +6,16 @@ from typing import NamedTuple
 from cupy.cuda import runtime
 
 from distgemm.cluster.capabilities import TensorCoreCapabilities, capabilities_of
-from distgemm.cluster.cards import CardSpec, typical_card
+from distgemm.cluster.cards import CardSpec, DeviceFacts, card_of
 
 _CLOCK_RATE_KHZ = 13  # cudaDevAttrClockRate
+_MEMORY_CLOCK_KHZ = 36  # cudaDevAttrMemoryClockRate
+_MEMORY_BUS_BITS = 37  # cudaDevAttrGlobalMemoryBusWidth
+_FLOAT64_SLOWDOWN = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio
 
 
 class Card(NamedTuple):
-    """One GPU of this node. Its `spec` has the figures that the device itself reports."""
+    """One GPU of this node. Its `spec` is its row of the table, or is made from what the device reports."""
 
     device: int
     uuid: str
@@ -42,11 +45,16 @@ def current_card() -> Card:
 @cache
 def _card(device: int) -> Card:
     facts = runtime.getDeviceProperties(device)
-    spec = typical_card((facts["major"], facts["minor"]))._replace(
+    reported = DeviceFacts(
         name=facts["name"].decode(),
+        version=(facts["major"], facts["minor"]),
         sm_count=facts["multiProcessorCount"],
         clock_ghz=runtime.deviceGetAttribute(_CLOCK_RATE_KHZ, device) / 1e6,
+        memory_bytes=facts["totalGlobalMem"],
+        memory_clock_ghz=runtime.deviceGetAttribute(_MEMORY_CLOCK_KHZ, device) / 1e6,
+        memory_bus_bits=runtime.deviceGetAttribute(_MEMORY_BUS_BITS, device),
+        float64_slowdown=runtime.deviceGetAttribute(_FLOAT64_SLOWDOWN, device),
     )
     # CuPy cuts the UUID at a zero byte, so the bus address helps to tell cards apart.
     uuid = f"{bytes(facts['uuid'])[:16].hex()}@{runtime.deviceGetPCIBusId(device)}"
-    return Card(device, uuid, spec)
+    return Card(device, uuid, card_of(reported))

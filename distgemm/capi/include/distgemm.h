@@ -31,6 +31,9 @@ typedef enum {
 /* In place of a communicator: this process alone, with or without MPI. */
 enum { DISTGEMM_NO_COMM = -1 };
 
+/* In a descriptor's split[0], with the others 0: the best-priced schedules are timed, and the fastest is kept. */
+enum { DISTGEMM_SPLIT_TUNE = -1 };
+
 /* In each of the following sets, 0 is the default. */
 enum { DISTGEMM_BACKEND_CUDA = 1, DISTGEMM_BACKEND_CPU = 2 };
 enum { DISTGEMM_TRANSPORT_NCCL = 1, DISTGEMM_TRANSPORT_MPI = 2 };

@@ -5,6 +5,7 @@ Traffic is exact. Memory is an upper bound, because a rank skips the packing tha
 
 import numpy as np
 
+from distgemm.compiler.cost.transfers import TransferTime, exchange_time, transfer_time
 from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, Shares
 from distgemm.compiler.target import Target
 from distgemm.ir.buffers import BufferId, Use
@@ -26,7 +27,10 @@ class MoveCost:
         # By kind of work: seconds that do not depend on the volume, and seconds that do.
         self.latency = dict.fromkeys(("transfer", "upload", "download"), 0.0)
         self.flow = dict(self.latency)
+        self.fill = dict(self.latency)  # and seconds that grow as its root
         self.operations = 0
+        self.transfers = 0  # those of the operations that go between ranks
+        self.wire_seconds = 0.0  # the part of the transfers' flow that is spent on links
         self.received: Counts = np.zeros(len(target.nodes), np.int64)
         self.collectives: dict[str, None] = {}
         self.buffers: dict[BufferId, Counts] = {}
@@ -39,7 +43,10 @@ class MoveCost:
         for kind in self.latency:
             self.latency[kind] += times * other.latency[kind]
             self.flow[kind] += times * other.flow[kind]
+            self.fill[kind] += times * other.fill[kind]
         self.operations += times * other.operations
+        self.transfers += times * other.transfers
+        self.wire_seconds += times * other.wire_seconds
         self.received = self.received + times * other.received
         self.collectives |= other.collectives
         for buffer, nbytes in other.buffers.items():
@@ -57,29 +64,45 @@ class MoveCost:
             self.operations += count
             self.flow["transfer"] += 2 * most / self.machine.memory_bandwidth
 
-    def _transfer(self, kind: str, takers: Mask, load: Counts, hops: Counts | int, far: Mask | bool) -> None:
-        if takers.any():
-            machine = self.machine
-            latency = np.where(far, machine.network_latency, machine.link_latency)
-            bandwidth = np.where(far, machine.network_bandwidth, machine.link_bandwidth)
-            self.latency["transfer"] += float((latency * hops * takers).max())
-            self.flow["transfer"] += float((load / bandwidth * takers).max())
-            self.collectives[kind] = None
-            self.operations += 1
+    def _transfer(self, kind: str, times: TransferTime) -> None:
+        """Adds the slowest of some transfers that run side by side."""
+        latency, flow, fill = (float(part[times.seconds.argmax()]) for part in times)
+        self.latency["transfer"] += latency
+        self.flow["transfer"] += flow
+        self.fill["transfer"] += fill
+        self.wire_seconds += flow
+        self.collectives[kind] = None
+        self.operations += 1
+        self.transfers += 1
 
-    def _collective(self, kind: str, shares: Shares, takers: Mask, load: Counts, received: Counts) -> None:
-        groups, nodes = shares.whole.groups, self.target.nodes
-        far = np.bincount(groups, nodes != nodes[groups])[groups] > 0
-        hops = np.ceil(np.log2(shares.members)).astype(np.int64) * (2 if kind == "all_reduce" else 1)
-        self._transfer(kind, takers, load, hops, far)
-        self.received = self.received + received * takers
+    def _collective(self, kind: str, shares: Shares, takers: Mask, nbytes: Counts, received: Counts) -> None:
+        if takers.any():
+            groups, members = shares.whole.groups, shares.members[takers]
+            nodes = _node_counts(groups, self.target.nodes)[takers]
+            self._transfer(kind, transfer_time(self.machine, kind, nbytes[takers], members, nodes))
+            self.received = self.received + received * takers
 
     def _shared(self, shares: Shares, itemsize: int, rooted_kind: str, even_kind: str) -> None:
         rooted, whole = shares.rooted, shares.whole.sizes * itemsize
         receives = (shares.parts.sizes > 0) == (rooted_kind == "reduce")
         self._collective(rooted_kind, shares, rooted, whole, whole * receives)
-        pieces = (shares.members - 1) * shares.largest * itemsize
-        self._collective(even_kind, shares, (shares.members > 1) & ~rooted, pieces, pieces)
+        members, piece = shares.members, shares.largest * itemsize
+        self._collective(even_kind, shares, (members > 1) & ~rooted, members * piece, (members - 1) * piece)
+
+    def _route(self, delivery: Delivery, sent: Counts, received: Counts, itemsize: int) -> int:
+        """Adds the time of the busiest senders and receivers, and returns the most peers that one of them has."""
+        nodes, loads = self.target.nodes, []
+        for own, others, nbytes in ((delivery.start, delivery.end, sent), (delivery.end, delivery.start, received)):
+            # Of equally busy ranks, one may stay inside its node while another does not.
+            busiest = np.flatnonzero(nbytes == nbytes.max())
+            for rank in {busiest[0], busiest[-1]} if nodes.any() else busiest[:1]:
+                messages = others.shared_with(own.region(rank)) * float(itemsize)
+                messages[rank] = 0
+                near, far = messages[nodes == nodes[rank]], messages[nodes != nodes[rank]]
+                loads.append((near.sum(), far.sum(), np.count_nonzero(near), np.count_nonzero(far)))
+        near_bytes, far_bytes, near_peers, far_peers = np.array(loads).T
+        self._transfer("send_recv", exchange_time(self.machine, near_bytes, far_bytes, near_peers, far_peers))
+        return int((near_peers + far_peers).max())
 
     def _packing(self, shares: Shares, operand: Operand, itemsize: int) -> None:
         """Shares cut along the slowest axis lie in a line already."""
@@ -93,8 +116,9 @@ class MoveCost:
         shares = reduction.shares
         self.hold(buffer, shares.padded * itemsize, slots)
         if reduction.everywhere:
-            load = 2 * (shares.members - 1) * shares.whole.sizes // shares.members * itemsize
-            self._collective("all_reduce", shares, shares.members > 1, load, load)
+            whole = shares.whole.sizes
+            received = 2 * (shares.members - 1) * whole // shares.members * itemsize
+            self._collective("all_reduce", shares, shares.members > 1, whole * itemsize, received)
         else:
             self._shared(shares, itemsize, "reduce", "reduce_scatter")
             self._packing(shares, operand, itemsize)
@@ -103,18 +127,11 @@ class MoveCost:
         if delivery.routes:
             sent = (delivery.start.sizes - delivery.kept) * itemsize
             received = (delivery.end.sizes - delivery.kept) * itemsize
-            senders = delivery.start.touching(delivery.end.region(int(received.argmax())))
-            receivers = delivery.end.touching(delivery.start.region(int(sent.argmax())))
-            nodes = self.target.nodes
-            far = bool((nodes[senders] != nodes[received.argmax()]).any()) or bool(
-                (nodes[receivers] != nodes[sent.argmax()]).any()
-            )
-            peers = max(len(senders), len(receivers))
-            self._transfer("send_recv", received + sent > 0, np.maximum(sent, received), 1 + peers // 8, far)
+            peers = self._route(delivery, sent, received, itemsize)
             self.received = self.received + received
             self.hold(BufferId(Use.SEND), sent)
             self.hold(BufferId(Use.RECEIVE), received)
-            self.copy((sent + received) // 2, peers)
+            self.copy((sent + received) // 2, peers + 1)
         if replication := delivery.replication:
             self._shared(replication, itemsize, "broadcast", "all_gather")
             self.hold(BufferId(Use.GATHER), replication.padded * itemsize)
@@ -159,6 +176,14 @@ class MoveCost:
                 padded_elements(wanted, replication) * result.type.size * result.on_host,
                 slots,
             )
+
+
+def _node_counts(groups: Counts, nodes: Counts) -> Counts:
+    """For each rank, the number of nodes over which its group is spread."""
+    if not nodes.any():
+        return np.ones_like(groups)
+    width = int(nodes.max()) + 1
+    return np.bincount(np.unique(groups * width + nodes) // width)[groups]
 
 
 def padded_elements(region: Distribution, shares: Shares | None) -> Counts:

@@ -34,6 +34,7 @@ class Cost:
     received: Counts
     workspace: Counts  # an upper bound for the moves' buffers; the engine's own come on top
     collectives: tuple[str, ...]
+    wire_seconds: float = 0.0  # for which the links are busy
 
     @property
     def call_seconds(self) -> float:
@@ -49,6 +50,7 @@ class StageCost(NamedTuple):
     upload_seconds: Any
     download_seconds: Any
     operations: Any
+    transfers: Any  # how many of the operations go between ranks
 
     @property
     def seconds(self) -> Any:
@@ -57,8 +59,11 @@ class StageCost(NamedTuple):
 
 def stage_cost(cost: MoveCost, times: Any, fraction: Any = 1) -> StageCost:
     """`fraction` scales the cost's volumes, but not its latencies."""
-    seconds = (cost.latency[kind] + fraction * cost.flow[kind] for kind in ("transfer", "upload", "download"))
-    return StageCost(times, *seconds, cost.operations)  # type: ignore[call-arg]
+    seconds = (
+        cost.latency[kind] + fraction * cost.flow[kind] + fraction**0.5 * cost.fill[kind]
+        for kind in ("transfer", "upload", "download")
+    )
+    return StageCost(times, *seconds, cost.operations, cost.transfers)  # type: ignore[call-arg]
 
 
 @singledispatch
@@ -87,12 +92,14 @@ def pipeline_seconds(
     passes = (steps - stages[-1].times) * (0.3 if machine.has_device else 3)
     multiplying = steps * (one_product + machine.operation_latency)
     multiplying = multiplying + passes * tile_elements * problem.precision.sums.size / machine.memory_bandwidth
-    transfers, uploads, downloads, operations = (
-        sum(each.times * each[field] for each in stages) for field in range(1, 5)
+    transfers, uploads, downloads, operations, queued = (
+        sum(each.times * each[field] for each in stages) for field in range(1, 6)
     )
     moving, launching = transfers + uploads + downloads, operations * machine.operation_latency
     if not schedule.overlap:
-        return PipelineSeconds(multiplying + moving + launching, multiplying, moving)
+        # The host's time for a call is no part of the model, and that includes queueing one transfer.
+        queueing = (queued - 1) * machine.transfer_overhead + one_product
+        return PipelineSeconds(np.maximum(multiplying + moving + launching, queueing), multiplying, moving)
 
     # A chunk of an input can hide behind one product, and a chunk of D behind those of the next chunk.
     covers = [multiplying / steps] * (len(stages) - 1) + [0 if schedule.lone_output else multiplying / stages[-1].times]
@@ -103,7 +110,9 @@ def pipeline_seconds(
     # Uploads and downloads use the two directions of the link, but the same cores and memory.
     host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / (1 if schedule.lone_output else 2)
     # Each operation on a side queue also costs the host an event and a wait.
-    busiest = np.maximum(np.maximum(transfers + launching / 2, host), 3 * launching) + multiplying / steps
+    # Transfers are queued a step ahead, so all of them hold up the last product: small products lose by overlap.
+    queueing = np.maximum(3 * launching, queued * machine.transfer_overhead)
+    busiest = np.maximum(np.maximum(transfers + launching / 2, host), queueing) + multiplying / steps
     return PipelineSeconds(np.maximum(beside, busiest) + launching / steps, multiplying, moving)
 
 
@@ -131,7 +140,8 @@ def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = Fa
         float,
         pipeline_seconds(problem, target.machine, schedule.step_count, one_product, tile_elements, stages, schedule),
     )
-    return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
+    collectives = tuple(total.collectives)
+    return Cost(seconds, multiplying, moving, total.received, total.workspace, collectives, total.wire_seconds)
 
 
 def chunk_cost(planner: StepPlanner, operand: Operand, step: Step, target: Target, slots: int) -> MoveCost:

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from distgemm.compiler.schedule.schedule import Schedule
-from distgemm.layout.distribution import Axis, Distribution, Holding
+from distgemm.layout.distribution import Axis, Counts, Distribution, Holding
 from distgemm.layout.indices import EMPTY, IndexSet, Shape
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
@@ -47,8 +47,21 @@ def fillings(grid: Shape, few: bool) -> list[tuple[int, ...]]:
     return list(dict.fromkeys([split, split[::-1]] if few else permutations(split)))
 
 
-def on_grid(problem: Problem, grid: Shape, filling: Sequence[int], granule: int) -> Schedule:
-    ranks, working = np.arange(problem.ranks), prod(grid)
+def positions_by_node(grid: Shape, block: Shape, nodes: Counts) -> Counts:
+    """Each rank's position in the grid, last axis fastest, if each node's ranks fill blocks of this shape."""
+    sides = [(count // own, own) for count, own in zip(grid, block) if count > 1]
+    cells = np.arange(prod(grid)).reshape([side for pair in sides for side in pair])
+    by_block = cells.transpose([*range(0, cells.ndim, 2), *range(1, cells.ndim, 2)]).ravel()
+    positions = np.full(len(nodes), cells.size)
+    positions[np.argsort(nodes, kind="stable")[: cells.size]] = by_block
+    return positions
+
+
+def on_grid(
+    problem: Problem, grid: Shape, filling: Sequence[int], granule: int, positions: Counts | None = None
+) -> Schedule:
+    """Ranks fill the grid in the order of their `positions`, or else of their numbers. Those beyond it are idle."""
+    ranks, working = np.arange(problem.ranks) if positions is None else positions, prod(grid)
     places = dict(zip(filling, np.unravel_index(ranks % working, [grid[axis] for axis in filling] or [1])))
     axes = []
     for axis, count in enumerate(grid):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price, tile_seconds
+from distgemm.compiler.cost.grids import node_blocks, rough_seconds
+from distgemm.compiler.cost.schedules import MOVING_CHARGE, Cost, price
 from distgemm.compiler.memory import MOST_STEPS, move_budget, need_of
 from distgemm.compiler.schedule import grids
 from distgemm.compiler.schedule.schedule import Schedule
@@ -17,7 +18,6 @@ from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.problem.problem import Problem
-from distgemm.quantities import ceil_div
 
 _GUESSES = 12  # at step counts, each with a budget corrected by the last one's real price
 _TENSOR_TILE = 256
@@ -61,6 +61,18 @@ def choose(problem: Problem, target: Target) -> PricedSchedule:
         search.budget = best.memory * budget // exact.memory
 
 
+def alternatives(problem: Problem, target: Target) -> list[PricedSchedule]:
+    """For each promising grid its best schedule that fits, and also that of one step. Prices are not exact."""
+    search, found = _Search(problem, target, move_budget(problem, target)), []
+    starts: dict[Shape, PricedSchedule] = {}
+    for start in search.starts():
+        starts.setdefault(start.schedule.grid, start)
+    for start in list(starts.values())[: 3 if search.is_large else 6]:
+        best = search.best([start])
+        found += [best] if best is start else [best, start]
+    return [each for each in found if each.memory <= search.budget]
+
+
 def refusal(problem: Problem, target: Target) -> MemoryLimitError:
     """The error for a limit that is known to be too low."""
     search = _Search(problem, target, 0)
@@ -93,16 +105,25 @@ class _Search:
         for choice in choices:
             if choice.schedule.split["batch"] > 1 and not choice.cost.received.any():
                 return [choice]
-        for grid in shapes:
-            fillings = grids.fillings(grid, few=self.is_large)
-            schedules = (grids.on_grid(problem, grid, filling, self.granule) for filling in fillings)
-            choices += map(self._priced, filter(_is_countable, schedules))
+        for grid, block in zip(shapes, node_blocks(problem, self.target, np.array(shapes).T).T.tolist()):
+            choices += map(self._priced, filter(_is_countable, self._placements(grid, tuple(block))))
         if not choices:
             raise UnsupportedError(
                 f"a product of extents {problem.axes.by_group(problem.extents)} (batch, m, n, k) leaves a rank 2**63 "
                 "or more terms to multiply; split it over more ranks"
             )
         return sorted(choices, key=self._score)
+
+    def _placements(self, grid: Shape, block: Shape) -> list[Schedule]:
+        """The grid filled in the order of the ranks, which may suit the layouts, and filled node by node."""
+        problem, nodes, fillings = self.problem, self.target.nodes, grids.fillings(grid, few=self.is_large)
+        schedules = [grids.on_grid(problem, grid, filling, self.granule) for filling in fillings]
+        if nodes.any():
+            positions = grids.positions_by_node(grid, block, nodes)
+            by_node = grids.on_grid(problem, grid, fillings[0], self.granule, positions)
+            if not any(_share_tiles_alike(by_node, each) for each in schedules):
+                schedules.append(by_node)
+        return schedules
 
     def _promising_grids(self) -> list[Shape]:
         problem = self.problem
@@ -112,33 +133,17 @@ class _Search:
             for grid in grids.factorisations(working, 4)
             if all(count <= max(extent, 1) for count, extent in zip(grid, problem.axes.by_group(problem.extents)))
         }
-        ranked = sorted(candidates, key=lambda grid: (self._rough_seconds(grid), grid[::-1]))
+        listed = sorted(candidates, key=lambda grid: grid[::-1])
+        # Rounding must not decide between grids that are equally fast.
+        seconds = rough_seconds(problem, self.target, np.array(listed).T).astype(np.float32)
+        ranked = [listed[index] for index in np.argsort(seconds, kind="stable")]
         lines = [grid for grid in ranked if max(grid) == problem.ranks or prod(grid) == 1]
         return list(dict.fromkeys(ranked[: 5 if self.is_large else 6] + lines[: 1 if self.is_large else None]))
 
-    def _rough_seconds(self, grid: Shape) -> float:
-        """The time on a grid if no operand happens to lie well, from one tile's extents alone."""
-        problem, machine = self.problem, self.target.machine
-        tile = [ceil_div(extent, count) for extent, count in zip(problem.extents, grid)]
-        sums, splits_k = problem.partial_sums, prod(grid[problem.axes.summed]) > 1
-        nbytes = prod(tile[problem.axes.outputs]) * (problem.precision.d.size + splits_k * sums.wire.size * sums.planes)
-        for operand in (problem.a, problem.b):
-            if operand.distribution.holding is not Holding.REPLICAS:
-                nbytes += prod(tile[axis] for axis in operand.axes if axis is not None) * operand.type.size
-        is_far = self.target.nodes[0] != self.target.nodes[-1]
-        moving = nbytes / (machine.network_bandwidth if is_far else machine.link_bandwidth)
-        latency = machine.link_latency * sum(count > 1 for count in grid)
-        return float(tile_seconds(problem, machine, np.array(tile)[:, None])[0]) + moving + latency
-
     def _score(self, choice: PricedSchedule) -> float:
         """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
-        tiles, cost, machine = choice.schedule.tiles, choice.cost, self.target.machine
-        bandwidth = machine.network_bandwidth if self.target.nodes.any() else machine.link_bandwidth
-        score = (
-            cost.seconds
-            + MOVING_CHARGE * cost.transfer_seconds
-            + _TRAFFIC_CHARGE * int(cost.received.max()) / bandwidth
-        )
+        tiles, cost = choice.schedule.tiles, choice.cost
+        score = cost.seconds + MOVING_CHARGE * cost.transfer_seconds + _TRAFFIC_CHARGE * cost.wire_seconds
         if prod(choice.schedule.grid) == 1 or not tiles.sizes.any():
             return score
         for operand in (self.problem.a, self.problem.b):
@@ -190,6 +195,11 @@ class _Search:
                 return
             budget = 0.99 * estimate * self.budget / first.memory
         yield self._priced(estimates.schedule(estimates.fastest(0, 1)[0]))
+
+
+def _share_tiles_alike(one: Schedule, other: Schedule) -> bool:
+    """Whether the same ranks have the same indices as each other, along every axis."""
+    return all(np.array_equal(x.choice, y.choice) for x, y in zip(one.tiles.axes, other.tiles.axes))
 
 
 def _is_countable(schedule: Schedule) -> bool:

@@ -32,12 +32,12 @@ def test_capabilities_match_the_data_sheets(version, supported, peak):
     assert card.peak_tflops == pytest.approx(peak, rel=0.01)
 
 
-def test_a_machine_file_of_version_1_loads_and_damage_is_named(tmp_path):
+def test_a_machine_file_loads_and_damage_is_named(tmp_path):
     path = tmp_path / "machine.json"
     path.write_text(H100_NODES.to_json())
-    assert load_machine(path) == H100_NODES and json.loads(path.read_text())["version"] == 1
+    assert load_machine(path) == H100_NODES and json.loads(path.read_text())["version"] == 2
     for change, message in [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"link_latency": -1}, "link_latency"),
         ({"gemm_rates": {}}, "fp8"),
     ]:
