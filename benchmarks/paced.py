@@ -68,6 +68,7 @@ class PacedRank:
         settings = checked_settings(layouts[0], layouts[1], None, layouts[2], dg.MatmulOptions(), split)
         arrays = {role: (shape, BFLOAT16) for role, shape in zip("ab", shapes)}
         self.problem = problem = build_problem(imagined_calls(arrays, settings, ScalarKinds(), RANKS, True), True)
+        # A wait has none of NCCL's rings, pipelines and host time, and neither has the engine's own machine.
         target = Target(
             replace(engine.machine, link_latency=LATENCY, link_bandwidth=bandwidth), np.zeros(RANKS, int), 16 << 30
         )

@@ -110,9 +110,10 @@ def pipeline_seconds(
     # Uploads and downloads use the two directions of the link, but the same cores and memory.
     host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / (1 if schedule.lone_output else 2)
     # Each operation on a side queue also costs the host an event and a wait.
-    # Transfers are queued a step ahead, so all of them hold up the last product: small products lose by overlap.
-    queueing = np.maximum(3 * launching, queued * machine.transfer_overhead)
-    busiest = np.maximum(np.maximum(transfers + launching / 2, host), queueing) + multiplying / steps
+    busiest = np.maximum(np.maximum(transfers + launching / 2, host), 3 * launching) + multiplying / steps
+    # The products that need the last transfer wait until the host has queued them all, so small ones lose by overlap.
+    queueing = queued * machine.transfer_overhead + multiplying / np.clip(queued, 1, steps)
+    busiest = np.maximum(busiest, queueing)
     return PipelineSeconds(np.maximum(beside, busiest) + launching / steps, multiplying, moving)
 
 

@@ -103,7 +103,9 @@ def _link_seconds(machine: Machine, load: Any, local: Any) -> Any:
 
 
 def _latency(machine: Machine, link_steps: Any, network_steps: Any) -> Any:
-    return machine.link_latency * (1 + _HOP * link_steps) + machine.network_latency * network_steps
+    """Each level that is used takes its latency to start, and then a time for each step."""
+    network = machine.network_latency * (1 + network_steps) * (network_steps > 0)
+    return machine.link_latency * (1 + _HOP * link_steps) + network
 
 
 def _pipelined(machine: Machine, latency: Any, flow: Any) -> TransferTime:
