@@ -182,6 +182,12 @@ def test_a_flag_that_would_do_nothing_is_refused(tmp_path, capsys, flag, message
     assert main([*PLAN, flag]) == 2 and message in capsys.readouterr().err
 
 
+def test_a_file_job_refuses_to_tune(tmp_path, capsys):
+    np.save(a := tmp_path / "A.npy", np.ones((4, 4)))
+    assert main(["run", str(a), str(a), "-o", str(tmp_path / "D.npy"), "--split", "tune"]) == 2
+    assert "bench --split tune" in capsys.readouterr().err and os.listdir(tmp_path) == ["A.npy"]
+
+
 def test_a_conjugate_transpose_wins_over_the_plain_flag(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(tmp_path, A=[[1j]])

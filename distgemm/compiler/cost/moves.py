@@ -30,7 +30,6 @@ class MoveCost:
         self.fill = dict(self.latency)  # and seconds that grow as its root
         self.operations = 0
         self.transfers = 0  # those of the operations that go between ranks
-        self.wire_seconds = 0.0  # the part of the transfers' flow that is spent on links
         self.received: Counts = np.zeros(len(target.nodes), np.int64)
         self.collectives: dict[str, None] = {}
         self.buffers: dict[BufferId, Counts] = {}
@@ -46,7 +45,6 @@ class MoveCost:
             self.fill[kind] += times * other.fill[kind]
         self.operations += times * other.operations
         self.transfers += times * other.transfers
-        self.wire_seconds += times * other.wire_seconds
         self.received = self.received + times * other.received
         self.collectives |= other.collectives
         for buffer, nbytes in other.buffers.items():
@@ -70,7 +68,6 @@ class MoveCost:
         self.latency["transfer"] += latency
         self.flow["transfer"] += flow
         self.fill["transfer"] += fill
-        self.wire_seconds += flow
         self.collectives[kind] = None
         self.operations += 1
         self.transfers += 1

@@ -34,7 +34,6 @@ class Cost:
     received: Counts
     workspace: Counts  # an upper bound for the moves' buffers; the engine's own come on top
     collectives: tuple[str, ...]
-    wire_seconds: float = 0.0  # for which the links are busy
 
     @property
     def call_seconds(self) -> float:
@@ -141,8 +140,7 @@ def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = Fa
         float,
         pipeline_seconds(problem, target.machine, schedule.step_count, one_product, tile_elements, stages, schedule),
     )
-    collectives = tuple(total.collectives)
-    return Cost(seconds, multiplying, moving, total.received, total.workspace, collectives, total.wire_seconds)
+    return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
 
 
 def chunk_cost(planner: StepPlanner, operand: Operand, step: Step, target: Target, slots: int) -> MoveCost:

@@ -1,6 +1,7 @@
 """The search for the fastest schedule that fits in memory."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -105,19 +106,35 @@ class _Search:
         for choice in choices:
             if choice.schedule.split["batch"] > 1 and not choice.cost.received.any():
                 return [choice]
-        for grid, block in zip(shapes, node_blocks(problem, self.target, np.array(shapes).T).T.tolist()):
-            choices += map(self._priced, filter(_is_countable, self._placements(grid, tuple(block))))
+        blocks = node_blocks(problem, self.target, np.array(shapes).T).T.tolist()
+        for number, (grid, block) in enumerate(zip(shapes, blocks)):
+            placements = self._placements(grid, tuple(block), by_node_only=self.is_large and number >= 2)
+            choices += map(self._priced, filter(_is_countable, placements))
         if not choices:
             raise UnsupportedError(
                 f"a product of extents {problem.axes.by_group(problem.extents)} (batch, m, n, k) leaves a rank 2**63 "
                 "or more terms to multiply; split it over more ranks"
             )
-        return sorted(choices, key=self._score)
+        return self._in_order(choices)
 
-    def _placements(self, grid: Shape, block: Shape) -> list[Schedule]:
+    def _in_order(self, choices: list[PricedSchedule]) -> list[PricedSchedule]:
+        """By score. Across nodes, two others are put first, since only the first few are refined."""
+        ranked = sorted(choices, key=self._score)
+        if not self.target.nodes.any():
+            return ranked
+        # The network's price is the least certain, so of those that are about as fast, one that moves least leads.
+        bar = self._score(ranked[0]) / _WORTHWHILE
+        close = [ranked[0], *takewhile(lambda each: self._score(each) <= bar, ranked[1:])]
+        leaders = [min(close, key=lambda each: int(each.cost.received.max()))]
+        # Collectives alone can be cut into more steps than routes can, and so hide better.
+        leaders += [each for each in ranked if "send_recv" not in each.cost.collectives][:1]
+        return list({id(each): each for each in (*leaders, *ranked)}.values())
+
+    def _placements(self, grid: Shape, block: Shape, by_node_only: bool) -> list[Schedule]:
         """The grid filled in the order of the ranks, which may suit the layouts, and filled node by node."""
         problem, nodes, fillings = self.problem, self.target.nodes, grids.fillings(grid, few=self.is_large)
-        schedules = [grids.on_grid(problem, grid, filling, self.granule) for filling in fillings]
+        in_order = [] if by_node_only and nodes.any() else fillings
+        schedules = [grids.on_grid(problem, grid, filling, self.granule) for filling in in_order]
         if nodes.any():
             positions = grids.positions_by_node(grid, block, nodes)
             by_node = grids.on_grid(problem, grid, fillings[0], self.granule, positions)
@@ -143,7 +160,8 @@ class _Search:
     def _score(self, choice: PricedSchedule) -> float:
         """The predicted time, with a charge for traffic and a discount for moving neither A nor B."""
         tiles, cost = choice.schedule.tiles, choice.cost
-        score = cost.seconds + MOVING_CHARGE * cost.transfer_seconds + _TRAFFIC_CHARGE * cost.wire_seconds
+        traffic = int(cost.received.max()) / self.target.machine.link_bandwidth
+        score = cost.seconds + MOVING_CHARGE * cost.transfer_seconds + _TRAFFIC_CHARGE * traffic
         if prod(choice.schedule.grid) == 1 or not tiles.sizes.any():
             return score
         for operand in (self.problem.a, self.problem.b):
@@ -158,7 +176,7 @@ class _Search:
         fitting: PricedSchedule | None = None
         leanest = min(starts, key=lambda choice: choice.memory)
         for number, start in enumerate(starts):
-            if fitting and number >= (2 if self.is_large else 5):
+            if fitting and number >= (2 if self.is_large else 5 + self.target.nodes.any()):
                 break
             # Overlap can at best hide the shorter of the products and the transfers.
             hidden = min(start.cost.product_seconds, start.cost.transfer_seconds) * self.target.machine.has_device
