@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -46,10 +47,11 @@ class Tuner:
         if self._grid:
             self.notes = ["the grid is that which was timed for ordinary data"]
             return team.on_first_rank(lambda: choose(replace(problem, grid=self._grid), target))
-        choices = team.on_first_rank(lambda: shortlist(problem, target))
-        if len(choices) == 1:
-            self.notes = ["tuning timed nothing, since no other schedule comes near this one's price"]
-            return choices[0]
+        with suppress(MemoryLimitError):  # it comes again below, with the need of the trials
+            first, *others = team.on_first_rank(lambda: shortlist(problem, target))
+            if not others:
+                self.notes = ["tuning timed nothing, since no other schedule fits and comes near this one's price"]
+                return first
 
         scratch = _Scratch(problem, team.rank)
         scratch_bytes = max(team.allgather_checked(lambda: scratch.nbytes(on_host=False), _PHASE))

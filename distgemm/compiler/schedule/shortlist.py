@@ -20,7 +20,8 @@ _SLOW_LINKS = 16
 def shortlist(problem: Problem, target: Target) -> list[PricedSchedule]:
     """The search's own choice, and then others that fit the limit, each priced exactly for the target.
 
-    The target's machine may be wrong. So it takes turns with a nominal machine, and with one whose links are slow.
+    The target's machine may be wrong. So it takes turns with a nominal machine, and with one whose links are slow
+    but whose host queues transfers at once.
     """
     first = choose(problem, target)
     if 0 in problem.extents:
@@ -47,6 +48,7 @@ def _slow_linked(machine: Machine) -> Machine:
         link_bandwidth=machine.link_bandwidth / _SLOW_LINKS,
         network_bandwidth=machine.network_bandwidth / _SLOW_LINKS,
         switch_bandwidth=0,
+        transfer_overhead=0,
     )
 
 

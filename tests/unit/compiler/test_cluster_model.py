@@ -145,5 +145,5 @@ def test_presets_nodes_and_what_fits(capsys):
 
 
 def test_what_cannot_be_tuned_says_so(capsys):
-    assert main("plan --ranks 2 --m 8 --n 8 --k 8 --split tune".split()) == 2
+    assert main(["plan", "--ranks", "2", "--m", "8", "--n", "8", "--k", "8", "--split", "tune"]) == 2
     assert "cannot time" in capsys.readouterr().err
