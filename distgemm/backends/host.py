@@ -29,12 +29,16 @@ def memory_at(address: int, nbytes: int) -> memoryview:
     return memory
 
 
+_ADDRESS_SPACE = memory_at(1, 2**62)  # a buffer for each array would cost as much as a small product
+
+
 def array_maker(view: View, type_: ElementType) -> Callable[[int], Array]:
     """A function from a buffer's address to the view in it."""
-    size, (low, high) = type_.size, view.span
-    strides = tuple(stride * size for stride in view.strides)
-    start, nbytes, offset = low * size, (high - low) * size, (view.offset - low) * size
-    return lambda address: np.ndarray(view.shape, type_.dtype, memory_at(address + start, nbytes), offset, strides)
+    (offset, shape, strides), size, dtype = view, type_.size, type_.dtype
+    if 0 in shape:  # its address may be null
+        return lambda address: np.empty(shape, dtype)
+    start, strides = offset * size - 1, tuple([stride * size for stride in strides])
+    return lambda address: np.ndarray(shape, dtype, _ADDRESS_SPACE, address + start, strides)
 
 
 def components(values: Array) -> list[Array]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ from distgemm.problem.options import ComputeType, GemmAlgo
 from distgemm.problem.precision import epilog_arithmetic, is_strict, wraps_sums
 
 _BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilog has up to six temporaries alive
+
+
+@np.errstate(all="ignore")
+def _quietly(launch: Launch, frame: Frame) -> None:
+    """Overflow and NaN are results, as on the GPU. A warning made an error would strand the other ranks."""
+    launch(frame)
 
 
 class CpuKernels:
@@ -44,12 +51,7 @@ class CpuKernels:
         else:
             launch = self._finish(operation)
 
-        def quietly(frame: Frame) -> None:
-            # Overflow and NaN are results, as on the GPU. A warning made an error would strand the other ranks.
-            with np.errstate(all="ignore"):
-                launch(frame)
-
-        return quietly
+        return partial(_quietly, launch)
 
     def _uses_temporaries(self, dest: Ref) -> None:
         if self._precision:
@@ -58,8 +60,14 @@ class CpuKernels:
 
     def _multiply(self, product: Multiply) -> Launch:
         self.names = ["numpy"]
-        makers = [(array_maker(ref.view, ref.type), ref.buffer) for ref in (product.a, product.b, product.dest)]
-        return lambda frame: self._blas(*(make(frame.addresses[buffer]) for make, buffer in makers))
+        a, b, dest, blas = product.a, product.b, product.dest, self._blas
+        make_a, make_b, make_dest = [array_maker(ref.view, ref.type) for ref in (a, b, dest)]
+
+        def launch(frame: Frame) -> None:
+            at = frame.addresses
+            blas(make_a(at[a.buffer]), make_b(at[b.buffer]), make_dest(at[dest.buffer]))
+
+        return launch
 
     def _copy(self, copy: Copy) -> Launch:
         source, dest = copy.source, copy.dest
