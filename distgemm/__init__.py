@@ -1,9 +1,11 @@
 """Large and batched matrix products on many GPUs.
 
-The names in `__all__` and the module `distgemm.quda` are public. Everything else is private.
+The names in `__all__` and the modules `distgemm.quda` and `distgemm.torch` are public. Everything else is private.
 """
 
 from distgemm.api import capabilities, gemm, matmul, plan, plan_gemm, redistribute, synchronize
+from distgemm.api.arrays import Array
+from distgemm.api.constructors import distribute, empty, zeros
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError, UnsupportedError
 from distgemm.layout.layouts import BlockCyclic, Box, Partial, Replicated, Root, Sharded
@@ -14,6 +16,7 @@ from distgemm.runtime.context import Context
 __version__ = "0.2.0"
 __all__ = [
     "ArgumentError",
+    "Array",
     "BlockCyclic",
     "Box",
     "CommunicationError",
@@ -32,10 +35,13 @@ __all__ = [
     "TensorCoreCapabilities",
     "UnsupportedError",
     "capabilities",
+    "distribute",
+    "empty",
     "gemm",
     "matmul",
     "plan",
     "plan_gemm",
     "redistribute",
     "synchronize",
+    "zeros",
 ]

@@ -4,13 +4,23 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
 
+from distgemm.api.array_calls import (
+    UNSTATED,
+    check_layout,
+    comm_and_context,
+    product_of,
+    read_planned,
+    read_product,
+)
+from distgemm.api.arrays import Array
+from distgemm.api.communicators import common_comm, refusing
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.compiler.explain import Stats
-from distgemm.layout.layouts import Layout, Replicated
+from distgemm.layout.layouts import CHEAPEST, Layout, Replicated
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.options import MatmulOptions
 from distgemm.runtime import selection
-from distgemm.runtime.adapters.torch_tensors import untraced
+from distgemm.runtime.adapters.torch_tensors import untraced, warn_of_dropped_gradient
 from distgemm.runtime.arguments import Keywords, as_scalar, is_host_scalar
 from distgemm.runtime.context import context_for, opened_context_for
 
@@ -26,10 +36,10 @@ def matmul(
     alpha: complex = 1,
     beta: complex | None = None,
     out: Any = None,
-    a_layout: Layout = Replicated(),
-    b_layout: Layout = Replicated(),
+    a_layout: Layout = UNSTATED,
+    b_layout: Layout = UNSTATED,
     c_layout: Layout | None = None,
-    out_layout: Layout = Replicated(),
+    out_layout: Layout = UNSTATED,
     bias: Any = None,
     a_scale: Any = None,
     b_scale: Any = None,
@@ -41,15 +51,26 @@ def matmul(
 ) -> Any:
     """This rank's part of D = epilog(alpha · op(A) · op(B) + beta · C + bias).
 
-    Arguments and result are this rank's own arrays, as the layouts describe them. `beta=None` means 1 if
-    any rank passes `c`, else 0. With `mpirun -n 4`, and a stripe of k on each rank:
+    Plain arguments and results are this rank's own arrays, as the layouts describe them. With an Array among A and B
+    the result is an Array: in the layout of `out`, `out_layout` or `c`, or else in the one that costs least.
+    `beta=None` means 1 if any rank passes `c`, else 0. With `mpirun -n 4`, and a stripe of k on each rank:
 
         d = matmul(x, w, a_layout=Sharded("k"), b_layout=Sharded("k"), out_layout=Sharded("m"))
     """
-    dispatcher = context_for(comm, a)._dispatcher
     keywords = Keywords(a_layout, b_layout, c_layout, out_layout, options, split)
-    arrays = a, b, c, out, bias, a_scale, b_scale, d_scale
-    return dispatcher.call(dispatcher.cache, keywords, arrays, alpha, beta, stream)
+    operands = a, b, c, out, bias, a_scale, b_scale, d_scale
+    if Array in map(type, operands):
+        comm, context = comm_and_context(operands, comm)
+        dispatcher = context._dispatcher
+        keywords, arrays = read_product(keywords, operands, comm, stream)
+        local, result = dispatcher.call_for_result(dispatcher.cache, keywords, arrays, alpha, beta, stream)
+        product = product_of(local, result, operands, keywords, comm, context)
+        warn_of_dropped_gradient(arrays)
+        return product
+    dispatcher = context_for(comm, a)._dispatcher
+    product = dispatcher.call(dispatcher.cache, keywords, operands, alpha, beta, stream)
+    warn_of_dropped_gradient(operands)
+    return product
 
 
 @untraced
@@ -90,8 +111,17 @@ def _c_and_d(c: Any, d: Any, beta: Any) -> tuple[Any, Any]:
 
 
 @untraced
-def redistribute(x: Any, src: Layout, dst: Layout, *, comm: Any = None) -> Any:
-    """This rank's part of an array in layout `dst`, as a new array, from its part `x` in layout `src`."""
+def redistribute(x: Any, src: Layout | None = None, dst: Layout | None = None, *, comm: Any = None) -> Any:
+    """This rank's part of an array in layout `dst`, as a new array, from its part `x` in layout `src`.
+
+    An Array gives an Array, and needs no `src`: a lone layout is `dst`.
+    """
+    if type(x) is Array:
+        comm = common_comm([x._comm], comm)
+        if src is not None and dst is not None:
+            with refusing(comm):
+                check_layout(x, src, "src", {})
+        return x._moved(src if dst is None else dst, comm)
     dispatcher = context_for(comm, x)._dispatcher
     keywords = Keywords(src, Replicated(), None, dst, MatmulOptions(), "auto", is_redistribution=True)
     return dispatcher.call(dispatcher.cache, keywords, (x, None, None, None), 1, None, None)
@@ -103,7 +133,11 @@ class _Planned:
     def __init__(
         self, comm: Any, keywords: Keywords, arrays: tuple[Any, ...], alpha: Any, beta: Any, stream: Any
     ) -> None:
-        self._dispatcher = context_for(comm, arrays[0])._dispatcher
+        self._comm, self._context = comm_and_context(arrays, comm)
+        self._dispatcher = self._context._dispatcher
+        if not keywords.is_gemm and Array in map(type, arrays):
+            keywords, plain = read_product(keywords, arrays, self._comm, stream)
+            arrays = tuple(plain)
         self._keywords, self._cache = keywords, self._dispatcher.prepare(keywords, arrays, alpha, beta, stream)
         self._alpha, self._stream = as_scalar(alpha, "alpha"), stream
         self._beta = None if beta is None else as_scalar(beta, "beta")
@@ -119,7 +153,21 @@ class _Planned:
             scales = (planned if given is None else given for given, planned in zip(arrays[-3:], self._scales))
             arrays = *arrays[:-3], *scales
         alpha, stream = self._alpha if alpha is None else alpha, self._stream if stream is None else stream
+        if Array in map(type, arrays) and not self._keywords.is_gemm:
+            return self._run_on_arrays(arrays, alpha, beta, stream)
         return self._dispatcher.call(self._cache, self._keywords, arrays, alpha, beta, stream)
+
+    def _run_on_arrays(self, operands: tuple[Any, ...], alpha: Any, beta: Any, stream: Any) -> Any:
+        context, keywords = self._context, self._keywords
+        if owners := [each._comm for each in operands if type(each) is Array and each._comm is not self._comm]:
+            common_comm(owners, context)
+        assert self._cache.pinned
+        a, b, c, out = keywords[:4]
+        if out is CHEAPEST:
+            out = self._cache.pinned.layouts[context.rank]
+        arrays = read_planned((a, b, out if c is None else c, out), keywords.options, operands, context, stream)
+        local, result = self._dispatcher.call_for_result(self._cache, keywords, arrays, alpha, beta, stream)
+        return product_of(local, result, operands, None, self._comm, context)
 
     @property
     def stats(self) -> Stats:
@@ -202,10 +250,10 @@ def plan(
     alpha: complex = 1,
     beta: complex | None = None,
     out: Any = None,
-    a_layout: Layout = Replicated(),
-    b_layout: Layout = Replicated(),
+    a_layout: Layout = UNSTATED,
+    b_layout: Layout = UNSTATED,
     c_layout: Layout | None = None,
-    out_layout: Layout = Replicated(),
+    out_layout: Layout = UNSTATED,
     bias: Any = None,
     a_scale: Any = None,
     b_scale: Any = None,

@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from math import prod
-from operator import index
+from operator import index, sub
 from typing import Any, cast
 
 import numpy as np
 
 from distgemm.errors import ArgumentError
+from distgemm.layout.cyclic_axis import CyclicAxis
 from distgemm.layout.distribution import Axis, Distribution, Holding
 from distgemm.layout.indices import EMPTY, IndexSet, Region, Shape, consecutive, even_sizes, lengths, whole
 from distgemm.layout.tiling import check_tiling
@@ -38,6 +41,11 @@ def _numbers(values: Any, what: str, least: int | None = 0, count: int | None = 
     if count is not None and len(numbers) != count:
         raise ArgumentError(f"{what} must be {count} integers, not {numbers}")
     return numbers
+
+
+def checked_shape(shape: Any) -> Shape:
+    """A lone integer is the length of a vector."""
+    return _numbers(shape if np.iterable(shape) else [shape], "shape")
 
 
 def _commonest(shapes: Iterable[Shape | None]) -> Shape:
@@ -74,6 +82,40 @@ class Layout(ABC):
     def _local_shape(self, shape: Shape, rank: int, ranks: int) -> Shape:
         return lengths(self._distribute(shape, [self] * ranks).region(rank))
 
+    # The rest serves Arrays, whose layouts are numbered, and needs no other rank. As here, each rank holds everything.
+
+    def _shows_shape(self, is_stated: bool) -> bool:
+        """Whether a rank can place its piece without the others, given the array's shape or not."""
+        return True
+
+    def _shape_around(self, piece: Shape) -> Shape:
+        """The shape of the whole array, where one piece shows it."""
+        return piece
+
+    def _own_region(self, shape: Shape, rank: int, ranks: int) -> Region:
+        """The rank's indices. Raises an error if the layout does not fit the shape."""
+        return whole(shape)
+
+    def _held_below(self, corner: Shape, shape: Shape, rank: int, ranks: int) -> Shape:
+        """Along each axis, how many of the rank's indices lie below the corner's."""
+        return corner
+
+    def _sliced(self, starts: Shape, stops: Shape, shape: Shape, ranks: int) -> "Layout":
+        """The layout of the slice between these corners."""
+        return self
+
+    def _permuted(self, order: Shape) -> "Layout":
+        """The layout of the array with its axes in this order."""
+        return self
+
+    def _sized(self, shape: Shape, ranks: int) -> "Layout":
+        """The layout with the sizes of its shards, by which a call sees that the ranks mean one array."""
+        return self
+
+    def _simplified(self, shape: Shape, ranks: int) -> "Layout":
+        """The layout without the sizes of its shards, if they are the even ones."""
+        return self
+
 
 @dataclass(frozen=True)
 class Replicated(Layout):
@@ -87,6 +129,11 @@ class Replicated(Layout):
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
         return Distribution.everywhere(shape, len(everyone), Holding.REPLICAS)
+
+
+@dataclass(frozen=True)
+class Cheapest(Replicated):
+    """Leaves the layout of a new result to the planner. Where nothing chooses, every rank gets the whole."""
 
 
 @dataclass(frozen=True)
@@ -119,11 +166,20 @@ class Root(Layout):
         return ranks == 1
 
     def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
-        if self.rank >= len(everyone):
-            raise ArgumentError(f"{self} names rank {self.rank}, but there are only {len(everyone)} ranks")
         regions = [(EMPTY,) * len(shape)] * len(everyone)
-        regions[self.rank] = whole(shape)
+        regions[self.rank] = self._own_region(shape, self.rank, len(everyone))
         return Distribution.listed(shape, regions)
+
+    def _shows_shape(self, is_stated: bool) -> bool:
+        return False  # the other ranks may pass None, and have to learn the type
+
+    def _own_region(self, shape: Shape, rank: int, ranks: int) -> Region:
+        if self.rank >= ranks:
+            raise ArgumentError(f"{self} names rank {self.rank}, but there are only {ranks} ranks")
+        return whole(self._held_below(shape, shape, rank, ranks))
+
+    def _held_below(self, corner: Shape, shape: Shape, rank: int, ranks: int) -> Shape:
+        return corner if rank == self.rank else (0,) * len(corner)
 
 
 @dataclass(frozen=True)
@@ -164,23 +220,167 @@ class Sharded(Layout):
         return _commonest((*piece[:axis], extent, *piece[axis + 1 :]) for piece in pieces if piece)
 
     def _fits_any_shape(self, ranks: int) -> bool:
-        return self.sizes is None
+        return self.sizes is None or ranks > 1  # a template keeps stated sizes, and leaves the other axes open
 
-    def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
-        axis, ranks = int(self.axis), len(everyone)
+    def _shard_sizes(self, shape: Shape, ranks: int) -> Sequence[int]:
+        axis = int(self.axis)
         sizes = even_sizes(shape[axis], ranks) if self.sizes is None else self.sizes
         if len(sizes) != ranks or sum(sizes) != shape[axis]:
             raise ArgumentError(
                 f"the pieces along axis {axis} have sizes {tuple(sizes)}, but {ranks} sizes, one a rank, "
                 f"that add up to {shape[axis]} are due"
             )
-        axes = [Axis.same(indices, ranks) for indices in whole(shape)]
-        axes[axis] = Axis.listed(consecutive(sizes))
+        return sizes
+
+    def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
+        axes = [Axis.same(indices, len(everyone)) for indices in whole(shape)]
+        axes[int(self.axis)] = Axis.listed(consecutive(self._shard_sizes(shape, len(everyone))))
         return Distribution(shape, axes)
+
+    def _shows_shape(self, is_stated: bool) -> bool:
+        return is_stated or self.sizes is not None
+
+    def _shape_around(self, piece: Shape) -> Shape:
+        return piece if self.sizes is None else self._with_extent(piece, sum(self.sizes))
+
+    def _with_extent(self, shape: Shape, extent: int) -> Shape:
+        axis = int(self.axis)
+        return (*shape[:axis], extent, *shape[axis + 1 :])
+
+    def _own_region(self, shape: Shape, rank: int, ranks: int) -> Region:
+        region = list(whole(shape))
+        region[int(self.axis)] = consecutive(self._shard_sizes(shape, ranks))[rank]
+        return tuple(region)
+
+    def _held_below(self, corner: Shape, shape: Shape, rank: int, ranks: int) -> Shape:
+        if ranks == 1:
+            return corner
+        sizes = self._shard_sizes(shape, ranks)
+        return self._with_extent(corner, _count_below(corner[int(self.axis)], sum(sizes[:rank]), sizes[rank]))
+
+    def _sliced(self, starts: Shape, stops: Shape, shape: Shape, ranks: int) -> Layout:
+        axis = int(self.axis)
+        if ranks == 1:  # so that all slices share their plans
+            return _sharded(axis, None)
+        start, extent = starts[axis], stops[axis] - starts[axis]
+        if extent == shape[axis]:
+            return self
+        edges = [_count_below(edge, start, extent) for edge in accumulate(self._shard_sizes(shape, ranks), initial=0)]
+        return _sharded(axis, tuple(map(sub, edges[1:], edges)))
+
+    def _permuted(self, order: Shape) -> Layout:
+        return _sharded(order.index(int(self.axis)), self.sizes)
+
+    def _sized(self, shape: Shape, ranks: int) -> Layout:
+        if self.sizes is not None or ranks == 1:
+            return self
+        return _evenly_sharded(int(self.axis), shape[int(self.axis)], ranks)
+
+    def _simplified(self, shape: Shape, ranks: int) -> Layout:
+        axis = int(self.axis)
+        return _sharded(axis, None) if ranks == 1 or self == _evenly_sharded(axis, shape[axis], ranks) else self
+
+
+_sharded = lru_cache(maxsize=256)(Sharded)  # checking the fields takes longer than making a view
+
+
+@lru_cache(maxsize=256)
+def _evenly_sharded(axis: int, extent: int, ranks: int) -> Sharded:
+    return Sharded(axis, even_sizes(extent, ranks))
+
+
+class Cyclic(Layout):
+    """Two axes dealt in blocks over the rows and the columns of a grid. Ranks beyond the grid hold nothing."""
+
+    order: str  # how ranks fill the grid
+
+    @property
+    @abstractmethod
+    def _sides(self) -> tuple[CyclicAxis, CyclicAxis]:
+        """How the grid's rows, and its columns, share their axis."""
+
+    @property
+    def _axes(self) -> tuple[int, int]:
+        """Those two axes, counted from the end."""
+        return -2, -1
+
+    def _place(self, rank: int, ranks: int) -> tuple[int, int]:
+        """The rank's row and column in the grid; -1 beyond it."""
+        rows, columns = self._sides[0].owners, self._sides[1].owners
+        if rows * columns > ranks:
+            raise ArgumentError(f"the grid {rows} x {columns} needs {rows * columns} ranks, not {ranks}")
+        if rank >= rows * columns:
+            return -1, -1
+        return divmod(rank, columns) if self.order == "row" else (rank % rows, rank // rows)
+
+    def _places(self, ranks: int) -> list[tuple[int, ...]]:
+        """The grid row, then the grid column, of every rank."""
+        return list(zip(*(self._place(rank, ranks) for rank in range(ranks))))
+
+    def _numbered(self, ndim: int, names: Mapping[str, int]) -> Layout:
+        if ndim < -self._axes[0]:
+            least = "two" if self._axes[0] == -2 else -self._axes[0]
+            raise ArgumentError(f"{type(self).__name__} needs an array of {least} or more axes, not {ndim}")
+        return self
+
+    def _global_shape(self, pieces: Pieces) -> Shape:
+        filled = [piece for piece in pieces if piece and prod(piece)] or pieces
+        others = (
+            tuple(0 if axis in self._axes else extent for axis, extent in enumerate(piece, -len(piece)))
+            for piece in filled
+            if piece
+        )
+        shape = list(_commonest(others))
+        for axis, places in zip(self._axes, self._places(len(pieces))):
+            longest: Counter[int] = Counter()
+            for place, piece in zip(places, pieces):
+                if piece and place >= 0:
+                    longest[place] = max(longest[place], piece[axis])
+            shape[axis] = longest.total()
+        return tuple(shape)
+
+    def _fits_any_shape(self, ranks: int) -> bool:
+        return ranks == 1
+
+    def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
+        ranks = len(everyone)
+        axes = [Axis.same(indices, ranks) for indices in whole(shape)]
+        for axis, side, places in zip(self._axes, self._sides, self._places(ranks)):
+            axes[axis] = Axis.of(places, partial(side.indices, shape[axis]))
+        return Distribution(shape, axes)
+
+    def _local_shape(self, shape: Shape, rank: int, ranks: int) -> Shape:
+        return self._held_below(shape, shape, rank, ranks)
+
+    def _shows_shape(self, is_stated: bool) -> bool:
+        return is_stated
+
+    def _own_region(self, shape: Shape, rank: int, ranks: int) -> Region:
+        region = list(whole(shape))
+        for axis, side, place in zip(self._axes, self._sides, self._place(rank, ranks)):
+            region[axis] = side.indices(shape[axis], place)
+        return tuple(region)
+
+    def _held_below(self, corner: Shape, shape: Shape, rank: int, ranks: int) -> Shape:
+        counts = list(corner)
+        for axis, side, place in zip(self._axes, self._sides, self._place(rank, ranks)):
+            counts[axis] = side.count_below(corner[axis], place)
+        return tuple(counts)
+
+    def _sliced(self, starts: Shape, stops: Shape, shape: Shape, ranks: int) -> Layout:
+        (rows, columns), axes = self._sides, self._axes
+        return cyclic(rows.starting_at(starts[axes[0]]), columns.starting_at(starts[axes[1]]), self.order, axes)
+
+    def _permuted(self, order: Shape) -> Layout:
+        ndim, (rows, columns) = len(order), self._sides
+        first, second = (order.index(axis + ndim) - ndim for axis in self._axes)
+        if first < second:
+            return cyclic(rows, columns, self.order, (first, second))
+        return cyclic(columns, rows, "col" if self.order == "row" else "row", (second, first))
 
 
 @dataclass(frozen=True)
-class BlockCyclic(Layout):
+class BlockCyclic(Cyclic):
     """ScaLAPACK's distribution of the last two axes. Ranks beyond the grid hold nothing.
 
     `source` is the grid position of the first block, and `order` is how ranks fill the grid.
@@ -200,45 +400,37 @@ class BlockCyclic(Layout):
         if not isinstance(self.order, str) or self.order not in ("row", "col"):
             raise ArgumentError(f"BlockCyclic's order is {self.order!r}; use 'row' or 'col'")
 
-    def _places(self, ranks: int) -> list[list[int]]:
-        """The grid row, then the grid column, of every rank; -1 beyond the grid."""
-        rows, columns = self.grid
-        if rows * columns > ranks:
-            raise ArgumentError(f"the grid {rows} x {columns} needs {rows * columns} ranks, not {ranks}")
-        places = [
-            divmod(rank, columns) if self.order == "row" else divmod(rank, rows)[::-1] for rank in range(rows * columns)
-        ]
-        return [[*line, *[-1] * (ranks - rows * columns)] for line in zip(*places)]
+    @cached_property
+    def _sides(self) -> tuple[CyclicAxis, CyclicAxis]:
+        rows, columns = map(CyclicAxis, self.block, self.block, self.source, self.grid)
+        return rows, columns
 
-    def _numbered(self, ndim: int, names: Mapping[str, int]) -> Layout:
-        if ndim < 2:
-            raise ArgumentError(f"BlockCyclic needs an array of two or more axes, not {ndim}")
-        return self
 
-    def _global_shape(self, pieces: Pieces) -> Shape:
-        extents = []
-        for axis, places in zip((-2, -1), self._places(len(pieces))):
-            longest: Counter[int] = Counter()
-            for place, piece in zip(places, pieces):
-                if piece and place >= 0:
-                    longest[place] = max(longest[place], piece[axis])
-            extents.append(longest.total())
-        filled = [piece for piece in pieces if piece and prod(piece)] or pieces
-        return (*_commonest(piece[:-2] for piece in filled if piece), *extents)
+@dataclass(frozen=True)
+class CyclicView(Cyclic):
+    """The layout of a view of a block-cyclic array: its first blocks may be cut, and its axes in another order."""
 
-    def _fits_any_shape(self, ranks: int) -> bool:
-        return ranks == 1
+    rows: CyclicAxis
+    columns: CyclicAxis
+    order: str = "row"
+    axes: tuple[int, int] = -2, -1
 
-    def _distribute(self, shape: Shape, everyone: Sequence[Layout]) -> Distribution:
-        ranks = len(everyone)
+    @property
+    def _sides(self) -> tuple[CyclicAxis, CyclicAxis]:
+        return self.rows, self.columns
 
-        def deal(side: int, places: list[int]) -> Axis:
-            extent, block, owners = shape[side - 2], self.block[side], self.grid[side]
-            turns = [(place - self.source[side]) % owners if place >= 0 else -1 for place in places]
-            return Axis.of(turns, lambda i: IndexSet.cyclic(extent, block, owners, i) if i >= 0 else EMPTY)
+    @property
+    def _axes(self) -> tuple[int, int]:
+        return self.axes
 
-        batch = [Axis.same(indices, ranks) for indices in whole(shape[:-2])]
-        return Distribution(shape, batch + [deal(*each) for each in enumerate(self._places(ranks))])
+
+@lru_cache(maxsize=1024)
+def cyclic(rows: CyclicAxis, columns: CyclicAxis, order: str = "row", axes: tuple[int, int] = (-2, -1)) -> Cyclic:
+    """The layout with these sides, as a BlockCyclic where that can say it."""
+    firsts, blocks, sources, grid = zip(rows, columns)
+    if firsts == blocks and axes == (-2, -1):
+        return BlockCyclic(grid, blocks, sources, order)
+    return CyclicView(rows, columns, order, axes)
 
 
 @dataclass(frozen=True)
@@ -289,3 +481,30 @@ class Box(Layout):
         distribution = Distribution.listed(shape, regions)
         check_tiling(distribution)
         return distribution
+
+    def _shape_around(self, piece: Shape) -> Shape:
+        return tuple(self.global_shape)
+
+    def _own_region(self, shape: Shape, rank: int, ranks: int) -> Region:
+        return self._region(shape, rank)
+
+    def _held_below(self, corner: Shape, shape: Shape, rank: int, ranks: int) -> Shape:
+        return tuple(map(_count_below, corner, self.start, self.shape or ()))
+
+    def _sliced(self, starts: Shape, stops: Shape, shape: Shape, ranks: int) -> Layout:
+        if ranks == 1:  # so that all slices share their plans
+            return _WHOLE
+        extents = tuple(map(sub, stops, starts))
+        own = map(sub, self._held_below(stops, shape, 0, ranks), self._held_below(starts, shape, 0, ranks))
+        return Box(extents, tuple(map(_count_below, self.start, starts, extents)), tuple(own))
+
+    def _permuted(self, order: Shape) -> Layout:
+        return Box(*([each[axis] for axis in order] for each in (self.global_shape, self.start, self.shape or ())))
+
+
+def _count_below(index: int, start: int, length: int) -> int:
+    """How many of the `length` indices from `start` on lie below `index`."""
+    return min(max(index - start, 0), length)
+
+
+_WHOLE, CHEAPEST = Replicated(), Cheapest()

@@ -49,11 +49,16 @@ class Operand:
     def on_host(self) -> Mask:
         return np.array([ref is not None and ref.on_host for ref in self.refs])
 
-    def reshaped(self, ndim: int, transpose: bool = False) -> "Operand":
-        """The operand with leading axes of extent 1, up to `ndim`, and its last two swapped on request."""
+    def reshaped(self, ndim: int, transpose: bool = False, missing: int | None = None) -> "Operand":
+        """The operand with leading axes of extent 1, up to `ndim`, and its last two swapped on request.
+
+        `missing` is the place of a matrix axis that it lacks, as the result does beside a vector.
+        """
         old = self.distribution
         added = ndim - len(old.shape)
         order = [*range(ndim - 2), *((ndim - 1, ndim - 2) if transpose else (ndim - 2, ndim - 1))]
+        if missing is not None:
+            order.insert(missing, order.pop(0))
         axes = [Axis.same(_ONE, old.ranks)] * added + list(old.axes)
         distribution = Distribution((1,) * added + old.shape, axes, old.holding).permute(order)
 
@@ -154,7 +159,7 @@ def check_pieces(layout: Layout, distribution: Distribution, specs: Specs, *, op
         if spec is None:
             if prod(due) and not optional:
                 raise ArgumentError(f"rank {rank} passed None, but {layout} gives it a piece of shape {due}")
-        elif isinstance(layout, Root) and rank != layout.rank:
+        elif isinstance(layout, Root) and rank != layout.rank and spec.view.size:
             raise ArgumentError(f"rank {rank} passed an array, but under {layout} it must pass None")
         elif spec.view.shape != due and (spec.view.size or prod(due)):
             wrong[rank] = due

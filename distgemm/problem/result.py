@@ -1,7 +1,7 @@
 """Where a call's result goes: its distribution, and the arrays that ranks have to allocate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from distgemm.errors import ArgumentError
@@ -27,13 +27,14 @@ class Result:
     operand: Operand
     layouts: tuple[Layout, ...]  # each rank's, with nothing left open
     new_arrays: tuple[ArraySpec | None, ...]  # what each rank allocates; None where it passed `out`
+    shape: Shape = ()  # over all ranks, as the caller sees it
 
 
 class PinnedResult(NamedTuple):
     """What a plan's result was made as. It stays so if a call leaves out the `out` or `c` that shaped it."""
 
     layouts: tuple[Layout, ...]
-    type: ElementType
+    type: ElementType | None = None
 
 
 def completed_by_out(calls: Sequence[Call], layouts: Sequence[Layout], ndim: int) -> list[Layout]:
@@ -69,4 +70,10 @@ def place_result(
         view = View.dense(tuple(piece))
         new_arrays.append(ArraySpec(type_.name, type_.size, view, like.library, like.device))
     refs = local_refs("out", [old or new for old, new in zip(given, new_arrays)], type_, has_device)
-    return Result(Operand("out", distribution, refs, type_, type_), tuple(layouts), tuple(new_arrays))
+    return Result(Operand("out", distribution, refs, type_, type_), tuple(layouts), tuple(new_arrays), shape)
+
+
+def without_axes(result: Result) -> Result:
+    """The result of one element as the caller gets it from two vectors."""
+    scalars = tuple(spec and spec._replace(view=View.dense(())) for spec in result.new_arrays)
+    return replace(result, new_arrays=scalars, shape=())

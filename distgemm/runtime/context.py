@@ -106,6 +106,7 @@ class Context:
             _start_mpi(timeout)
             comm = launcher.communicator(comm)
             closing.prepare(comm.size if comm else 1)
+        self._comm = comm
         team = Team(comm, _patience(timeout))
 
         def request() -> _Requested:
@@ -246,6 +247,15 @@ def context_for(comm: Any, operand: Any = None) -> Context:
         if comm is None:
             _world_context[:] = [context]
     return context
+
+
+def communicator_of(comm: Any) -> Any:
+    """The MPI communicator that a `comm` argument stands for, or None without MPI. It opens no context."""
+    if context := opened_context_for(comm):
+        return context._comm
+    with _starting:
+        _start_mpi()
+        return launcher.communicator(comm)
 
 
 def opened_context_for(comm: Any) -> Context | None:

@@ -10,7 +10,7 @@ from distgemm.comm.agreement import Intent
 from distgemm.errors import ArgumentError, DistGemmError, MemoryLimitError
 from distgemm.problem.call import OUT, ROLES
 from distgemm.problem.descriptor import C_LIBRARY
-from distgemm.problem.result import PinnedResult
+from distgemm.problem.result import PinnedResult, Result
 from distgemm.runtime import mappings
 from distgemm.runtime.adapters import adapter_for, allocate
 from distgemm.runtime.arguments import Arguments, Keywords
@@ -49,6 +49,18 @@ class Dispatcher:
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> Any:
         return self._collectively("a call", self._call, cache, keywords, arrays, alpha, beta, stream)
+
+    def call_for_result(
+        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
+    ) -> tuple[Any, Result]:
+        """What `call` returns, and how that lies on the ranks. The extents may be those of a template."""
+
+        def call() -> tuple[Any, Result]:
+            local = self._call(cache, keywords, arrays, alpha, beta, stream)
+            assert cache.latest
+            return local, cache.latest.report.result
+
+        return self._collectively("a call", call)
 
     def prepare(self, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any) -> PlanCache:
         """Compiles a plan in a cache of its own, and runs nothing."""

@@ -8,6 +8,7 @@ import numpy as np
 from distgemm.errors import ArgumentError, MemoryLimitError
 from distgemm.problem.call import ArraySpec
 from distgemm.runtime.adapters.base import Adapter, NeedsCopy, Reading, respecified
+from distgemm.runtime.adapters.conjugates import CONJUGATES
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
 from distgemm.runtime.adapters.numpy_arrays import NUMPY
@@ -45,7 +46,7 @@ def _check_members(values: Iterable[Any], depth: int) -> None:
 
 
 _SEQUENCES = _SequenceAdapter()
-_ALL = NUMPY, CUPY, TORCH, POINTERS, _SEQUENCES, DLPACK  # the last claims everything
+_ALL = NUMPY, CUPY, TORCH, POINTERS, CONJUGATES, _SEQUENCES, DLPACK  # the last claims everything
 _BY_LIBRARY = {adapter.library: adapter for adapter in _ALL}
 
 

@@ -34,10 +34,10 @@ class CupyAdapter(Adapter):
     def allocate(self, spec: ArraySpec, stream: int) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]
         if cupy.cuda.get_current_stream().ptr == stream:
-            array = cupy.empty(spec.view.shape, _dtype(spec.dtype))
+            array = cupy.empty(spec.view.shape, cupy_dtype(spec.dtype))
         else:
             with cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null:
-                array = cupy.empty(spec.view.shape, _dtype(spec.dtype))
+                array = cupy.empty(spec.view.shape, cupy_dtype(spec.dtype))
         return array, array.data.ptr
 
     def current_stream(self) -> int | None:
@@ -54,7 +54,7 @@ class _Handle:
 
 
 @lru_cache
-def _dtype(name: str) -> np.dtype[Any]:
+def cupy_dtype(name: str) -> np.dtype[Any]:
     """CuPy has no fp8 or int4 arrays, so it gets their bits."""
     return numpy_dtype("uint8" if name in (type_.name for type_ in (*FP8, INT4)) else name)
 

@@ -1,7 +1,8 @@
 """PyTorch's tensors, and calls from code that it compiles."""
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -16,16 +17,23 @@ _Result = TypeVar("_Result")
 
 class TorchAdapter(Adapter):
     library = "torch"
+    has_seen_gradient = False  # whether any tensor that was read required one, until the warning has been given
+    has_warned = False
 
     def claims(self, kind: type) -> bool:
         return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
 
     def check_class(self, kind: type) -> None:
         torch = sys.modules["torch"]
+        if (module := sys.modules.get("torch.distributed.tensor")) and issubclass(kind, module.DTensor):
+            raise UnsupportedError(
+                "it is a DTensor, whose sharding would be lost; use distgemm.torch.matmul or distgemm.torch.einsum, "
+                "or pass its to_local() with its layout"
+            )
         # Parameter, and classes like it, override __torch_function__ only to turn it off.
         is_off = kind.__torch_function__ is torch.nn.Parameter.__torch_function__  # type: ignore[attr-defined]
         hooks = "__torch_dispatch__", "__matmul__", "__add__", *([] if is_off else ["__torch_function__"])
-        remedy = "pass the plain torch.Tensor that you mean, such as a DTensor's to_local() with its layout"
+        remedy = "pass the plain torch.Tensor that you mean"
         refuse_own_arithmetic(kind, torch.Tensor, hooks, remedy)
 
     def read(self, tensor: Any) -> Reading:
@@ -42,6 +50,8 @@ class TorchAdapter(Adapter):
             )
         if tensor.is_neg():
             raise NeedsCopy(self, tensor, on_host=not is_cuda)
+        if tensor.requires_grad:
+            self.has_seen_gradient = not self.has_warned
         device = tensor.get_device() if is_cuda else None
         spec = spec_of(tensor.dtype, shape, strides, 1, "torch", device, tensor.is_conj(), True)
         return spec, address, tensor  # type: ignore[return-value]
@@ -86,6 +96,18 @@ class TorchAdapter(Adapter):
 
 
 TORCH = TorchAdapter()
+
+
+def warn_of_dropped_gradient(operands: Sequence[Any]) -> None:
+    """Once in a process. It comes after the call, so that a warning turned into an error leaves no rank waiting."""
+    if not TORCH.has_seen_gradient or not sys.modules["torch"].is_grad_enabled():
+        return
+    if any(getattr(each, "requires_grad", False) for each in operands):
+        TORCH.has_seen_gradient, TORCH.has_warned = False, True
+        warnings.warn(
+            "an operand requires a gradient, but distgemm.matmul records none; use distgemm.torch.matmul, or detach it",
+            stacklevel=4,
+        )
 
 
 def _on_stream(handle: int | None) -> Any:

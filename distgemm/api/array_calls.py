@@ -1,0 +1,145 @@
+"""Calls that have Arrays among their arguments: these are taken apart, and the result is put together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from distgemm.api.arrays import Array, result_array
+from distgemm.api.communicators import common_comm, refuse
+from distgemm.errors import ArgumentError
+from distgemm.layout.indices import Shape
+from distgemm.layout.layouts import CHEAPEST, Box, Layout, Partial, Replicated, Sharded
+from distgemm.problem.axes import axis_names
+from distgemm.problem.call import OUT, ROLES, checked_layout
+from distgemm.problem.descriptor import MATRIX_AXES
+from distgemm.problem.operands import about
+from distgemm.problem.result import Result
+from distgemm.runtime.arguments import Keywords
+from distgemm.runtime.context import Context, context_for
+
+# The default of the layout keywords. Its identity tells it from a Replicated() that the caller wrote.
+UNSTATED = Replicated()
+_C = ROLES.index("c")
+
+
+def comm_and_context(operands: Sequence[Any], comm: Any) -> tuple[Any, Context]:
+    """The `comm` of a call on these operands, which its result keeps, and the context that runs it."""
+    comm = common_comm([each._comm for each in operands if type(each) is Array], comm)
+    first = operands[0]
+    return comm, context_for(comm, first._stored if type(first) is Array else first)
+
+
+def check_layout(array: Array, stated: Any, keyword: str, names: dict[str, int], remedy: str = "leave it out") -> None:
+    """Raises on this rank alone if the `stated` layout is not the Array's. It may leave open what the Array shows."""
+    own, shape, ranks = array._layout, array._shape, array._ranks
+    if stated is own:
+        return
+    checked_layout(stated, keyword)
+    with about(keyword):
+        layout = stated._numbered(len(shape), names)
+    if isinstance(layout, Sharded) and isinstance(own, Sharded):
+        is_same = layout.axis == own.axis and layout.sizes in (None, own._shard_sizes(shape, ranks))
+    elif isinstance(layout, Box):
+        is_same = layout._completed([tuple(array._stored.shape)], 0) == own
+    else:
+        is_same = layout == own
+    if not is_same:
+        raise ArgumentError(f"{keyword} is {stated}, which contradicts the Array's layout, {own}; {remedy}")
+
+
+def check_operand(array: Array, stated: Any, place: int, options: Any, is_planned: bool = False) -> None:
+    """`check_layout` for A, B, C or `out` of a product, whose axes have names."""
+    role, ndim = ROLES[place], array.ndim
+    flags = f"transpose_{role}", f"conjugate_transpose_{role}"
+    names = axis_names(*MATRIX_AXES[role], ndim, any(getattr(options, each, False) for each in flags), ndim > 2)
+    if ndim == 1:
+        names = {"k": 0} if place < _C else {"m": 0, "n": 0}
+    if is_planned:
+        check_layout(
+            array, stated, f"the plan's {role}_layout", names, "move it there with `.to`, or make another plan"
+        )
+    else:
+        check_layout(array, stated, f"{role}_layout", names)
+
+
+def read_product(keywords: Keywords, operands: Sequence[Any], comm: Any, stream: Any) -> tuple[Keywords, list[Any]]:
+    """The keywords and the plain arrays that stand for those of `matmul`."""
+    layouts, arrays = list(keywords[: OUT + 1]), list(operands)
+    for place in range(OUT + 1):
+        if type(array := operands[place]) is Array:
+            stated = layouts[place]
+            if stated is not UNSTATED and stated is not None:
+                try:
+                    check_operand(array, stated, place, keywords.options)
+                except ArgumentError as error:
+                    refuse(comm, error)
+            arrays[place], layouts[place] = array._taken_apart()
+    if layouts[OUT] is UNSTATED and operands[OUT] is None and gives_array(operands):
+        if layouts[_C] is not None:
+            layouts[OUT] = layouts[_C]
+        elif operands[_C] is None:
+            layouts[OUT] = CHEAPEST
+    replicate_vectors(arrays, comm, stream)
+    return Keywords(*layouts, *keywords[OUT + 1 :]), arrays
+
+
+def read_planned(layouts: Sequence[Layout], options: Any, operands: Sequence[Any], comm: Any, stream: Any) -> list[Any]:
+    """The plain arrays that stand for those of a plan's call. `layouts` are the plan's, by role."""
+    arrays = list(operands)
+    for place in range(OUT + 1):
+        if type(array := operands[place]) is Array:
+            arrays[place], layout = array._taken_apart()
+            if layout != layouts[place]:
+                try:
+                    check_operand(array, layouts[place], place, options, is_planned=True)
+                except ArgumentError as error:
+                    refuse(comm, error)
+    replicate_vectors(arrays, comm, stream)
+    return arrays
+
+
+def replicate_vectors(arrays: list[Any], comm: Any, stream: Any) -> None:
+    """Makes the bias and the scales plain, and whole on every rank. They are small beside the product."""
+    for place in range(OUT + 1, len(arrays)):
+        if type(array := arrays[place]) is Array:
+            if array._ranks > 1 and not isinstance(array._layout, Replicated):
+                array = array._moved(UNSTATED, comm, stream)
+            arrays[place] = array._taken_apart()[0] if array.ndim else array.local
+
+
+def gives_array(operands: Sequence[Any]) -> bool:
+    return type(operands[0]) is Array or type(operands[1]) is Array
+
+
+def product_of(
+    local: Any, result: Result, operands: Sequence[Any], keywords: Keywords | None, comm: Any, context: Context
+) -> Any:
+    """What a call on these operands returns, from what the dispatcher did.
+
+    `result` may be that of a template. Then the pieces have other extents, except for shards of stated sizes.
+    A plan uses no template, and passes no `keywords`.
+    """
+    if type(operands[OUT]) is Array:
+        return operands[OUT]
+    if not gives_array(operands):
+        return local
+    layout = result.layouts[context.rank]
+    shape: Shape
+    if context.size == 1 or isinstance(layout, Replicated | Partial):
+        shape = tuple(local.shape)
+    elif isinstance(layout, Sharded) and 0 not in local.shape:
+        shape = layout._shape_around(tuple(local.shape))
+    else:
+        shape = result.shape
+    if context.size > 1 and isinstance(layout, Sharded) and keywords and _has_open_shards(keywords):
+        axis = int(layout.axis)
+        layout = Sharded(axis, context._dispatcher.together(lambda: local.shape[axis]))
+        shape = (*shape[:axis], sum(layout.sizes or ()), *shape[axis + 1 :])
+    like = next(each._stored for each in operands[:2] if type(each) is Array)
+    array = result_array(local, result, shape, comm, context.rank, like)
+    array._layout = layout._simplified(shape, context.size)
+    return array
+
+
+def _has_open_shards(keywords: Keywords) -> bool:
+    """Whether a plain factor has shards whose sizes only their ranks know."""
+    return any(isinstance(layout, Sharded) and layout.sizes is None for layout in keywords[:2])
