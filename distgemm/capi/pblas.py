@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from distgemm.api import gemm
 from distgemm.capi import host, structs
 from distgemm.capi.products import Pointers
-from distgemm.capi.submatrices import REPLICATED, CyclicAxis, Submatrix
 from distgemm.errors import UnsupportedError
+from distgemm.layout.cyclic_axis import CyclicAxis
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import Layout, Replicated
+from distgemm.layout.layouts import Layout, Replicated, cyclic
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.elements import ElementType, element_type
+from distgemm.quantities import ceil_div
 from distgemm.runtime.adapters.pointers import Pointer, pointer_to
 from distgemm.runtime.context import Context
 
@@ -25,6 +26,8 @@ _PRODUCT = struct.Struct("8i 13i 13i 13i")
 _TYPES = {f"P{letter}GEMM": element_type(letter) for letter in "SDCZ"}
 _SCALARS = {"PSGEMM": ctypes.c_float, "PDGEMM": ctypes.c_double}
 _COMPLEX_SCALARS: dict[str, Any] = {"PCGEMM": ctypes.c_float * 2, "PZGEMM": ctypes.c_double * 2}
+_REPLICATED = -1  # as a source process: every process along the axis holds all of it
+_UNDIVIDED = CyclicAxis(1, 1, 0, 1)  # any axis on one process, so that all share their plans
 
 contexts: dict[int, Context] = {}  # by the Fortran handle of the grid's communicator
 
@@ -64,23 +67,42 @@ def _empty_part(layout: Layout, type_: ElementType) -> _Part:
     return _Part(layout, None, pointer_to(0, -1, type_.name))
 
 
+def _side(axis: CyclicAxis, start: int, extent: int, place: int) -> tuple[CyclicAxis, int]:
+    """The axis of the `extent` indices from `start` on, and their offset in this process's local array.
+
+    Of a replicated axis each process stands for one run, so that no index has two holders.
+    """
+    if axis.owners == 1:
+        return _UNDIVIDED, start
+    if axis.source == _REPLICATED:
+        run = max(ceil_div(extent, axis.owners), 1)
+        return CyclicAxis(run, run, 0, axis.owners), start + place * run
+    return axis.starting_at(start), axis.count_below(start, place)
+
+
+def _all_at(axis: CyclicAxis, extent: int, place: int) -> CyclicAxis:
+    """The axis with every index on the process at `place`."""
+    return axis._replace(first=max(extent, 1), source=place)
+
+
 class _LocalArray:
-    """This rank's array of A, B or C, and the `part` of the submatrix that lies in it."""
+    """This rank's array of A, B or C, and the `part` of the submatrix that lies in it, as a slice of an Array does."""
 
     def __init__(
         self, fields: Sequence[int], extents: Shape, grid: Shape, place: Shape, memory: Pointers, type_: ElementType
     ) -> None:
-        row, column, _, _, m, n, imb, inb, mb, nb, rsrc, csrc, self._ld = fields
-        self._starts = row, column
+        row, column, _, _, _, _, imb, inb, mb, nb, rsrc, csrc, self._ld = fields
+        self._starts, self._extents = (row, column), extents
         self._place, self._memory, self._type = place, memory, type_
-        self._is_replicated = rsrc == REPLICATED and grid[0] > 1, csrc == REPLICATED and grid[1] > 1
-        rows, row_offset = CyclicAxis(m, imb, mb, rsrc, grid[0]).part(row, extents[0], place[0])
-        columns, column_offset = CyclicAxis(n, inb, nb, csrc, grid[1]).part(column, extents[1], place[1])
+        self._is_replicated = rsrc == _REPLICATED and grid[0] > 1, csrc == _REPLICATED and grid[1] > 1
+        rows, row_offset = _side(CyclicAxis(imb, mb, rsrc, grid[0]), row, extents[0], place[0])
+        columns, column_offset = _side(CyclicAxis(inb, nb, csrc, grid[1]), column, extents[1], place[1])
         self._axes, self._offsets = (rows, columns), (row_offset, column_offset)
-        self.part = self._part(Submatrix(rows, columns), self._offsets)
+        self.part = self._part(self._axes, self._offsets)
 
-    def _part(self, layout: Submatrix, offsets: Sequence[int]) -> _Part:
-        if not layout.rows.local_extent(self._place[0]) or not layout.columns.local_extent(self._place[1]):
+    def _part(self, axes: Sequence[CyclicAxis], offsets: Sequence[int]) -> _Part:
+        layout = cyclic(*axes)
+        if not all(map(CyclicAxis.count_below, axes, self._extents, self._place)):
             return _empty_part(layout, self._type)
         address, device = self._memory
         skipped = (offsets[0] + offsets[1] * self._ld) * self._type.size
@@ -89,14 +111,14 @@ class _LocalArray:
     def replicas(self) -> Iterator[_Part]:
         """Each whole copy of the submatrix, if there are several."""
         if all(self._is_replicated):
-            all_here = Submatrix(*map(CyclicAxis.all_at, self._axes, self._place))
+            all_here = list(map(_all_at, self._axes, self._extents, self._place))
             yield self._part(all_here, self._starts)._replace(layout=Replicated())
         elif any(self._is_replicated):
             side, axes, offsets = self._is_replicated.index(True), list(self._axes), list(self._offsets)
             offsets[side] = self._starts[side]
             for holder in range(axes[side].owners):
-                axes[side] = axes[side].all_at(holder)
-                yield self._part(Submatrix(*axes), offsets)
+                axes[side] = _all_at(axes[side], self._extents[side], holder)
+                yield self._part(axes, offsets)
 
 
 def _scalar_at(address: int, routine: str) -> complex:

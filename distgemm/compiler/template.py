@@ -10,11 +10,15 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.compiler.memory import move_budget
+from distgemm.compiler.result_layout import LARGEST_REPLICATED_BYTES
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.schedule.stationary import is_too_small_to_search
 from distgemm.compiler.target import Target
 from distgemm.ir.operations import ApplyEpilog, Collective, Copy, EpilogTerms, Multiply, Operation, Ref
 from distgemm.ir.program import Instruction, Program
+from distgemm.layout.distribution import Holding
+from distgemm.layout.indices import lengths
+from distgemm.layout.layouts import Cheapest
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import Order, View
 from distgemm.problem.call import OUT, ROLES, ArraySpec, Call
@@ -77,8 +81,14 @@ class Template:
         self.problem, self.target, self._lowered = problem, target, lowered
         self.shared_axes = [axis for axis, count in enumerate(schedule.grid) if count == 1]  # whole on every rank
         self._budget, self._new_array = move_budget(problem, target), problem.result.new_arrays[lowered.rank]
+        self._result_axes = problem.result_axes
         self._operands = {each.name: each for each in (*problem.inputs, *problem.unread, problem.d)}
         self._passed = {role: spec for role, spec in zip(ROLES, call.specs) if spec}
+        has_sizes = any(getattr(call.settings.layout(role), "sizes", None) for role in self._operands)
+        tile = lengths(schedule.tiles.region(lowered.rank))
+        self._stated = [(axis, tile[axis]) for axis, count in enumerate(schedule.grid) if has_sizes and count > 1]
+        is_chosen = isinstance(call.settings.out_layout, Cheapest) and problem.ranks > 1
+        self._is_replicated_by_choice = is_chosen and problem.d.distribution.holding is Holding.REPLICAS
         self._ties = [(ROLES.index(role), self._tied_axes(role)) for role in self._passed]
         # Buffers follow the order of an operand's axes in memory, and a collective uses a dense array in place.
         self._arrangements = [
@@ -162,7 +172,7 @@ class Template:
         if any(_arrangement(specs[place].view) != known for place, known in self._arrangements):  # type: ignore[union-attr]
             return None
         tile = problem.ranks > 1 and problem.axes.by_group(extents)
-        if tile and not is_too_small_to_search(problem, self.target.machine, tile):
+        if tile and not (is_too_small_to_search(problem, self.target.machine, tile) and self._keeps_layouts(extents)):
             return None
 
         program, buffers = Program(self._lowered.rank), self._lowered.buffers
@@ -177,6 +187,13 @@ class Template:
             return None
         return Filled(program, extents[:-1], self._new_array and self._resized(self._new_array, extents))
 
+    def _keeps_layouts(self, extents: list[int]) -> bool:
+        """Whether shards have the sizes that their layouts state, and the planner would choose the same layout."""
+        nbytes = self._is_replicated_by_choice and prod(extents[self.problem.axes.outputs]) * self.problem.d.type.size
+        if nbytes > LARGEST_REPLICATED_BYTES:
+            return False
+        return all(extents[axis] == size for axis, size in self._stated)
+
     def whole(self, role: str, specs: Specs, filled: Filled) -> Ref:
         """The ref to all of this rank's piece of an input."""
         ref = self._operands[role].refs[self._lowered.rank]
@@ -184,7 +201,7 @@ class Template:
         return self._opened(ref, None).filled(specs, [*filled.extents, 1])
 
     def _resized(self, result: ArraySpec, extents: list[int]) -> ArraySpec:
-        shape = tuple(extents[self.problem.axes.outputs][-len(result.view.shape) :])
+        shape = tuple([extents[axis] for axis in self._result_axes])
         return ArraySpec(result.dtype, result.itemsize, View.dense(shape), result.library, result.device)
 
 

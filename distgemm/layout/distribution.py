@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distgemm.layout.indices import EMPTY, IndexSet, Region, Shape, whole
+from distgemm.layout.indices import EMPTY, IndexSet, Region, Shape, consecutive, whole
 
 Counts = NDArray[np.int64]  # one figure for each rank
 Mask = NDArray[np.bool_]
@@ -50,6 +50,12 @@ class Axis(NamedTuple):
 
     def measure(self, figure: Callable[[IndexSet], int]) -> Counts:
         return np.array([figure(part) for part in self.parts], np.int64)[self.choice]
+
+    def shard_sizes(self) -> list[int] | None:
+        """Each rank's size, if the ranks divide the axis into consecutive shards in their order."""
+        sets = [self.parts[choice] for choice in self.choice]
+        sizes = [indices.size for indices in sets]
+        return sizes if len(self.parts) > 1 and consecutive(sizes) == sets else None
 
     def pair(self, other: "Axis", combine: Callable[[IndexSet, IndexSet], IndexSet]) -> "Axis":
         """Combines each rank's two sets."""

@@ -58,6 +58,11 @@ class Problem:
         return self.extents[self.axes.outputs]
 
     @property
+    def result_axes(self) -> list[int]:
+        """The product's axis for each of the result's, as the caller sees it."""
+        return [self.d.passed_axes.index(axis) for axis in range(len(self.result.shape))]
+
+    @property
     def inputs(self) -> list[Operand]:
         """The caller's operands that are read."""
         return [*([self.a, self.b] if self.k else []), *self.extras.values()]

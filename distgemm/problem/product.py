@@ -10,7 +10,7 @@ from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.ir.operations import EpilogTerms
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import AXIS_NAMES, Box, Layout, Partial, Sharded
+from distgemm.layout.layouts import AXIS_NAMES, Box, Cheapest, Layout, Partial, Replicated, Sharded
 from distgemm.problem import elements as el
 from distgemm.problem.axes import axis_names, matmul_axes
 from distgemm.problem.call import Call, ScalarKinds, Split
@@ -29,17 +29,17 @@ from distgemm.problem.operands import (
 from distgemm.problem.options import Epilog, MatmulOptions
 from distgemm.problem.precision import Precision, addend_type, resolve_precision
 from distgemm.problem.problem import Problem
-from distgemm.problem.result import PinnedResult, completed_by_out, place_result
+from distgemm.problem.result import PinnedResult, completed_by_out, inherited_shards, place_result, without_axes
 
 
 def build_problem(calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None = None) -> Problem:
     """`has_device` says whether the engine computes outside host memory."""
-    return _Reader(calls, has_device).problem(pinned)
+    return _Reader(calls, has_device, pinned).problem()
 
 
 class _Reader:
-    def __init__(self, calls: Sequence[Call], has_device: bool) -> None:
-        self.calls, self.has_device = calls, has_device
+    def __init__(self, calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None) -> None:
+        self.calls, self.has_device, self.pinned = calls, has_device, pinned
         everyone = [call.settings.options for call in calls]
         if len(set(everyone)) > 1:
             for field in fields(MatmulOptions):
@@ -50,16 +50,22 @@ class _Reader:
         self.options = everyone[0]
         self.scalars = _common_scalars(calls)
         self.ndims = {role: self._matrix_axes(role) for role in "ab"}
-        self.ndim = max(self.ndims.values())  # of the result as returned
-        self.inner_ndim = max(self.ndim, 3)
+        self.inner_ndim = inner = max(*self.ndims.values(), 3)
+        # As in numpy.matmul, the result lacks m if A is a vector, and n if B is. Two vectors give one element.
+        lacking = [axis for axis, role in ((inner - 2, "a"), (inner - 1, "b")) if self.ndims[role] == 1]
+        self.is_scalar, self.missing = len(lacking) == 2, lacking[0] if lacking else None
+        self.result_axes = [axis for axis in range(inner - max(*self.ndims.values(), 2), inner) if axis != self.missing]
+        self.ndim = len(self.result_axes)  # of the result as returned
+        names = axis_names("m", "n", inner, False, False)
+        if max(self.ndims.values()) > 2:
+            names = {"batch": self.result_axes[0], **names}
+        self.names = {name: self.result_axes.index(axis) for name, axis in names.items() if axis in self.result_axes}
 
     def _matrix_axes(self, role: str) -> int:
         with about(role):
             ndim = axis_count([call.spec(role) for call in self.calls])
             if ndim is None:
                 raise ArgumentError("every rank passed None; pass an array")
-            if ndim < 2:
-                raise ArgumentError(f"it has {ndim} axes, but needs two or more; a vector v can be v[:, None]")
             return ndim
 
     def _is_passed(self, role: str) -> bool:
@@ -72,7 +78,10 @@ class _Reader:
         return element_type(unanimous(names, "the type"), "its type")
 
     def _layouts(self, role: str, ndim: int, names: Mapping[str, int]) -> list[Layout]:
-        return numbered([call.settings.layout(role) for call in self.calls], ndim, names)
+        layouts = [call.settings.layout(role) for call in self.calls]
+        if self.pinned and all(isinstance(layout, Cheapest) for layout in layouts):
+            layouts = list(self.pinned.layouts)
+        return numbered(layouts, ndim, names)
 
     def _input(self, role: str, ndim: int, names: Mapping[str, int], declared: object = None) -> Operand:
         """The operand in the shape in which it was passed, with the type to which it is rounded."""
@@ -90,7 +99,9 @@ class _Reader:
         conjugate = getattr(self.options, f"conjugate_transpose_{role}")
         transposed = conjugate or getattr(self.options, f"transpose_{role}")
         ndim = self.ndims[role]
-        names = axis_names(rows, columns, ndim, transposed, ndim == self.ndim > 2)
+        names = axis_names(rows, columns, ndim, transposed, ndim == max(self.ndims.values()) > 2)
+        if ndim == 1:
+            names, transposed = {"k": 0}, role == "b"
         with about(role):
             operand = self._input(role, ndim, names, getattr(self.options, f"type_{role}"))
         conjugate = conjugate and operand.stored.is_complex
@@ -98,17 +109,15 @@ class _Reader:
 
     def _extents(self, a: Operand, b: Operand) -> Shape:
         (*a_batch, m, k), (*b_batch, b_rows, n) = a.distribution.shape, b.distribution.shape
-        shapes = (
-            f"op(a) is {a.distribution.shape[-self.ndims['a'] :]} and "
-            f"op(b) is {b.distribution.shape[-self.ndims['b'] :]} over all ranks"
-        )
+        b_shape = b.distribution.shape[-self.ndims["b"] :] if self.ndims["b"] > 1 else (b_rows,)
+        shapes = f"op(a) is {a.distribution.shape[-self.ndims['a'] :]} and op(b) is {b_shape} over all ranks"
         if k != b_rows:
             raise ArgumentError(f"{shapes}: k is {k} in a but {b_rows} in b; check transposes and layouts")
         if any(x != y and 1 not in (x, y) for x, y in zip(a_batch, b_batch)):
             raise ArgumentError(f"{shapes}: their batch axes must be equal or 1")
         return (*(y if x == 1 else x for x, y in zip(a_batch, b_batch)), m, n, k)
 
-    def problem(self, pinned: PinnedResult | None) -> Problem:
+    def problem(self) -> Problem:
         a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
         extents = self._extents(a, b)
         axes = matmul_axes(self.inner_ndim - 2)
@@ -116,10 +125,9 @@ class _Reader:
         a = a.without_repeats().along([*batch, axes.m, axes.k], extents)
         b = b.without_repeats().along([*batch, axes.k, axes.n], extents)
 
-        shape = extents[axes.outputs][-self.ndim :]
-        names = axis_names("m", "n", self.ndim, False, self.ndim > 2)
+        shape, pinned = tuple(extents[axis] for axis in self.result_axes), self.pinned
         with about("out"):
-            layouts = self._layouts("out", self.ndim, names)
+            layouts = self._layouts("out", 0, {}) if self.is_scalar else self._layouts("out", self.ndim, self.names)
             out_type = self._stored_type("out", self.options.type_d) if self._is_passed("out") else None
         if pinned and out_type is None:
             out_type = pinned.type
@@ -133,7 +141,9 @@ class _Reader:
             if pinned and not self._is_passed("out"):
                 layouts = list(pinned.layouts)
             result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
-        d = result.operand.reshaped(self.inner_ndim).along([*batch, axes.m, axes.n], extents)
+        if self.is_scalar:
+            result = without_axes(result)
+        d = result.operand.reshaped(self.inner_ndim, missing=self.missing).along([*batch, axes.m, axes.n], extents)
 
         if self.options.reproducible:
             _refuse_addends([a, b, d, *extras.values()], self.calls[0])
@@ -205,7 +215,7 @@ class _Reader:
         for role in ("c", "bias", "a_scale", "b_scale", "d_scale"):
             if self._is_passed(role):
                 with about(role):
-                    operand = self._addend(shape) if role == "c" else self._vector(role, shape, precision)
+                    operand = self._addend(shape) if role == "c" else self._vector(role, extents[:-1], precision)
                     if operand.stored.is_complex and not precision.d.is_complex:
                         raise ArgumentError(
                             f"it is {operand.stored}, but the result is {precision.d}; set type_d to "
@@ -222,7 +232,7 @@ class _Reader:
 
     def _addend(self, shape: Shape) -> Operand:
         ndim = axis_count([call.spec("c") for call in self.calls]) or 0
-        names = axis_names("m", "n", ndim, False, ndim == self.ndim > 2) if ndim > 1 else {}
+        names = self.names if ndim == self.ndim else axis_names("m", "n", ndim, False, False) if ndim > 1 else {}
         c = self._input("c", ndim, names, self.options.type_c)
         own = c.distribution.shape
         broadcasts = ndim <= self.ndim and all(x in (1, y) for x, y in zip(own[::-1], shape[::-1]))
@@ -230,7 +240,7 @@ class _Reader:
             raise ArgumentError(
                 f"it is {own} over all ranks, but the result is {shape}; only a Replicated c broadcasts"
             )
-        c = _travelling(c.reshaped(self.inner_ndim), c.type)
+        c = _travelling(c.reshaped(self.inner_ndim, missing=self.missing), c.type)
         return c.without_repeats() if c.distribution.holding is Holding.REPLICAS else c
 
     def _vector(self, role: str, shape: Shape, precision: Precision) -> Operand:
@@ -254,19 +264,22 @@ class _Reader:
     def _result_layouts(self, layouts: list[Layout], a: Operand, b: Operand) -> list[Layout]:
         """The layouts with what they leave open taken from `out`, from c, or from an input."""
         layout = layouts[0]
+        if isinstance(layout, Cheapest):
+            shards = inherited_shards([a, b], [] if self.is_scalar else self.result_axes)
+            return [next(shards, Replicated())] * len(layouts)  # the planner may find a cheaper one
         if isinstance(layout, Sharded) and layout.sizes is not None:
             return layouts
         if self._is_passed("out"):
             return completed_by_out(self.calls, layouts, self.ndim)
         c_specs = [call.spec("c") for call in self.calls]
         if axis_count(c_specs) == self.ndim:
-            c_layouts = self._layouts("c", self.ndim, axis_names("m", "n", self.ndim, False, self.ndim > 2))
+            c_layouts = self._layouts("c", self.ndim, self.names)
             both = (layout, c_layouts[0])
             same_axis = all(isinstance(each, Sharded) and each.axis == getattr(layout, "axis", 0) for each in both)
             if same_axis or all(isinstance(each, Box) for each in both):
                 return completed(layouts, c_specs)
         if isinstance(layout, Sharded):
-            axis = int(layout.axis) + self.inner_ndim - self.ndim
+            axis = self.result_axes[int(layout.axis)]
             for operand in (a, b):
                 if axis in operand.axes and isinstance(self.calls[0].settings.layout(operand.name), Sharded):
                     sizes = operand.distribution.lengths[operand.axes.index(axis)]

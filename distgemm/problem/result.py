@@ -1,12 +1,12 @@
 """Where a call's result goes: its distribution, and the arrays that ranks have to allocate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import Layout, Root
+from distgemm.layout.layouts import Layout, Root, Sharded
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import View
 from distgemm.problem.call import ArraySpec, Call
@@ -42,6 +42,14 @@ def completed_by_out(calls: Sequence[Call], layouts: Sequence[Layout], ndim: int
     if axis_count(specs) != ndim:
         raise ArgumentError(f"it has {axis_count(specs)} axes, but the result has {ndim}")
     return completed(layouts, specs)
+
+
+def inherited_shards(factors: Sequence[Operand], result_axes: Sequence[int]) -> Iterator[Sharded]:
+    """The layouts that cut the result as a factor is cut. `result_axes` are the product's axes that it has."""
+    for factor in factors:
+        for axis, held in zip(factor.axes, factor.distribution.axes):
+            if axis is not None and axis in result_axes and (sizes := held.shard_sizes()):
+                yield Sharded(result_axes.index(axis), sizes)
 
 
 def place_result(

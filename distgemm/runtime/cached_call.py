@@ -66,6 +66,10 @@ class CachedCall:
                 raise ArgumentError(f"desc is {desc!r}; pass a GemmDesc")
             settings, specs = describe(desc, settings, specs, team.rank, team.size)
             stated_sizes = desc.m, desc.n, desc.k, desc.batch_count
+        elif not keywords.is_redistribution:
+            for role, factor in zip("ab", arguments.owners):
+                if getattr(factor, "ndim", None) == 0:  # whose spec is that of a vector
+                    raise ArgumentError(f"{role}: it has no axes, but needs one or more; pass a number as alpha")
 
         self.specs = specs  # with their offsets
         self.shifts: list[tuple[int, str, int]] = []  # for each array: its place, its role, and bytes to skip

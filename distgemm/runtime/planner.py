@@ -14,6 +14,7 @@ from distgemm.compiler.cost.host_trip import is_faster_on_host
 from distgemm.compiler.explain import Stats, explain, local_products
 from distgemm.compiler.lower.redistribution import choose_chunk, lower_redistribution
 from distgemm.compiler.memory import free_limit
+from distgemm.compiler.result_layout import Layouts, cheapest_layouts
 from distgemm.compiler.schedule.search import choose
 from distgemm.compiler.schedule.stationary import stationary_schedule
 from distgemm.compiler.target import Target
@@ -22,6 +23,7 @@ from distgemm.errors import DistGemmError
 from distgemm.ir.operations import CustomOperation, Queue
 from distgemm.layout.distribution import Counts, Holding
 from distgemm.layout.indices import Shape, lengths
+from distgemm.layout.layouts import Cheapest
 from distgemm.problem.call import Call
 from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
@@ -76,6 +78,8 @@ class Planner:
             job = build_redistribution(calls, has_device)
         else:
             job = build_problem(calls, has_device, purpose.pinned)
+            if team.size > 1 and isinstance(call.settings.out_layout, Cheapest) and not purpose.pinned:
+                job = self._with_cheapest_result(job, calls, min(available))
         new_arrays = job.result.new_arrays
         if purpose.runs_now and max(spec.nbytes if spec else 0 for spec in new_arrays) > min(available):
             # Planning a product whose result cannot exist could take minutes.
@@ -90,6 +94,16 @@ class Planner:
 
             return compile_emulated(self, job, target, calls)
         return self.compile_product(job, target, calls, purpose.is_planned)
+
+    def _with_cheapest_result(self, problem: Problem, calls: Sequence[Call], available: int) -> Problem:
+        """Collective. The problem with its result in the layout that costs least, which one rank chooses."""
+
+        def rebuilt(layouts: Layouts) -> Problem:
+            return build_problem(calls, self.machine.has_device, PinnedResult(layouts))
+
+        target = Target(self.machine, self.nodes, available if self.memory_limit is None else self.memory_limit)
+        layouts = self.team.on_first_rank(lambda: cheapest_layouts(problem, calls[0].settings, rebuilt, target))
+        return problem if layouts == problem.result.layouts else rebuilt(layouts)
 
     def _host_planner(self, calls: Sequence[Call], purpose: Purpose) -> "Planner | None":
         """The CPU's, if all arrays are on the hosts and the product is priced faster there."""

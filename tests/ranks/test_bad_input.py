@@ -18,7 +18,7 @@ def read_only(array):
 EVERYWHERE = [
     ({"b": np.ones((3, 4))}, ArgumentError, "k is 4 in a but 3 in b"),
     ({"a": np.ones((2, 4, 4)), "b": np.ones((3, 4, 4))}, ArgumentError, "batch axes"),
-    ({"a": np.ones(4)}, ArgumentError, "two or more"),
+    ({"a": np.ones(())}, ArgumentError, "one or more"),
     ({"a": None}, ArgumentError, "a: every rank passed None"),
     ({"a": np.ones((4, 4), np.int64)}, UnsupportedError, "a: .*int64.*float64"),
     ({"a": np.ones((4, 4), np.int32)}, UnsupportedError, "a is int32"),
