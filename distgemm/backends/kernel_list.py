@@ -50,6 +50,7 @@ class GpuRules(Rules):
 
     def __init__(self, setup: Setup, notes: list[str]) -> None:
         self._setup, self._cublas, self._notes = setup, CublasEntry(setup), notes
+        self.nominal = machine_of(setup.card)
         is_free = setup.config.options.algo in _FREE_CHOICES and not setup.config.residues
         self._own = [entry(setup) for entry in OWN_KERNELS] if is_free else []
         self._last: tuple[Multiply | None, Entry | None] = None, None
@@ -91,12 +92,24 @@ class GpuRules(Rules):
         """One of the rivals, or cuBLASLt."""
         if not rivals:
             return self._cublas
-        machine, alignments = machine_of(self._setup.card), self._setup.config.alignments
+        costs = self._costs(product, rivals)
+        return min(costs, key=costs.__getitem__)
+
+    def _costs(self, product: Multiply, rivals: list[Entry]) -> dict[Entry, float]:
+        """The nominal times of cuBLASLt and of the rivals."""
+        machine, alignments = self.nominal, self._setup.config.alignments
         work = workload(product.extents, product.a, product.b, product.dest, alignments)
         costs = {entry: entry.seconds(work, machine) for entry in (self._cublas, *rivals)}
         if self._cublas.rules.call(product, alignments) is None:
             costs[self._cublas] += 2 * work.nbytes / machine.memory_bandwidth  # for packed copies
-        return min(costs, key=costs.__getitem__)
+        # The library walks the longest batch axis, and the host any others.
+        batch = product.dest.view.shape[:-2]
+        costs[self._cublas] += (prod(batch) // max(batch) - 1) * machine.operation_latency
+        return costs
+
+    def product_seconds(self, product: Multiply) -> float:
+        costs = self._costs(product, [each for each in self._suited(product) if each.applies(product)])
+        return min(costs.values()) + self.nominal.operation_latency
 
     def accepts(self, product: Multiply) -> bool:
         return self.pick(product) is not None

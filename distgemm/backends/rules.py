@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from distgemm.backends.blas import blas_calls
-from distgemm.cluster.machine import Machine
+from distgemm.cluster.machine import CPU_CORES, Machine
 from distgemm.ir.operations import BUFFER_ALIGNMENT, PLAIN, Multiply, Ref
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType, narrowest_holding
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Figure = Any  # a number or a truth value, or an array with one for each candidate
 Alignments = Mapping[str, int]  # of the callers' buffers, in bytes
 VECTOR_BYTES = 16  # tensor-core kernels load this much at once
+_PACKING_PASSES = 6  # over a product's bytes, which NumPy's permuting copies of them are worth
 
 
 class Packing(NamedTuple):
@@ -38,6 +39,7 @@ class Rules(Protocol):
     """Which products a device's kernels take as they lie, what they cost, and how to pack the others."""
 
     staging_cap: int  # bytes beyond which larger packed tiles gain nothing
+    nominal: Machine  # whose rates compare the ways to run one product, so that no machine file changes a result
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         """The form into which operands of these types are packed."""
@@ -50,6 +52,9 @@ class Rules(Protocol):
 
     def seconds(self, work: "Workload", machine: Machine) -> Figure:
         """The modelled time of the cheapest kernel that suits the workload."""
+
+    def product_seconds(self, product: Multiply) -> float:
+        """The nominal time of a product as it lies, with its launches and any packing that it needs."""
 
     def keeps_batch(self, product: Multiply) -> bool:
         """Whether the product is faster as many small matrices than with its batch folded into m or n."""
@@ -79,6 +84,7 @@ class NumpyRules(Rules):
     """The CPU's one kernel: `numpy.matmul`, on plain products of one BLAS type."""
 
     staging_cap = 192 << 20
+    nominal = CPU_CORES
     half_rate_extent = 12  # the rows, columns or terms at which it runs at half its rate
 
     def __init__(self, precision: Precision) -> None:
@@ -102,6 +108,13 @@ class NumpyRules(Rules):
             and a.type is b.type is dest.type is self.packing(a.type, b.type).sums
             and any(blas_calls(product))
         )
+
+    def product_seconds(self, product: Multiply) -> float:
+        from distgemm.backends.workload import workload
+
+        work = workload(product.extents, product.a, product.b, product.dest, {})
+        packing = 0 if any(blas_calls(product)) else _PACKING_PASSES * work.nbytes / self.nominal.memory_bandwidth
+        return float(self.seconds(work, self.nominal) + packing + self.nominal.operation_latency)
 
     def seconds(self, work: "Workload", machine: Machine) -> Figure:
         slack, precision = self.half_rate_extent, self._precision

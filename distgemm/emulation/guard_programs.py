@@ -9,6 +9,7 @@ import numpy as np
 from distgemm.compiler.memory import MOST_STEPS, MemoryNeed
 from distgemm.compiler.target import Target
 from distgemm.emulation.error_bound import Field, RangeStats
+from distgemm.emulation.merging import with_one_summed_axis
 from distgemm.emulation.operations import RowScales, RowStats
 from distgemm.emulation.preparation import RANGES, divided
 from distgemm.emulation.problem import EmulatedProblem
@@ -40,10 +41,10 @@ class Block(NamedTuple):
 
 def guard_blocks(problem: EmulatedProblem, rank: int, target: Target) -> Iterator[Block]:
     """The blocks of A's lines, then of B's. Every rank gets the same."""
-    is_first = True
+    is_first, outer = True, problem.axes.m
     for side, factor in enumerate((problem.a, problem.b)):
         first_line, ranges = 0, RANGES.seen_as(View.dense(RANGES.view.shape[1:], offset=side * len(RangeStats._fields)))
-        for shape, mine, rounds in _rounds_in_blocks(factor, rank, target):
+        for shape, mine, rounds in _rounds_in_blocks(_by_lines(factor, outer), outer + 1, rank, target):
             builder, table = _builder(rank, (prod(shape),))
             if is_first:
                 builder.emit(ApplyEpilog(None, RANGES), Queue.COMPUTE)
@@ -59,26 +60,34 @@ def _builder(rank: int, lines: Shape) -> tuple[Builder, Ref]:
     return builder, builder.program.reserve(TABLE, Ref(TABLE.name, _WORD, View.dense((len(Field), *lines))))
 
 
-def _rounds_in_blocks(factor: Operand, rank: int, target: Target) -> Iterator[tuple[Shape, Region, list[Program]]]:
-    factor = factor.reshaped(len(factor.axes), transpose=factor.name == "b")
+def _by_lines(factor: Operand, outer: int) -> Operand:
+    """The factor with its summed axes last."""
+    last = len(factor.axes) - 1
+    return factor if factor.name == "a" else factor.permuted([*range(outer), last, *range(outer, last)])
+
+
+def _rounds_in_blocks(
+    factor: Operand, lines: int, rank: int, target: Target
+) -> Iterator[tuple[Shape, Region, list[Program]]]:
+    """`lines` is the number of axes before the summed ones."""
     shape, ref = factor.distribution.shape, factor.refs[rank]
     most_lines = max(1, min(_MOST_LINES, target.memory_limit // 2 // BYTES_PER_LINE))
-    for starts, extents in blocks(shape[:-1], most_lines):
-        region = tuple(IndexSet.span(i, i + n) for i, n in zip((*starts, 0), (*extents, shape[-1])))
+    for starts, extents in blocks(shape[:lines], most_lines):
+        region = (*(IndexSet.span(i, i + n) for i, n in zip(starts, extents)), *whole(shape[lines:]))
         own = factor.distribution.region(rank)
         if factor.distribution.holding is Holding.REPLICAS:
             read = divided(shape, region, factor.distribution.ranks).region(rank)
         else:
             read = intersect(own, region)
         source = LocalTile(ref, own).view(read) if ref and volume(read) else None
-        rounds = [_round(factor, source, rank, target, is_second) for is_second in (False, True)] if source else []
-        mine = tuple(block.positions(indices) for block, indices in zip(region[:-1], read))
+        rounds = [_round(factor, source, lines, rank, target, each) for each in (False, True)] if source else []
+        mine = tuple(block.positions(indices) for block, indices in zip(region[:lines], read))
         yield extents, mine, rounds
 
 
-def _round(factor: Operand, source: Ref, rank: int, target: Target, is_second: bool) -> Program:
+def _round(factor: Operand, source: Ref, lines: int, rank: int, target: Target, is_second: bool) -> Program:
     shape = source.view.shape
-    builder, table = _builder(rank, shape[:-1])
+    builder, table = _builder(rank, shape[:lines])
     if not is_second:
         builder.emit(ApplyEpilog(None, table._replace(type=FLOAT64)), Queue.COMPUTE)
     # What is uploaded, and what is rounded to type_a or type_b, passes through the workspace in chunks.
@@ -96,6 +105,7 @@ def _round(factor: Operand, source: Ref, rank: int, target: Target, is_second: b
             staging = builder.scratch(BufferId(use), type_, chunk.region, order)
             builder.copy(chunk, staging, chunk.region)
             chunk = staging
-        sums = table.seen_as(table.view.window((0, *starts[:-1]), (len(Field), *extents[:-1])))
-        builder.emit(RowStats(chunk.ref, sums, is_second), Queue.COMPUTE)
+        sums = table.seen_as(table.view.window((0, *starts[:lines]), (len(Field), *extents[:lines])))
+        for (terms,) in with_one_summed_axis([chunk.ref], len(shape) - lines):
+            builder.emit(RowStats(terms, sums, is_second), Queue.COMPUTE)
     return builder.program

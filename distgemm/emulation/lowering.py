@@ -1,10 +1,12 @@
 """The lowering of emulated products, whose unfinished sums are planes of limbs, rounded only when they are whole."""
 
+from distgemm.backends.blas import transposed
 from distgemm.backends.rules import Rules
 from distgemm.compiler.legalize.legalizer import Expansion, expand
 from distgemm.compiler.lower.product import Lowering, OutputChunk, StepInputs, broadcast, lower, strided
 from distgemm.compiler.lower.transfers import MoveEmitter
 from distgemm.compiler.schedule.schedule import Schedule
+from distgemm.emulation.merging import folded, with_one_summed_axis
 from distgemm.emulation.moduli import MOST_ADDENDS
 from distgemm.emulation.operations import CrtReconstruct, ExactMultiply, Rounding
 from distgemm.emulation.problem import EmulatedProblem
@@ -35,14 +37,22 @@ class _ExactLowering(Lowering):
         sums, region = self.problem.partial_sums, output.plan.sums.region(self.rank)
         return [self.scratch(Use.SUMS, output.slot, sums.type, region, plane) for plane in range(sums.planes)]
 
+    def terms(self, a: Ref, b: Ref) -> list[tuple[Ref, Ref]]:
+        axes, last = self.problem.axes, len(b.view.shape) - 1
+        by_columns = b.seen_as(b.view.permute([*range(axes.m), last, *range(axes.m, last)]))
+        pairs = with_one_summed_axis([a, by_columns], len(axes) - 1 - axes.n)
+        return [(left, right.seen_as(transposed(right.view))) for left, right in pairs]
+
     def product(self, a: Ref, b: Ref, inputs: StepInputs, region: Region) -> ExactMultiply:
         output = inputs.output
         a_norms, b_norms = (broadcast(ref, lengths(region)) for ref in inputs.factors[2:] if ref)
         common = a, b, a_norms, b_norms, self.problem.exactness, self.problem.precision.sums
         if self.is_direct(output.plan):
-            return ExactMultiply(*common, strided(output.finished, region), output.epilog)
-        planes = tuple(strided(plane, region) for plane in self._planes(output))
-        return ExactMultiply(*common, planes=planes, accumulate=output.has_sums)
+            product = ExactMultiply(*common, strided(output.finished, region), output.epilog)
+        else:
+            planes = tuple(strided(plane, region) for plane in self._planes(output))
+            product = ExactMultiply(*common, planes=planes, accumulate=output.has_sums)
+        return folded(product) if self.problem.contraction else product
 
     def whole_sums(self, output: OutputChunk) -> LocalTile | None:
         plan, problem = output.plan, self.problem

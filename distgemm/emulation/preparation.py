@@ -1,6 +1,8 @@
 """What precedes an emulated product: sums of Partial factors, and the memory that the guard keeps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +12,9 @@ from distgemm.compiler.target import Target
 from distgemm.emulation.error_bound import RangeStats, usual_width
 from distgemm.emulation.moduli import Exactness
 from distgemm.emulation.problem import EmulatedProblem, norms_of
-from distgemm.errors import UnsupportedError
 from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Axis, Distribution, Holding
-from distgemm.layout.indices import Region, Shape, lengths, whole
+from distgemm.layout.indices import EMPTY, IndexSet, Region, Shape, lengths, whole
 from distgemm.layout.view import View
 from distgemm.problem.elements import FLOAT64
 from distgemm.problem.operands import Operand
@@ -44,8 +45,8 @@ def prepare(problem: Problem, target: Target) -> Preparation:
     The guard must see the very values that are multiplied, and two sums of the same addends may round differently.
     So a Partial factor is summed once, into stripes.
     """
-    if len(problem.extents[problem.axes.summed]) > 1:
-        raise UnsupportedError("emulated and reproducible products sum over one axis; merge the summed axes first")
+    if problem.contraction:
+        problem = replace(problem, a=_with_all_terms(problem, problem.a), b=_with_all_terms(problem, problem.b))
     factors = problem.a, problem.b
     summed = {each.name: _striped(each) for each in factors if each.distribution.holding is Holding.ADDENDS}
     native = replace(problem, a=summed.get("a", problem.a), b=summed.get("b", problem.b))
@@ -63,6 +64,31 @@ def prepare(problem: Problem, target: Target) -> Preparation:
     if target.memory_limit < margin:
         raise refusal(preparation.usual, target)
     return preparation
+
+
+def _with_all_terms(problem: Problem, factor: Operand) -> Operand:
+    """The factor repeated along each summed axis that it lacks, since a line's norm must count every term."""
+    first = problem.axes.m + (factor.name == "a")
+    for place, axis in enumerate(range(len(problem.axes))[problem.axes.summed], first):
+        if factor.axes[place] is None:
+            factor = _repeated(factor, place, axis, problem.extents[axis])
+    return factor
+
+
+def _repeated(factor: Operand, place: int, axis: int, extent: int) -> Operand:
+    """The factor with its axis `place`, of extent 1, repeated along the product's `axis`."""
+
+    def changed(values: Sequence[Any], value: Any) -> tuple[Any, ...]:
+        return (*values[:place], value, *values[place + 1 :])
+
+    def repeated(view: View) -> View:
+        return View(view.offset, changed(view.shape, extent), changed(view.strides, 0))
+
+    old = factor.distribution
+    held = old.axes[place].map(lambda part: IndexSet.span(0, extent) if part else EMPTY)
+    distribution = Distribution(changed(old.shape, extent), changed(old.axes, held), old.holding)
+    refs = tuple(ref and ref.seen_as(repeated(ref.view)) for ref in factor.refs)
+    return replace(factor, distribution=distribution, refs=refs, axes=changed(factor.axes, axis))
 
 
 def _striped(factor: Operand) -> Operand:

@@ -75,9 +75,11 @@ class EmulatedProblem(Problem):
 
 def norms_of(problem: Problem, factor: Operand) -> Operand:
     """The norms of A's rows or of B's columns."""
-    along_k, name = factor.axes.index(problem.axes.k), f"{factor.name}.norms"
-    shape = tuple(1 if axis == along_k else n for axis, n in enumerate(factor.distribution.shape))
-    axes = tuple(None if axis == problem.axes.k else axis for axis in factor.axes)
+    outer, whole, name = problem.axes.m, factor.distribution.shape, f"{factor.name}.norms"
+    if factor.name == "a":
+        shape, axes = (*whole[: outer + 1], 1), (*factor.axes[: outer + 1], None)
+    else:
+        shape, axes = (*whole[:outer], 1, whole[-1]), (*factor.axes[:outer], None, factor.axes[-1])
     refs = (Ref(name, FLOAT64, View.dense(shape)),) * problem.ranks
     return Operand(name, Distribution.everywhere(shape, problem.ranks, Holding.REPLICAS), refs, FLOAT64, FLOAT64, axes)
 
@@ -98,7 +100,8 @@ def _config(problem: EmulatedProblem, target: Target, alignments: Alignments) ->
 def _seconds(problem: EmulatedProblem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
     """Residues and their sums are written and read again, and nothing hides that."""
     extents, slack = lengths.astype(float), _HALF_RATE_EXTENT[machine.backend]
-    batch, (m, n, k) = extents[problem.axes.outer].prod(axis=0), extents[list(problem.axes.matrix_axes)]
+    batch, k = (extents[axes].prod(axis=0) for axes in (problem.axes.outer, problem.axes.summed))
+    m, n = extents[problem.axes.m], extents[problem.axes.n]
     a, b = (extents[[axis for axis in x.axes if axis is not None]].prod(axis=0) for x in (problem.a, problem.b))
     channels = sum(each.basis.channels for each in problem.passes)
     operations = channels * 2 * batch * (m + slack) * (n + slack) * (k + slack)

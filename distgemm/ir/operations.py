@@ -133,6 +133,22 @@ class Multiply:
         return Multiply(self.a.seen_as(a), self.b.seen_as(b), dest, epilog, self.accumulate)
 
 
+@dataclass(frozen=True)
+class Contract(Multiply):
+    """A `Multiply` with any number of axes in the place of k, until the legalizer makes it copies and plain ones."""
+
+    b_is_one: bool = False  # B is the number 1, so a contraction that sums nothing is a copy
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The result's axes, then the summed ones."""
+        return (*self.dest.view.shape, *self.a.view.shape[len(self.dest.view.shape) - 1 :])
+
+    def with_views(self, a: View, b: View, results: Sequence[View]) -> "Contract":
+        plain = super().with_views(a, b, results)
+        return Contract(plain.a, plain.b, plain.dest, plain.epilog, self.accumulate, self.b_is_one)
+
+
 Accesses = tuple[list[Ref], list[Ref]]  # the refs that an operation reads, and those that it writes
 
 

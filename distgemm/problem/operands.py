@@ -54,11 +54,15 @@ class Operand:
 
         `missing` is the place of a matrix axis that it lacks, as the result does beside a vector.
         """
-        old = self.distribution
-        added = ndim - len(old.shape)
         order = [*range(ndim - 2), *((ndim - 1, ndim - 2) if transpose else (ndim - 2, ndim - 1))]
         if missing is not None:
             order.insert(missing, order.pop(0))
+        return self.permuted(order)
+
+    def permuted(self, order: Sequence[int]) -> "Operand":
+        """The operand with leading axes of extent 1, up to as many as `order` has, and then in that order."""
+        old = self.distribution
+        added = len(order) - len(old.shape)
         axes = [Axis.same(_ONE, old.ranks)] * added + list(old.axes)
         distribution = Distribution((1,) * added + old.shape, axes, old.holding).permute(order)
 

@@ -1,7 +1,7 @@
 """The global product that the ranks' calls describe together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from distgemm.problem.operands import Operand
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import Precision
 from distgemm.problem.result import Result
+from distgemm.problem.subscripts import Contraction
 
 
 class PartialSums(NamedTuple):
@@ -39,6 +40,7 @@ class Problem:
     grid: tuple[int, ...] | None  # the forced ranks along batch, m, n and k
     c_is_out: frozenset[int]  # ranks that update C in place
     unread: tuple[Operand, ...]  # that were passed, and whose shapes had to fit
+    contraction: Contraction | None = field(default=None, kw_only=True)  # an einsum's subscripts
 
     @property
     def d(self) -> Operand:

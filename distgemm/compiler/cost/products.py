@@ -23,9 +23,15 @@ CALL_SECONDS = 35e-6
 def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
     """The times of some native local products. `lengths` is indexed by axis, then product."""
     rules = rules_for(machine, KernelConfig(problem.precision, problem.options, {}))
+    if problem.contraction:
+        # A contraction is priced as the batch of GEMMs that its groups of axes make, on dense operands.
+        lengths = np.array([lengths[members].prod(axis=0) for members in problem.axes.members.values()])
+        dense = View.dense((2, 16, 16))
+        a, b, d = (Ref(each.name, each.type, dense) for each in (problem.a, problem.b, problem.d))
+    else:
+        a, b, d = map(_typical_tile, (problem.a, problem.b, problem.d))
     # Python's numbers price a single product several times faster than arrays do.
     extents = lengths[:, 0].tolist() if lengths.shape[1] == 1 else list(lengths.astype(float))
-    a, b, d = map(_typical_tile, (problem.a, problem.b, problem.d))
     return np.where(lengths.all(axis=0), rules.seconds(workload(extents, a, b, d, {}), machine), 0.0)
 
 

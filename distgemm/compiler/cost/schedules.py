@@ -161,7 +161,7 @@ def _output_cost(planner: StepPlanner, plan: OutputPlan, target: Target, slots: 
     problem, schedule, cost = planner.problem, planner.schedule, MoveCost(target)
     d, wanted = problem.d, plan.delivery.wanted
     moves_sums = bool(problem.k) and plan.moves_sums
-    if moves_sums or (not schedule.has_whole_k and needs_sums_buffer(problem)):
+    if moves_sums or (not schedule.has_whole_k(problem) and needs_sums_buffer(problem)):
         _add_sums_buffers(cost, problem, plan, slots)
     if moves_sums:
         _add_moves_of_sums(cost, problem, plan)
@@ -173,7 +173,8 @@ def _output_cost(planner: StepPlanner, plan: OutputPlan, target: Target, slots: 
     apart = ~store.offers_view(plan.finished)
     cost.hold(BufferId(Use.FINISHED, d.name), plan.finished.sizes * d.type.size * apart, slots)
     # A chunk woven from the slices of an input's owners is multiplied straight into D's stripes.
-    is_striped = not moves_sums and schedule.has_whole_k and schedule.step_count > 1 and not plan.delivery.routes
+    is_direct = not moves_sums and schedule.has_whole_k(problem) and not problem.contraction
+    is_striped = is_direct and schedule.step_count > 1 and not plan.delivery.routes
     cost.copy(plan.delivery.kept * d.type.size * (apart & (not is_striped)))
     cost.deliver(plan.delivery, d, d.type.size)
     cost.download(d, wanted, slots, plan.delivery.replication)

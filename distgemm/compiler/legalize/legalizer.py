@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.backends.rules import Packing, Rules
+from distgemm.compiler.legalize.contraction import cheapest_arrangement, elementwise
 from distgemm.compiler.legalize.folding import merge_batch, simplify
 from distgemm.compiler.legalize.packing import (
     PackingPlan,
@@ -19,7 +20,7 @@ from distgemm.compiler.legalize.packing import (
 from distgemm.compiler.memory import MOST_STEPS
 from distgemm.errors import UnsupportedError
 from distgemm.ir.buffers import PACKED
-from distgemm.ir.operations import PLAIN, ApplyEpilog, CustomOperation, Multiply, Operation, Ref
+from distgemm.ir.operations import PLAIN, ApplyEpilog, Contract, CustomOperation, Multiply, Operation, Ref
 from distgemm.ir.program import Instruction, Program, add_waits
 from distgemm.layout.view import View
 from distgemm.quantities import ceil_div
@@ -87,6 +88,8 @@ class _Legalizer:
 
     def rewrite(self, product: Multiply, start: int) -> list[Operation]:
         """`start` is the first free byte of the packing buffer."""
+        if type(product) is Contract:
+            return self._contraction(product, start)
         product, rules = merge_batch(product), self.rules
         if product.dest.view.shape[0] > 1:
             if rules.keeps_batch(product):
@@ -117,6 +120,25 @@ class _Legalizer:
             f"this device has no kernel for {product.a.type} by {product.b.type} into {packing.sums}; "
             "widen the operands with type_a and type_b"
         )
+
+    def _contraction(self, contraction: Contract, start: int) -> list[Operation]:
+        """Its copies take at most half the room, since its products may have to be packed in turn."""
+        if one_pass := elementwise(contraction):
+            return [one_pass]
+        arranged = cheapest_arrangement(contraction, self.rules, start)
+        if arranged.scratch and 2 * (arranged.end - start) > self.room - start:
+            self.splits += 1
+            extents, outputs = contraction.extents, len(contraction.dest.view.shape)
+            largest = max((ref.view.distinct() for ref in arranged.scratch), key=lambda view: view.size)
+            axes = [axis for axis, extent in enumerate(largest.shape) if extent > 1]
+            if not axes or self.splits > MOST_STEPS:
+                raise self._refusal()
+            axis = max(axes, key=lambda axis: extents[axis] * (1 if axis < outputs else 0.25))
+            return self._halves(contraction, axis, self.rules.packing(contraction.a.type, contraction.b.type), start)
+        for ref in arranged.scratch:
+            self.program.reserve(PACKED, ref)
+        products = [each for product in arranged.products() for each in self.rewrite(product, arranged.end)]
+        return [*arranged.copies, *products, *arranged.finish]
 
     def _in_parts(self, product: Multiply, wanted: int, packing: Packing, start: int) -> list[Operation]:
         """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
@@ -168,22 +190,22 @@ class _Legalizer:
         raise self._refusal()
 
     def _halves(self, product: Multiply, axis: int, packing: Packing, start: int) -> list[Operation]:
-        ndim, dest = len(product.extents), product.dest
-        if axis == ndim - 1 and not product.accumulate and (product.epilog != PLAIN or dest.type is not packing.sums):
+        dest, outputs = product.dest, len(product.dest.view.shape)
+        if axis >= outputs and not product.accumulate and (product.epilog != PLAIN or dest.type is not packing.sums):
             # The halves of k must add up unrounded, and the epilog follows once.
             sums, end = packed_array(packing.sums, dest.view.shape, dest.view.order, start)
             if 3 * (end - start) > self.room - start and dest.view.size > 1:
-                return self._halves(product, max(range(ndim - 1), key=product.extents.__getitem__), packing, start)
+                return self._halves(product, max(range(outputs), key=product.extents.__getitem__), packing, start)
             if end > self.room:
                 raise self._refusal()
-            whole_sums = Multiply(product.a, product.b, self.program.reserve(PACKED, sums))
+            whole_sums = replace(product, dest=self.program.reserve(PACKED, sums), epilog=PLAIN)
             return [*self.rewrite(whole_sums, end), ApplyEpilog(sums, dest, product.epilog)]
 
         extent = product.extents[axis]
         granule = next(size for size in (256, 16, 1) if extent >= 2 * size or size == 1)
         cut = extent // 2 // granule * granule
         first, second = _window(product, axis, 0, cut), _window(product, axis, cut, extent - cut)
-        if axis == ndim - 1:
+        if axis >= outputs:
             second = replace(second, accumulate=True)
         self.depth += 1
         operations = self.rewrite(first, start)
@@ -194,11 +216,12 @@ class _Legalizer:
 
 
 def _window(product: Multiply, axis: int, start: int, length: int) -> Multiply:
-    *batch, m, n, k = range(len(product.extents))
+    *batch, m, n = range(len(product.dest.view.shape))
+    k = range(n + 1, len(product.extents))
 
     def cut(view: View, axes: list[int]) -> View:
         starts = [start if each == axis else 0 for each in axes]
         return view.window(starts, tuple(length if each == axis else old for each, old in zip(axes, view.shape)))
 
     results = [cut(ref.view, [*batch, m, n]) for ref in product.results]
-    return product.with_views(cut(product.a.view, [*batch, m, k]), cut(product.b.view, [*batch, k, n]), results)
+    return product.with_views(cut(product.a.view, [*batch, m, *k]), cut(product.b.view, [*batch, *k, n]), results)

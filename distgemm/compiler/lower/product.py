@@ -13,10 +13,9 @@ from distgemm.compiler.schedule.moves import Move
 from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, StepPlanner
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import Builder, LocalTile
-from distgemm.ir.operations import PLAIN, ApplyEpilog, EpilogTerms, Multiply, Operation, Queue, Ref, Transfer
+from distgemm.ir.operations import PLAIN, ApplyEpilog, Contract, EpilogTerms, Multiply, Operation, Queue, Ref, Transfer
 from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, Shape, lengths, volume
-from distgemm.layout.view import View, merge_axes
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
@@ -155,10 +154,11 @@ class Lowering:
 
     def is_direct(self, plan: OutputPlan) -> bool:
         """Whether one product gives a chunk its whole sums, on the rank that finishes them."""
-        return self.schedule.has_whole_k and bool(self.problem.k) and not plan.moves_sums
+        return self.schedule.has_whole_k(self.problem) and bool(self.problem.k) and not plan.moves_sums
 
     def _takes_stripes(self, plan: OutputPlan) -> bool:
-        return self.is_direct(plan) and self.problem.partial_sums.are_plain and not self.planner.is_partial
+        is_gemm = self.problem.partial_sums.are_plain and not self.problem.contraction
+        return self.is_direct(plan) and is_gemm and not self.planner.is_partial
 
     def _sums(self, output: OutputChunk) -> LocalTile:
         if output.sums is None:
@@ -179,7 +179,7 @@ class Lowering:
         builder.phase, start, shape = "multiply", len(builder.program.instructions), lengths(tile)
         a = broadcast(a, (*shape[axes.outer], shape[axes.m], *shape[axes.summed]))
         b = broadcast(b, (*shape[axes.outer], *shape[axes.summed], shape[axes.n]))
-        for left, right in _with_one_summed_axis(a, b, len(shape[axes.summed])):
+        for left, right in self.terms(a, b):
             builder.emit(self.product(left, right, inputs, tile[axes.outputs]), Queue.COMPUTE)
             output.is_finished = self.is_direct(output.plan)
             output.has_sums = not output.is_finished
@@ -188,15 +188,24 @@ class Lowering:
             builder.mark_overlapped(self._latest_products)
         self._has_sent_output = False
 
+    def terms(self, a: Ref, b: Ref) -> list[tuple[Ref, Ref]]:
+        """Pairs of factors that one operation each takes, and whose products add up to that of two tiles."""
+        return [(a, b)]
+
     def product(self, a: Ref, b: Ref, inputs: StepInputs, region: Region) -> Operation:
         """The operation that multiplies two tiles into `region` of the step's output."""
         output = inputs.output
         if not self.is_direct(output.plan):
-            return Multiply(a, b, strided(self._sums(output), region), accumulate=output.has_sums)
+            return self._operation(a, b, strided(self._sums(output), region), PLAIN, output.has_sums)
         assert output.finished is not None
         if dest := output.finished.view(region):
-            return Multiply(a, b, dest, output.epilog)
+            return self._operation(a, b, dest, output.epilog, False)
         return into_stripes(a, b, output.finished, region, output.epilog)
+
+    def _operation(self, a: Ref, b: Ref, dest: Ref, epilog: EpilogTerms, accumulate: bool) -> Multiply:
+        if contraction := self.problem.contraction:
+            return Contract(a, b, dest, epilog, accumulate, contraction.b is None)
+        return Multiply(a, b, dest, epilog, accumulate)
 
     def _write_output(self, inputs: StepInputs) -> None:
         """After the last step of k: reduces, applies the epilog and moves. That runs beside the next products."""
@@ -236,25 +245,3 @@ class Lowering:
             MoveEmitter(builder, precision.sums, order).deliver(plan.sums_route, sums, routed)
             sums = routed
         return sums
-
-
-def _with_one_summed_axis(a: Ref, b: Ref, count: int) -> list[tuple[Ref, Ref]]:
-    """Pairs of matrices whose products add up to that of tiles with `count` summed axes.
-
-    Those axes are merged as far as the strides of both allow. The longest that remains is k, and the rest are walked.
-    """
-    if count == 1:
-        return [(a, b)]
-    ndim = len(a.view.shape)
-    in_a, in_b = range(ndim - count, ndim), range(ndim - count - 1, ndim - 1)
-    left, right = merge_axes([a.view.permute(in_a), b.view.permute(in_b)])
-    k = left.shape.index(max(left.shape))
-    walked = [axis for axis in range(len(left.shape)) if axis != k]
-    outer_a, outer_b = a.view.permute(range(in_a[0])), b.view.permute(range(in_b[0]))
-    a_geometry = (*outer_a.shape, left.shape[k]), (*outer_a.strides, left.strides[k])
-    b_geometry = (
-        (*outer_b.shape, right.shape[k], b.view.shape[-1]),
-        (*outer_b.strides, right.strides[k], b.view.strides[-1]),
-    )
-    offsets = zip(left.permute(walked).offsets(), right.permute(walked).offsets())
-    return [(a.seen_as(View(i, *a_geometry)), b.seen_as(View(j, *b_geometry))) for i, j in offsets]

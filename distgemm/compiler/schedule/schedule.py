@@ -46,10 +46,10 @@ class Schedule:
         """The number of D's chunks."""
         return prod(self.steps[self.axes.outputs])
 
-    @property
-    def has_whole_k(self) -> bool:
-        """Whether each step multiplies a rank's sums in one product."""
-        return self.steps[self.axes.summed] == (1,)
+    def has_whole_k(self, problem: Problem) -> bool:
+        """Whether each step multiplies a rank's sums in one operation. An exact one takes one summed axis."""
+        steps = self.steps[self.axes.summed]
+        return max(steps) == 1 and (len(steps) == 1 or problem.partial_sums.are_plain)
 
     def is_first_of_k(self, step: Step) -> bool:
         return not any(step[self.axes.summed])

@@ -39,8 +39,8 @@ def _ladder(length: int, most: int) -> list[int]:
     return [count for count in _LADDER if count < min(length, most)] + [max(1, min(length, most))]
 
 
-def _outer_counts(lengths: list[int], most: int) -> list[list[int]]:
-    """Step counts for the outer axes, of which each is cut only when those before it are cut to single matrices."""
+def _group_counts(lengths: list[int], most: int) -> list[list[int]]:
+    """Step counts for a group's axes, of which each is cut only when those before it are cut to single indices."""
     found, exhausted = [], list[int]()
     for axis, length in enumerate(lengths):
         counts = _ladder(length, most // max(1, prod(exhausted)))[bool(axis) :]
@@ -51,11 +51,12 @@ def _outer_counts(lengths: list[int], most: int) -> list[list[int]]:
 
 def _combinations(axes: Axes, lengths: list[int], most: int) -> Counts:
     """All step counts that make at most `most` steps, indexed by axis, then combination."""
-    steps = np.array(_outer_counts(lengths[axes.outer], most), np.int64).T
-    for length in lengths[axes.m :]:
-        counts = np.array(_ladder(length, most))
-        kept, added = np.nonzero(steps.prod(axis=0)[:, None] * counts <= most)
-        steps = np.vstack([steps[:, kept], counts[added]])
+    steps = np.ones((len(axes), 1), np.int64)
+    for members in axes.members.values():
+        counts = np.array(_group_counts([lengths[axis] for axis in members], most), np.int64)
+        kept, added = np.nonzero(steps.prod(axis=0)[:, None] * counts.prod(axis=1) <= most)
+        steps = steps[:, kept]
+        steps[members] = counts[added].T
     return steps
 
 
