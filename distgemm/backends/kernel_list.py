@@ -7,6 +7,7 @@ import numpy as np
 from distgemm.backends.cuda.entries.base import Entry, Setup
 from distgemm.backends.cuda.entries.cublaslt import CublasEntry
 from distgemm.backends.cuda.entries.deep import DeepEntry
+from distgemm.backends.cuda.entries.shallow import ShallowEntry
 from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Figure, NumpyRules, Packing, Rules
@@ -21,6 +22,7 @@ from distgemm.problem.options import GemmAlgo
 OWN_KERNELS: tuple[type[Entry], ...] = (
     SmallEntry,
     DeepEntry,
+    ShallowEntry,
 )
 _FREE_CHOICES = (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)  # the others name one of cuBLASLt's
 
@@ -68,7 +70,7 @@ class GpuRules(Rules):
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         least = self._cublas.seconds(work, machine)
         for entry in self._own:
-            suits = entry.suits(work.a, work.b, work.batch, work.m, work.n, work.k)
+            suits = not entry.needs_strides and entry.suits(work.a, work.b, work.batch, work.m, work.n, work.k)
             if suits is not False and np.any(suits):
                 least = np.where(suits, np.minimum(least, entry.seconds(work, machine)), least)
         return least

@@ -30,6 +30,7 @@ class Entry(ABC):
     """A kernel in the list, for one plan. Only `bind` may import what needs a GPU."""
 
     name: str
+    needs_strides = False  # whether it applies to so few products that the planner must not count on it
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

@@ -1,0 +1,147 @@
+"""The kernel for contractions with a short k, whose result's axes interleave those of A and of B."""
+
+import struct
+from functools import cache
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from distgemm.backends.cuda.entries.base import Entry
+from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
+from distgemm.backends.protocols import Frame, Launch
+from distgemm.backends.rules import Figure
+from distgemm.backends.workload import Workload, overlapped
+from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import EpilogTerms, Multiply, Queue, Ref
+from distgemm.layout.view import View, merge_axes
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.quantities import ceil_div
+
+if TYPE_CHECKING:
+    from distgemm.backends.cuda.card import Card
+
+_LONGEST_K = 32  # a warp loads a line of a factor at once
+_FEWEST_ELEMENTS = 1 << 18  # of the result; below this compiling would not pay
+_AXES = 6  # of the rows, and of the columns
+_BANDWIDTH_SHARE, _RATE_SHARE = 0.75, 0.35  # fitted on an H100
+_set_operands = struct.Struct("2q4d").pack_into
+_set_address = struct.Struct("q").pack_into
+
+
+class Tile(NamedTuple):
+    """How a block's threads divide its part of the result."""
+
+    threads: int
+    across: int  # threads along a row
+    thread_rows: int
+    thread_columns: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.threads // self.across * self.thread_rows, self.across * self.thread_columns
+
+
+class _Side(NamedTuple):
+    """The result's rows or columns: the axes that one factor has, from the result's slowest to its fastest."""
+
+    factor: Ref
+    k_stride: int
+    in_result: View
+    in_factor: View
+
+    @property
+    def words(self) -> list[int]:
+        """The kernel's `Side`, with its address left open."""
+        lists = (self.in_result.shape, 1), (self.in_factor.strides, 0), (self.in_result.strides, 0)
+        padded = [word for values, rest in lists for word in (*values[::-1], *[rest] * (_AXES - len(values)))]
+        return [0, self.in_result.size, self.k_stride, self.factor.conjugated, *padded]
+
+
+def tile_of(type_: ElementType) -> Tile:
+    return Tile(128, 16, 4 if type_.is_complex else 8, 4)
+
+
+@cache
+def source_of(type_: ElementType, tile: Tile) -> Source:
+    constants = {"AXES": _AXES, "THREADS": tile.threads, "ACROSS": tile.across}
+    constants |= {"TM": tile.thread_rows, "TN": tile.thread_columns}
+    text = specialised([KERNELS + "shallow.cu"], {"Element": type_}, constants)
+    return Source(text, "shallow", tile.threads, _LONGEST_K * (sum(tile.shape) * type_.size + 32))
+
+
+def _sides(product: Multiply) -> list[_Side] | None:
+    """The rows, then the columns, which have the result's fastest axis. None if both factors have a batch axis."""
+    a, b, d = product.a.view, product.b.view, product.dest.view
+    *batch, m, n = range(len(d.shape))
+    if any(a.strides[axis] and b.strides[axis] for axis in batch):
+        return None
+    sides = []
+    for ref, k, axes in (
+        (product.a, n, [*(axis for axis in batch if a.strides[axis]), m]),
+        (product.b, m, [*(axis for axis in batch if not a.strides[axis]), n]),
+    ):
+        sides.append(_Side(ref, ref.view.strides[k], *merge_axes([d.permute(axes), ref.view.permute(axes)])))
+    return sorted(sides, key=lambda side: -side.in_result.strides[-1])
+
+
+class ShallowEntry(Entry):
+    """cuBLASLt takes one batch axis in a launch, and the result's matrices are then only a few rows or columns."""
+
+    name = "shallow"
+    needs_strides = True
+
+    def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
+        is_shallow = k <= _LONGEST_K and batch > 3 and batch * m * n >= _FEWEST_ELEMENTS
+        return is_shallow and a is b is self.setup.precision.sums and a in el.BLAS_TYPES
+
+    def applies(self, product: Multiply) -> bool:
+        dest, epilog, precision = product.dest, product.epilog, self.setup.precision
+        if len(dest.view.shape) < 4 or min(dest.view.strides) < 0 or not (sides := _sides(product)):
+            return False
+        return (
+            all(len(side.in_result.shape) <= _AXES for side in sides)
+            and all(1 in (side.k_stride, side.in_factor.strides[-1]) for side in sides)
+            and all(side.in_result.size >= length for side, length in zip(sides, tile_of(precision.sums).shape))
+            and sides[1].in_result.strides[-1] == 1
+            and epilog == EpilogTerms(epilog.scaled, c=epilog.c)
+            and (precision.sums.holds(precision.scale) or not (epilog.scaled or epilog.c))
+            and all(ref.type is precision.sums and not ref.conjugated for ref in product.results)
+            and (epilog.c is None or epilog.c.view.strides == dest.view.strides)
+        )
+
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        sums = self.setup.precision.sums
+        flops = work.batch * work.m * work.n * work.k * sums.flops_per_term
+        moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
+        return overlapped(moving, flops / (_RATE_SHARE * machine.gemm_rates[sums.name]))
+
+    def keeps_batch(self, product: Multiply) -> bool:
+        return True
+
+    def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
+        from distgemm.backends.cuda.driver import KernelCall, compiled
+
+        sides, tile, dest = _sides(product), tile_of(product.dest.type), product.dest
+        assert sides is not None
+        head, (rows, columns) = [*[0] * 6, product.extents[-1]], (side.words for side in sides)
+        words, source = np.array([*head, *rows, *columns], np.int64), source_of(dest.type, tile)
+        blocks = prod(ceil_div(side.in_result.size, length) for side, length in zip(sides, tile.shape))
+        call = KernelCall(compiled(source, card.device), words, blocks, source)
+        factors = [
+            (8 * place, side.factor.buffer, side.factor.byte_offset)
+            for place, side in zip((len(head), len(head) + len(rows)), sides)
+        ]
+        c, is_scaled, accumulates = product.epilog.c, product.epilog.scaled, product.accumulate
+
+        def launch(frame: Frame) -> None:
+            at, alpha, beta = frame.addresses, frame.alpha if is_scaled else 1, 1 if accumulates else frame.beta
+            d = at[dest.buffer] + dest.byte_offset
+            addend = at[c.buffer] + c.byte_offset if c else d * accumulates
+            _set_operands(words.data, 0, addend, d, alpha.real, alpha.imag, beta.real, beta.imag)
+            for place, buffer, offset in factors:
+                _set_address(words.data, place, at[buffer] + offset)
+            call.launch(frame.streams[Queue.COMPUTE])
+
+        return launch
