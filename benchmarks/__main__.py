@@ -31,6 +31,7 @@ SECTIONS = {
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
         "first_calls": ("first-small", "first-call"),
+        "contractions": ("einsum",),
         "host": ("host", "streaming"),
         "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),
         "sweep": ("sweep",),

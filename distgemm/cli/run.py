@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from distgemm.api.settings import SCALES
+from distgemm.api.settings import LAYOUT_ROLES, SCALES
 from distgemm.cli import flags
 from distgemm.cli.report import Report, columns_of, facts_of, headline, table
 from distgemm.errors import ArgumentError
@@ -14,6 +14,7 @@ from distgemm.outofcore.job import run_job
 from distgemm.outofcore.progress import STYLES
 from distgemm.outofcore.settings import ROLES, JobSettings
 from distgemm.outofcore.supervisor import noted_signals
+from distgemm.problem.subscripts import operand_count
 from distgemm.quantities import parse_bytes, parse_scalar
 
 _RAW_ROLES = ("a", "b", "c", "bias")
@@ -62,6 +63,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=locator, required=True, metavar="D", help=".npy, .h5, .safetensors or .raw"
     )
+    parser.add_argument("--einsum", metavar="SUBSCRIPTS", help="contract A and B, as in 'abcd,cdij->abij'")
     parser.add_argument("--c", type=locator, metavar="C", help="added times beta, which is then 1 by default")
     parser.add_argument("--bias", type=locator, metavar="FILE", help="a vector of length n")
     parser.add_argument("--verify", action="store_true", help="check the result before it gets its name")
@@ -83,6 +85,24 @@ def _raw_flags(options: argparse.Namespace, role: str) -> RawFlags:
     return RawFlags(f"--{role}-", shape, dtype, None if order is None else order == "col", offset)
 
 
+def _subscripts(options: argparse.Namespace) -> str | None:
+    """The subscripts without their spaces. Flags that speak of a matrix's rows and columns are refused beside them."""
+    if options.einsum is None:
+        return None
+    if (count := operand_count(options.einsum)) != 2:
+        raise ArgumentError(f"--einsum {options.einsum!r} names {count} operand(s); write two, as in 'ab,bc->ac'")
+    refused = {f"trans_{x}": (getattr(options, f"trans_{x}") != "N", "order the subscripts instead") for x in "ab"}
+    refused |= {name: (getattr(options, name) is not None, "use --alpha") for name in SCALES}
+    refused["bias"] = options.bias is not None, "use --c"
+    refused["split"] = options.split != "auto", "the job divides a contraction itself"
+    for name in (f"{role}_layout" for role in LAYOUT_ROLES):
+        refused[name] = getattr(options, name) is not None, "the job chooses a contraction's layouts"
+    for name, (is_given, remedy) in refused.items():
+        if is_given:
+            raise ArgumentError(f"{flags.flag(name)} does not go with --einsum; {remedy}")
+    return str(options.einsum).replace(" ", "")
+
+
 def job_settings(options: argparse.Namespace, ranks: int) -> JobSettings:
     inputs = {role: given for role in ROLES if isinstance(given := getattr(options, role), Locator)}
     raw = {role: _raw_flags(options, role) for role in _RAW_ROLES}
@@ -101,6 +121,7 @@ def job_settings(options: argparse.Namespace, ranks: int) -> JobSettings:
         verify=options.verify,
         resume=options.resume,
         progress=options.progress,
+        einsum=_subscripts(options),
     )
 
 

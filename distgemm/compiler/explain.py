@@ -50,7 +50,8 @@ def explain(
     if schedule.step_count > 1:
         manner = "transfers overlap products" if schedule.overlap else "one after another"
         steps += f" ({format_grid(problem.axes.named(schedule.steps))}), {manner}"
-    facts = {
+    facts = {"subscripts": problem.contraction.text} if problem.contraction else {}
+    facts |= {
         "product": ", ".join(f"{name} = {extent}" for name, extent in extents.items()),
         "types": f"{precision.a} x {precision.b} -> {precision.d}, compute type "
         f"{stats.kernel if not problem.partial_sums.are_plain else precision.compute}",
@@ -65,7 +66,8 @@ def explain(
     }
     notes = [*notes, *method_notes(problem, schedule, target.machine)]
     lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
-    lines.append("\nShares, in elements of each rank's own array, with axes (batch, rows, columns) of op(A), op(B), D:")
+    axes = _labels(problem) if problem.contraction else "(batch, rows, columns) of op(A), op(B), D"
+    lines.append(f"\nShares, in elements of each rank's own array, with axes {axes}:")
     operands = [problem.a, problem.b, problem.d] if problem.k else [problem.d]
     wanted = [operand.wanted_by(schedule.tiles) for operand in operands]
     for rank in range(min(problem.ranks, ranks_shown)):
@@ -82,6 +84,14 @@ def explain(
     if problem.ranks > ranks_shown:
         lines.append(f"... and {problem.ranks - ranks_shown} more ranks")
     return "\n".join(lines)
+
+
+def _labels(problem: Problem) -> str:
+    """The axes of A, B and D in a contraction."""
+    axes, labels = problem.axes, problem.axes.labels
+    outer, summed = labels[axes.outer], labels[axes.summed]
+    orders = (*outer, labels[axes.m], *summed), (*outer, *summed, labels[axes.n]), labels[axes.outputs]
+    return ", ".join(f"[{' '.join(order)}] of {name}" for order, name in zip(orders, "ABD"))
 
 
 @singledispatch

@@ -14,7 +14,7 @@ from distgemm.compiler.result_layout import LARGEST_REPLICATED_BYTES
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.schedule.stationary import is_too_small_to_search
 from distgemm.compiler.target import Target
-from distgemm.ir.operations import ApplyEpilog, Collective, Copy, EpilogTerms, Multiply, Operation, Ref
+from distgemm.ir.operations import ApplyEpilog, Collective, Contract, Copy, EpilogTerms, Multiply, Operation, Ref
 from distgemm.ir.program import Instruction, Program
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import lengths
@@ -22,6 +22,7 @@ from distgemm.layout.layouts import Cheapest
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import Order, View
 from distgemm.problem.call import OUT, ROLES, ArraySpec, Call
+from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 
 Specs = Sequence[ArraySpec | None]  # by role
@@ -112,6 +113,7 @@ class Template:
             and passed <= {operand.name for operand in operands}
             and all(len({ref.view.order for ref in operand.refs if ref}) == 1 for operand in operands)
             and not may_widen
+            and not _has_diagonal(problem)
             and all(_is_whole(instruction.operation) for instruction in lowered.instructions)
         )
         return Template(problem, target, schedule, lowered, calls[lowered.rank]) if is_open else None
@@ -131,7 +133,8 @@ class Template:
         outer, outputs = tuple(range(len(axes))[axes.outer]), tuple(range(len(axes))[axes.outputs])
         match operation:
             case Multiply():
-                factors = (operation.a, (*outer, axes.m, axes.k)), (operation.b, (*outer, axes.k, axes.n))
+                summed = range(len(axes))[axes.summed]
+                factors = (operation.a, (*outer, axes.m, *summed)), (operation.b, (*outer, *summed, axes.n))
                 return [*factors, *((ref, outputs) for ref in operation.results)]
             case ApplyEpilog(sums=Ref() as sums):
                 return [(ref, outputs) for ref in (sums, operation.dest, *operation.epilog.refs.values())]
@@ -146,7 +149,7 @@ class Template:
         operand = self._operands[buffer.id.operand if buffer else ref.buffer]
         own_axes = _or_none(operand.axes)
         if buffer or ref.buffer not in self._passed:
-            source = _Source(None, own_axes, operand.order if buffer else tuple(range(len(own_axes))))
+            source = _Source(None, own_axes, operand.order if buffer else _passed_order(operand))
             origins: Sequence[int] = range(len(own_axes))
         else:
             origins = _or_none(operand.passed_axes)
@@ -209,6 +212,18 @@ def _or_none(axes: Sequence[int | None]) -> tuple[int, ...]:
     return tuple(_NONE if axis is None else axis for axis in axes)
 
 
+def _passed_order(operand: Operand) -> Order:
+    """The order in memory of a row-major array as the caller sees it. The axes that were added come first."""
+    origins = _or_none(operand.passed_axes)
+    return tuple(sorted(range(len(origins)), key=origins.__getitem__))
+
+
+def _has_diagonal(problem: Problem) -> bool:
+    """A diagonal's stride is none of the caller's array's."""
+    terms = (problem.contraction.a, problem.contraction.b or "") if problem.contraction else ()
+    return any(len(set(term)) < len(term) for term in terms)
+
+
 def _arrangement(view: View) -> tuple[Order, bool]:
     order = view.order
     return order, view.is_dense(order)
@@ -225,7 +240,8 @@ def _with_refs(operation: Operation | None, refs: list[Ref]) -> Operation:
     """The refs are in the order of `Template._labelled_refs`."""
     match operation:
         case Multiply():
-            return Multiply(refs[0], refs[1], refs[2], _with_terms(operation.epilog, refs[3:]), operation.accumulate)
+            fields = refs[0], refs[1], refs[2], _with_terms(operation.epilog, refs[3:]), operation.accumulate
+            return Contract(*fields, operation.b_is_one) if type(operation) is Contract else Multiply(*fields)
         case ApplyEpilog():
             return ApplyEpilog(refs[0], refs[1], _with_terms(operation.epilog, refs[2:]), operation.accumulate)
         case Collective():

@@ -129,7 +129,7 @@ def open_inputs(settings: JobSettings) -> dict[str, Input]:
         if raw and raw.dtype is None and raw.shape is not None and declared and letter == role:
             raw = raw._replace(dtype=declared.dtype)
         stored = open_array(locator, raw)
-        if len(stored.shape) < 2 and role in ("a", "b"):
+        if len(stored.shape) < 2 and role in ("a", "b") and settings.einsum is None:
             raise ArgumentError(f"{locator} has shape {stored.shape}, but a matrix needs two or more axes")
         inputs[role] = _typed(locator, stored, role, declared, f"--type-{letter}")
     for role in "ab":

@@ -111,7 +111,7 @@ class _Job:
             self.supervisor.on_first_rank(self._publish, "writing the output")
 
         tflops = product.problem.flops * (1 - resumed) / seconds / 1e12 if seconds else 0.0
-        outcome = Outcome(product.stats, product.problem.extents, seconds, tflops, verdict)
+        outcome = Outcome(product.stats, product.extents, seconds, tflops, verdict)
         type_a, resumed = self.inputs["a"].type, resumed * bool(prod(product.shape))
         return JobResult(outcome, type_a, product.type, product.shape, product.part, self.parts, resumed, not opened)
 

@@ -41,6 +41,12 @@ def axes_followed(role: str, own: Shape, result: Shape, transposed: bool) -> tup
     return tuple(axis if axis is not None and extent == result[axis] else None for axis, extent in zip(axes, own))
 
 
+def indices_followed(term: str, own: Shape, output: str, result: Shape) -> tuple[int | None, ...]:
+    """`axes_followed` for an array of a contraction. One without axes has one of extent 1."""
+    axes = [output.index(index) if index in output else None for index in term] or [None]
+    return tuple(axis if axis is not None and extent == result[axis] else None for axis, extent in zip(axes, own))
+
+
 class JobRates(NamedTuple):
     """The modelled speeds of a whole job."""
 
@@ -96,6 +102,14 @@ def reproducible_part(result: Shape, k: int) -> Shape:
     rows = min(m, side * side // min(n, side))
     columns = min(n, side * side // rows)
     return *next(blocks(tuple(batch), side * side // (rows * columns)))[1], rows, columns
+
+
+def reproducible_contraction_part(result: Shape) -> Shape:
+    """`reproducible_part` for a contraction. It must never change either."""
+    part = list(result)
+    while prod(part) > 1 << 26:
+        part[part.index(max(part))] = ceil_div(max(part), 2)
+    return tuple(part)
 
 
 def parts_of(unfinished: Sequence[Window], part: Shape) -> Iterator[tuple[Window, list[Window]]]:

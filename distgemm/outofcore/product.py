@@ -1,6 +1,7 @@
 """A product of files, one part of the result at a time."""
 
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.api import Plan, plan, redistribute
+from distgemm.api.contractions import plan_contraction
 from distgemm.api.settings import SCALES, is_absent, keywords_of
 from distgemm.backends.host import block_indices, store
 from distgemm.compiler.cost.products import product_seconds
@@ -21,15 +23,26 @@ from distgemm.layout.indices import Region, Shape, lengths
 from distgemm.layout.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
 from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Window, checked_shape, slices, writing
 from distgemm.outofcore.inputs import Input
-from distgemm.outofcore.parts import Footprint, JobRates, axes_followed, economic_part, reproducible_part
+from distgemm.outofcore.parts import (
+    Footprint,
+    JobRates,
+    axes_followed,
+    economic_part,
+    indices_followed,
+    reproducible_contraction_part,
+    reproducible_part,
+)
 from distgemm.outofcore.read_ahead import ReadAhead
 from distgemm.outofcore.settings import JobSettings
 from distgemm.outofcore.shared_file import reserve
 from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem.call import ScalarKinds, Settings
+from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import about
 from distgemm.problem.precision import addend_type
+from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
+from distgemm.problem.subscripts import Contraction, parse
 from distgemm.quantities import ceil_div, format_bytes, round_up
 from distgemm.runtime.context import Context
 from distgemm.runtime.resources import Resources
@@ -59,6 +72,17 @@ def _starts(region: Region) -> Shape:
     return tuple(indices.first for indices in region)
 
 
+def _contraction(job: JobSettings, inputs: dict[str, Input]) -> Contraction | None:
+    """A file's scalar is a vector of one, so an operand without indices may be that."""
+    if job.einsum is None:
+        return None
+    terms, shapes = job.einsum.partition("->")[0].split(","), [inputs[role].stored.shape for role in "ab"]
+    ndims = tuple(len(shape) if term or shape != (1,) else 0 for term, shape in zip(terms, shapes))
+    with about(f"{job.inputs['a']} and {job.inputs['b']}"):
+        (a, b), output, text = parse(job.einsum, ndims)
+    return Contraction(a, b, output, text)
+
+
 class FileProduct:
     """Chooses the parts and layouts of a job, and multiplies a part at a time. Collective. Making one reads no data."""
 
@@ -72,25 +96,22 @@ class FileProduct:
     ) -> None:
         self._context, self._job, self._supervisor, self._scratch = context, job, supervisor, scratch
         self.scalars: dict[str, Any] = dict(job.scalars)
-        alone, beta = Settings(options=job.for_library({}).options), job.scalars["beta"]
-        kinds = ScalarKinds(
+        self.contraction, beta = _contraction(job, inputs), job.scalars["beta"]
+        self._kinds = ScalarKinds(
             alpha_is_zero=job.scalars["alpha"] == 0,
             beta_is_zero=None if beta is None else beta == 0,
             has_scales=any(job.scalars.get(name) is not None for name in SCALES),
         )
         arrays = {role: (each.stored.shape, each.type) for role, each in inputs.items()}
         with about(f"{job.inputs['a']} times {job.inputs['b']}"):
-            self.problem = build_problem(imagined_calls(arrays, alone, kinds, 1, False), has_device=False)
-        self.shape = self.problem.extents[:-1][-max(len(arrays[role][0]) for role in "ab") :]
-        self.type = self.problem.precision.d
+            self.problem = problem = self.problem_of(arrays, self.contraction)
+        self.extents = problem.axes.by_group(problem.extents)
+        origins = problem.d.passed_axes
+        self.shape = tuple(problem.extents[origins.index(axis)] for axis in range(len(set(origins) - {None})))
+        self.type = problem.precision.d
         checked_shape(self.shape, self.type.size, "the result")
         self._files = {
-            role: Footprint(
-                shape,
-                axes_followed(role, shape, self.shape, job.transposition(role) != "N"),
-                type_.size,
-                inputs[role].stored.is_fortran,
-            )
+            role: Footprint(shape, self._axes_followed(role, shape), type_.size, inputs[role].stored.is_fortran)
             for role, (shape, type_) in arrays.items()
         }
         self._out = Footprint(self.shape, tuple(range(len(self.shape))), self.type.size, job.is_fortran)
@@ -108,6 +129,17 @@ class FileProduct:
         self._divides_limit, self._cleanup = bool(limit) and not self._machine.has_device, ExitStack()
         if limit and self._divides_limit:
             self._cleanup.enter_context(resources.limited_to(limit - min(sum(self._needs(self.part)), limit // 4)))
+
+    def problem_of(self, arrays: Mapping[str, tuple[Shape, ElementType]], contraction: Contraction | None) -> Problem:
+        """The job's product for arrays of these shapes and types, on one rank."""
+        alone = Settings(options=self._job.for_library({}).options, contraction=contraction)
+        return build_problem(imagined_calls(arrays, alone, self._kinds, 1, False), has_device=False)
+
+    def _axes_followed(self, role: str, shape: Shape) -> tuple[int | None, ...]:
+        if contraction := self.contraction:
+            term = getattr(contraction, role, contraction.out)
+            return indices_followed(term, shape, contraction.out, self.shape)
+        return axes_followed(role, shape, self.shape, self._job.transposition(role) != "N")
 
     @property
     def spans_nodes(self) -> bool:
@@ -127,6 +159,8 @@ class FileProduct:
             sharded = file_order_layout(file.window_shape(part), ranks, file.is_fortran)
             defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
         settings = self._job.for_library(defaults)
+        if self.contraction:
+            return replace(settings, contraction=self.contraction)
         is_default = settings.split == "auto" and all(settings.layout(role) == each for role, each in defaults.items())
         axis = int(self._output_layout(part).axis) - len(part)
         if self._shares_cache and is_default and axis >= -2 and part[axis] >= _BLAS_EXTENT * ranks:
@@ -158,7 +192,9 @@ class FileProduct:
         machine, ranks, files = self._machine, self._context.size, [*self._files.values(), self._out]
         if not prod(self.shape):
             return tuple(max(extent, 1) for extent in self.shape)
-        if self._job.options.reproducible:
+        if self._job.options.reproducible and self.contraction:
+            part = reproducible_contraction_part(self.shape)
+        elif self._job.options.reproducible:
             part = reproducible_part(self.shape, self.problem.extents[-1])
         else:
             is_cached = sum(prod(file.shape) * file.itemsize for file in files[:-1]) < self.host_bytes * ranks / 2
@@ -237,6 +273,8 @@ class FileProduct:
 
     def _plan(self, shards: dict[str, Any], settings: Settings) -> Plan:
         try:
+            if settings.contraction:
+                return plan_contraction(settings, shards, self.scalars["alpha"], self.scalars["beta"], self._context)
             return plan(**shards, **self.scalars, **keywords_of(settings), comm=self._context)
         except MemoryLimitError as error:
             if not self._divides_limit:

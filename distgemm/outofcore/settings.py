@@ -32,6 +32,7 @@ class JobSettings:
     verify: bool
     resume: bool
     progress: str  # one of progress.STYLES
+    einsum: str | None = None  # the subscripts, if the product is a contraction
 
     def for_library(self, default_layouts: Mapping[str, Layout]) -> Settings:
         """The settings of one part's library call."""
@@ -61,6 +62,7 @@ class JobSettings:
         values: dict[str, object] = dict.fromkeys(ROLES)
         values |= {role: real(locator) for role, locator in self.inputs.items()}
         values |= self.scalars
+        values["einsum"] = self.einsum
         values |= {f"trans_{role}": self.transposition(role) for role in "ab"}
         for name in ("epilog", "compute_type", "fast_accum", "reproducible"):
             values[name] = getattr(self.options, name) or None

@@ -9,6 +9,7 @@ from distgemm.errors import ArgumentError
 from distgemm.layout.layouts import AXIS_NAMES, Layout, Replicated, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.options import MatmulOptions
+from distgemm.problem.subscripts import Contraction
 
 _Value = TypeVar("_Value")
 
@@ -58,6 +59,7 @@ class Settings:
     out_layout: Layout = field(default_factory=Replicated)
     options: MatmulOptions = field(default_factory=MatmulOptions)
     split: Split = "auto"
+    contraction: Contraction | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -68,7 +70,8 @@ class Settings:
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Without the hash, which holds for one process only."""
-        return Settings, (self.a_layout, self.b_layout, self.c_layout, self.out_layout, self.options, self.split)
+        layouts = self.a_layout, self.b_layout, self.c_layout, self.out_layout
+        return Settings, (*layouts, self.options, self.split, self.contraction)
 
     def layout(self, role: str) -> Layout:
         layout: Layout = getattr(self, f"{role}_layout", _WHOLE)

@@ -12,7 +12,7 @@ from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, Box, Cheapest, Layout, Partial, Replicated, Sharded
 from distgemm.problem import elements as el
-from distgemm.problem.axes import axis_names, matmul_axes
+from distgemm.problem.axes import Axes, axis_names, matmul_axes
 from distgemm.problem.call import Call, ScalarKinds, Split
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.operands import (
@@ -34,10 +34,16 @@ from distgemm.problem.result import PinnedResult, completed_by_out, inherited_sh
 
 def build_problem(calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None = None) -> Problem:
     """`has_device` says whether the engine computes outside host memory."""
-    return _Reader(calls, has_device, pinned).problem()
+    if any(call.settings.contraction for call in calls):
+        from distgemm.problem.contraction import ContractionReader
+
+        return ContractionReader(calls, has_device, pinned).problem()
+    return ProductReader(calls, has_device, pinned).problem()
 
 
-class _Reader:
+class ProductReader:
+    """Reads a product of matrices. A contraction's reader differs in how it ties arrays to the product's axes."""
+
     def __init__(self, calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None) -> None:
         self.calls, self.has_device, self.pinned = calls, has_device, pinned
         everyone = [call.settings.options for call in calls]
@@ -49,6 +55,9 @@ class _Reader:
         unanimous([call.stated_sizes for call in calls], "the descriptor's m, n, k and batch_count")
         self.options = everyone[0]
         self.scalars = _common_scalars(calls)
+        self._count_axes()
+
+    def _count_axes(self) -> None:
         self.ndims = {role: self._matrix_axes(role) for role in "ab"}
         self.inner_ndim = inner = max(*self.ndims.values(), 3)
         # As in numpy.matmul, the result lacks m if A is a vector, and n if B is. Two vectors give one element.
@@ -117,22 +126,30 @@ class _Reader:
             raise ArgumentError(f"{shapes}: their batch axes must be equal or 1")
         return (*(y if x == 1 else x for x, y in zip(a_batch, b_batch)), m, n, k)
 
-    def problem(self) -> Problem:
+    def _factors(self) -> tuple[Axes, Shape, Operand, Operand]:
+        """The product's axes and their extents, and A and B tied to them."""
         a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
         extents = self._extents(a, b)
         axes = matmul_axes(self.inner_ndim - 2)
         batch = range(len(axes))[axes.outer]
         a = a.without_repeats().along([*batch, axes.m, axes.k], extents)
         b = b.without_repeats().along([*batch, axes.k, axes.n], extents)
+        return axes, extents, a, b
 
-        shape, pinned = tuple(extents[axis] for axis in self.result_axes), self.pinned
+    def _as_result(self, operand: Operand, extents: Shape) -> Operand:
+        """An array of the result's shape, tied to the product's axes."""
+        return operand.reshaped(self.inner_ndim, missing=self.missing).along(range(self.inner_ndim), extents)
+
+    def problem(self) -> Problem:
+        axes, extents, a, b = self._factors()
+        shape, pinned, k = tuple(extents[axis] for axis in self.result_axes), self.pinned, prod(extents[axes.summed])
         with about("out"):
             layouts = self._layouts("out", 0, {}) if self.is_scalar else self._layouts("out", self.ndim, self.names)
             out_type = self._stored_type("out", self.options.type_d) if self._is_passed("out") else None
         if pinned and out_type is None:
             out_type = pinned.type
         epilog = self._epilog(isinstance(layouts[0], Partial))
-        precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilog)
+        precision = self._precision(a, b, k, out_type, isinstance(layouts[0], Partial), epilog)
 
         passed, unread = self._extras(shape, extents, precision), self._unread_roles(extents)
         extras = {role: operand for role, operand in passed.items() if role not in unread}
@@ -143,7 +160,7 @@ class _Reader:
             result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
         if self.is_scalar:
             result = without_axes(result)
-        d = result.operand.reshaped(self.inner_ndim, missing=self.missing).along([*batch, axes.m, axes.n], extents)
+        d = self._as_result(result.operand, extents)
 
         if self.options.reproducible:
             _refuse_addends([a, b, d, *extras.values()], self.calls[0])
@@ -155,11 +172,13 @@ class _Reader:
             # Under one name, it is plain to see which operations read and write the same memory.
             refs = tuple((d if rank in c_is_out else extras["c"]).refs[rank] for rank in range(len(self.calls)))
             extras["c"] = replace(extras["c"], refs=refs)
+        if self.scalars.alpha_is_zero or not k:
+            extents = (*extents[axes.outputs], *(0 for _ in extents[axes.summed]))
         return Problem(
             axes,
-            (*extents[axes.outputs], 0) if self.scalars.alpha_is_zero else extents,
-            _travelling(a, precision.a),
-            _travelling(b, precision.b),
+            extents,
+            travelling(a, precision.a),
+            travelling(b, precision.b),
             replace(result, operand=d),
             extras,
             epilog,
@@ -171,7 +190,7 @@ class _Reader:
         )
 
     def _precision(
-        self, a: Operand, b: Operand, out: ElementType | None, partial_result: bool, epilog: EpilogTerms
+        self, a: Operand, b: Operand, k: int, out: ElementType | None, partial_result: bool, epilog: EpilogTerms
     ) -> Precision:
         has_scales = self.scalars.has_scales or any(self._is_passed(f"{role}_scale") for role in "abd")
         needs_fractions, may_wrap = has_scales or epilog.activation == "gelu", False
@@ -180,14 +199,14 @@ class _Reader:
             needs_fractions |= any("int" not in str(name) for name in (*addends, self.options.type_c or "int"))
             # The addends of a Partial operand may add up to more than its type holds.
             counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
-            may_wrap = a.distribution.shape[-1] * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
+            may_wrap = k * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
         has_terms = not self.scalars.alpha_is_zero and 0 not in (*a.distribution.shape, *b.distribution.shape)
         return resolve_precision(
             a.type,
             b.type,
             out,
             self.options,
-            k=a.distribution.shape[-1] * has_terms,
+            k=k * has_terms,
             partial_result=partial_result,
             needs_fractions=needs_fractions,
             may_wrap=may_wrap,
@@ -240,7 +259,7 @@ class _Reader:
             raise ArgumentError(
                 f"it is {own} over all ranks, but the result is {shape}; only a Replicated c broadcasts"
             )
-        c = _travelling(c.reshaped(self.inner_ndim, missing=self.missing), c.type)
+        c = travelling(c.reshaped(self.inner_ndim, missing=self.missing), c.type)
         return c.without_repeats() if c.distribution.holding is Holding.REPLICAS else c
 
     def _vector(self, role: str, shape: Shape, precision: Precision) -> Operand:
@@ -304,7 +323,7 @@ def _refuse_addends(operands: list[Operand], call: Call) -> None:
             )
 
 
-def _travelling(operand: Operand, rounded_to: ElementType) -> Operand:
+def travelling(operand: Operand, rounded_to: ElementType) -> Operand:
     """The operand with the narrowest type that keeps its values, and no rounding of a sum unasked."""
     if not rounded_to.holds(operand.stored):
         return replace(operand, type=rounded_to)

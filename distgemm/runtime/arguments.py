@@ -11,6 +11,7 @@ from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError, DistGemmError
 from distgemm.problem.call import OUT, ROLES, ArraySpec, ScalarKinds
 from distgemm.problem.operands import about
+from distgemm.problem.subscripts import Contraction
 from distgemm.runtime.adapters import ADAPTERS, current_streams
 from distgemm.runtime.adapters.base import NeedsCopy, Reading
 
@@ -29,6 +30,7 @@ class Keywords(NamedTuple):
     desc: Any = None
     is_gemm: bool = False
     is_redistribution: bool = False
+    contraction: Contraction | None = None
 
 
 class Arguments:

@@ -1,7 +1,7 @@
 """What one rank's keywords and array specs come to, worked out once for all calls that share them."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any
 
@@ -27,15 +27,17 @@ _geometry_of = attrgetter(*(field.name for field in fields(GemmDesc) if field.na
 
 def keywords_key(keywords: Keywords) -> tuple[Hashable, ...]:
     """Of all but the descriptor. It may turn out not to be hashable."""
-    a, b, c, out, options, split, _, is_gemm, is_redistribution = keywords
-    return a, b, c, out, options, tuple(split.items()) if isinstance(split, dict) else split, is_gemm, is_redistribution
+    a, b, c, out, options, split, _, is_gemm, is_redistribution, contraction = keywords
+    split = tuple(split.items()) if isinstance(split, dict) else split
+    return a, b, c, out, options, split, is_gemm, is_redistribution, contraction
 
 
 def settings_of(keywords: Keywords) -> Settings:
     if keywords.is_redistribution:
         checked_layout(keywords.a_layout, "src")
         checked_layout(keywords.out_layout, "dst")
-    return checked_settings(*keywords[:6])
+    settings = checked_settings(*keywords[:6])
+    return replace(settings, contraction=keywords.contraction) if keywords.contraction else settings
 
 
 def call_key(settings: Settings | None, desc: Any, arguments: Arguments) -> Hashable:

@@ -158,7 +158,7 @@ class FreivaldsCheck:
             if distribution.holding is Holding.REPLICAS:
                 c = c[team.rank :: team.size]
             peaks = team.allgather_checked(
-                lambda: max(float(c.max()), -float(c.min())) if c.size else 0, "verification"
+                lambda: max(float(np.max(c)), -float(np.min(c))) if c.size else 0, "verification"
             )
             bound += largest("beta") * (sum(peaks) if distribution.holding is Holding.ADDENDS else max(peaks))
         return largest("d_scale") * (bound + largest("bias", 0))

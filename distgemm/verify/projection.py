@@ -123,7 +123,7 @@ class Projector:
             # A batch axis of 1 is broadcast, in the matrix or in the vectors.
             batch = [own if extent > 1 else np.arange(whole) for own, extent, whole in zip(batch, shape, rows)]
             picked = [own if extent > 1 else np.zeros(1, int) for own, extent in zip(batch, vectors.shape)]
-            block = self._widened(array[index], elements)
+            block = self._widened(np.asarray(array[index]), elements)
             with np.errstate(all="ignore"):
                 values = block @ vectors[np.ix_(*picked, columns)]
                 return np.ix_(*batch, own_rows), values, (block * block.conj()).real @ probe.weights[columns]

@@ -48,6 +48,7 @@ def read_calls(everyone, random=None):
     for rank, given in enumerate(everyone):
         layouts = [given.get(f"{role}_layout", None if role == "c" else dg.Replicated()) for role in ROLES[:4]]
         keywords = Keywords(*layouts, given.get("options", dg.MatmulOptions()), given.get("split", "auto"))
+        keywords = keywords._replace(contraction=given.get("contraction"))
         arrays, host = [given.get(role) for role in ROLES], SimpleNamespace(device=None)
         scalars = given.get("alpha", 1), given.get("beta")
         arguments = Arguments(arrays, *scalars, None, host, keywords.options)

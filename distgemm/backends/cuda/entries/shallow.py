@@ -2,7 +2,6 @@
 
 import struct
 from functools import cache
-from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 _LONGEST_K = 32  # a warp loads a line of a factor at once
 _FEWEST_ELEMENTS = 1 << 18  # of the result; below this compiling would not pay
 _AXES = 6  # of the rows, and of the columns
+_MOST_TILES, _BLOCKS_PER_SM = 4, 16  # a block goes down several tiles only while that leaves so many blocks
 _BANDWIDTH_SHARE, _RATE_SHARE = 0.75, 0.35  # fitted on an H100
 _set_operands = struct.Struct("2q4d").pack_into
 _set_address = struct.Struct("q").pack_into
@@ -56,19 +56,24 @@ class _Side(NamedTuple):
         """The kernel's `Side`, with its address left open."""
         lists = (self.in_result.shape, 1), (self.in_factor.strides, 0), (self.in_result.strides, 0)
         padded = [word for values, rest in lists for word in (*values[::-1], *[rest] * (_AXES - len(values)))]
-        return [0, self.in_result.size, self.k_stride, self.factor.conjugated, *padded]
+        return [0, self.in_result.size, self.k_stride, *padded]
 
 
 def tile_of(type_: ElementType) -> Tile:
-    return Tile(128, 16, 4 if type_.is_complex else 8, 4)
+    return Tile(128, 16, 4 if type_.is_complex else 8, 2 if type_.size > 8 else 4)
 
 
 @cache
-def source_of(type_: ElementType, tile: Tile) -> Source:
-    constants = {"AXES": _AXES, "THREADS": tile.threads, "ACROSS": tile.across}
+def source_of(type_: ElementType, tile: Tile, conjugates: tuple[bool, bool], is_scaled: bool, has_c: bool) -> Source:
+    """`conjugates` is for the factor of the rows, then that of the columns."""
+    constants = {"AXES": _AXES, "THREADS": tile.threads, "ACROSS": tile.across, "SCALED": is_scaled, "HAS_C": has_c}
     constants |= {"TM": tile.thread_rows, "TN": tile.thread_columns}
-    text = specialised([KERNELS + "shallow.cu"], {"Element": type_}, constants)
-    return Source(text, "shallow", tile.threads, _LONGEST_K * (sum(tile.shape) * type_.size + 32))
+    constants |= {"CONJUGATES_ROWS": conjugates[0], "CONJUGATES_COLUMNS": conjugates[1]}
+    constants |= {"CONJUGATES_A": 0, "CONJUGATES_B": 0}
+    text = specialised([KERNELS + "products.cuh", KERNELS + "shallow.cu"], {"Element": type_}, constants)
+    rows, columns = tile.shape
+    offsets, factors = 16 * (3 * rows + columns), _LONGEST_K * ((2 * rows + columns) * type_.size + 3 * 16)
+    return Source(text, "shallow", tile.threads, offsets + factors)
 
 
 def _sides(product: Multiply) -> list[_Side] | None:
@@ -125,20 +130,22 @@ class ShallowEntry(Entry):
 
         sides, tile, dest = _sides(product), tile_of(product.dest.type), product.dest
         assert sides is not None
-        head, (rows, columns) = [*[0] * 6, product.extents[-1]], (side.words for side in sides)
-        words, source = np.array([*head, *rows, *columns], np.int64), source_of(dest.type, tile)
-        blocks = prod(ceil_div(side.in_result.size, length) for side, length in zip(sides, tile.shape))
-        call = KernelCall(compiled(source, card.device), words, blocks, source)
+        c, is_scaled, accumulates = product.epilog.c or dest, product.epilog.scaled, product.accumulate
+        conjugates = sides[0].factor.conjugated, sides[1].factor.conjugated
+        source = source_of(dest.type, tile, conjugates, is_scaled, accumulates or product.epilog.c is not None)
+        down, across = (ceil_div(side.in_result.size, length) for side, length in zip(sides, tile.shape))
+        tiles = max(1, min(_MOST_TILES, down * across // (_BLOCKS_PER_SM * self.setup.card.sm_count)))
+        head, (rows, columns) = [*[0] * 6, product.extents[-1], tiles], (side.words for side in sides)
+        words = np.array([*head, *rows, *columns], np.int64)
+        call = KernelCall(compiled(source, card.device), words, ceil_div(down, tiles) * across, source)
         factors = [
             (8 * place, side.factor.buffer, side.factor.byte_offset)
             for place, side in zip((len(head), len(head) + len(rows)), sides)
         ]
-        c, is_scaled, accumulates = product.epilog.c, product.epilog.scaled, product.accumulate
 
         def launch(frame: Frame) -> None:
             at, alpha, beta = frame.addresses, frame.alpha if is_scaled else 1, 1 if accumulates else frame.beta
-            d = at[dest.buffer] + dest.byte_offset
-            addend = at[c.buffer] + c.byte_offset if c else d * accumulates
+            addend, d = at[c.buffer] + c.byte_offset, at[dest.buffer] + dest.byte_offset
             _set_operands(words.data, 0, addend, d, alpha.real, alpha.imag, beta.real, beta.imag)
             for place, buffer, offset in factors:
                 _set_address(words.data, place, at[buffer] + offset)

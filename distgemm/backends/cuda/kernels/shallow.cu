@@ -1,23 +1,25 @@
 // A contraction with a k of at most 32, whose result is written once, in whatever order its axes lie.
 //
 // The rows of the result are all its axes that A has, counted as one, and the columns those that B has. A block
-// finds the offsets of a tile's rows and columns, loads all of k for them, and multiplies in register tiles.
-// The host defines the type Element, AXES, THREADS, a thread's tile TM x TN, and ACROSS, the threads along a row.
+// loads all of k for a tile's columns, and then goes down several tiles, loading one's rows while it multiplies the
+// one before in register tiles.
+// The host defines the type Element, AXES, THREADS, a thread's tile TM x TN, ACROSS, the threads along a row, and
+// SCALED, HAS_C, CONJUGATES_ROWS and CONJUGATES_COLUMNS.
 
 constexpr int ROWS = THREADS / ACROSS * TM, COLUMNS = ACROSS * TN;
 constexpr int PADDING = 16 / sizeof(Element);
 
 struct Side {
     const Element* factor;
-    i64 count, k_stride, conjugated;
+    i64 count, k_stride;
     i64 extent[AXES], in_factor[AXES], in_result[AXES];  // axis 0 is the result's fastest
 };
 
 struct Arguments {
-    const Element* c;  // lies as d does; null if there is none
+    const Element* c;  // lies as d does
     Element* d;
     double scalar[2][2];  // alpha and beta
-    i64 k;
+    i64 k, tiles;  // that a block goes down
     Side rows, columns;
 };
 
@@ -38,67 +40,31 @@ DEVICE Offsets offsets_of(const Side& side, i64 line) {
 }
 
 // Neighbouring threads read neighbouring elements: along k if the factor is contiguous so, and else across lines.
-template <int LINES> DEVICE void load(Element* tile, const Side& side, const Offsets* offsets, int k) {
-    if (side.k_stride == 1) {
-        constexpr int WARPS = THREADS / 32;
-        const int p = threadIdx.x % 32, first = threadIdx.x / 32;
-        if (p >= k) return;
-        Element values[LINES / WARPS];
-#pragma unroll
-        for (int i = 0; i < LINES / WARPS; ++i) values[i] = side.factor[offsets[first + i * WARPS].in_factor + p];
-#pragma unroll
-        for (int i = 0; i < LINES / WARPS; ++i)
-            tile[p * (LINES + PADDING) + first + i * WARPS] = conjugate(values[i], side.conjugated);
-    } else {
-        constexpr int STEP = THREADS / LINES;
-        const int line = threadIdx.x % LINES, first = threadIdx.x / LINES;
-        const Element* source = side.factor + offsets[line].in_factor;
-        Element values[32 / STEP];
-#pragma unroll
-        for (int i = 0; i < 32 / STEP; ++i)
-            if (first + i * STEP < k) values[i] = source[(first + i * STEP) * side.k_stride];
-#pragma unroll
-        for (int i = 0; i < 32 / STEP; ++i)
-            if (first + i * STEP < k) tile[(first + i * STEP) * (LINES + PADDING) + line] = conjugate(values[i], side.conjugated);
+template <int LINES> DEVICE void fetch(Element* tile, const Side& side, const Offsets* offsets, int k) {
+    auto copy = [&](int line, int p) {
+        copy_async<sizeof(Element)>(tile + p * (LINES + PADDING) + line, side.factor + offsets[line].in_factor + p * side.k_stride);
+    };
+    if (side.k_stride != 1) {
+        for (int p = threadIdx.x / LINES; p < k; p += THREADS / LINES) copy(threadIdx.x % LINES, p);
+    } else if (threadIdx.x % 32 < k) {
+#pragma unroll 4
+        for (int line = threadIdx.x / 32; line < LINES; line += THREADS / 32) copy(line, threadIdx.x % 32);
     }
+    end_copy_group();
 }
 
-template <class R> DEVICE void add_product(R& sum, R a, R b) { sum = fma(a, b, sum); }
-template <class R> DEVICE void add_product(Complex<R>& sum, Complex<R> a, Complex<R> b) {
-    sum.re = fma(-a.im, b.im, fma(a.re, b.re, sum.re));
-    sum.im = fma(a.im, b.re, fma(a.re, b.im, sum.im));
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) shallow(const Arguments args) {
-    extern __shared__ Bytes<16> memory[];
-    __shared__ Offsets rows[ROWS], columns[COLUMNS];
-    const int k = args.k;
-    Element* const a = (Element*)memory;
-    Element* const b = a + k * (ROWS + PADDING);
-
-    i64 tile_row = blockIdx.x;
-    const i64 tile_column = take_index(tile_row, (args.columns.count + COLUMNS - 1) / COLUMNS);
-    for (int line = threadIdx.x; line < ROWS + COLUMNS; line += THREADS) {
-        if (line < ROWS) rows[line] = offsets_of(args.rows, tile_row * ROWS + line);
-        else columns[line - ROWS] = offsets_of(args.columns, tile_column * COLUMNS + line - ROWS);
-    }
-    __syncthreads();
-    load<ROWS>(a, args.rows, rows, k);
-    load<COLUMNS>(b, args.columns, columns, k);
-    __syncthreads();
-
-    // A thread's columns are interleaved with its neighbours', so that they store runs of the result together.
-    struct alignas(16) Rows { Element lane[TM]; };
-    const int row = threadIdx.x / ACROSS * TM, column = threadIdx.x % ACROSS;
+// A thread's columns are interleaved with its neighbours', so that they store runs of the result together.
+DEVICE void multiply(const Arguments& args, const Element* a, const Element* b, const Offsets* rows, const Offsets* columns) {
+    const int k = args.k, row = threadIdx.x / ACROSS * TM, column = threadIdx.x % ACROSS;
     Element sums[TM][TN] = {};
 #pragma unroll 4
     for (int p = 0; p < k; ++p) {
-        const Rows x = *(const Rows*)(a + p * (ROWS + PADDING) + row);
+        const auto x = *(const Lanes<Element, TM>*)(a + p * (ROWS + PADDING) + row);
 #pragma unroll
         for (int j = 0; j < TN; ++j) {
-            const Element y = b[p * (COLUMNS + PADDING) + column + j * ACROSS];
+            const Element y = conjugate(b[p * (COLUMNS + PADDING) + column + j * ACROSS], CONJUGATES_COLUMNS);
 #pragma unroll
-            for (int i = 0; i < TM; ++i) add_product(sums[i][j], x.lane[i], y);
+            for (int i = 0; i < TM; ++i) multiply_add(sums[i][j], conjugate(x.lane[i], CONJUGATES_ROWS), y);
         }
     }
 
@@ -111,9 +77,41 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) shallow(con
 #pragma unroll
         for (int j = 0; j < TN; ++j) {
             if ((down | across[j]) < 0) continue;
-            Element value = times_scalar(sums[i][j], args.scalar[0]);
-            if (args.c) value = value + times_scalar(args.c[down + across[j]], args.scalar[1]);
+            Element value = SCALED ? times_scalar(sums[i][j], args.scalar[0]) : sums[i][j];
+            if constexpr (HAS_C) value = value + times_scalar(args.c[down + across[j]], args.scalar[1]);
             args.d[down + across[j]] = value;
         }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) shallow(const Arguments args) {
+    extern __shared__ Bytes<16> memory[];
+    const int k = args.k;
+    Offsets* const columns = (Offsets*)memory;
+    auto rows = [&](int tile) { return columns + COLUMNS + tile % 3 * ROWS; };
+    Element* const b = (Element*)(columns + COLUMNS + 3 * ROWS);
+    auto a = [&](int tile) { return b + k * (COLUMNS + PADDING + tile % 2 * (ROWS + PADDING)); };
+
+    i64 number = blockIdx.x;
+    const i64 first_column = COLUMNS * take_index(number, (args.columns.count + COLUMNS - 1) / COLUMNS);
+    const i64 first_row = number * args.tiles * ROWS;
+    const int tiles = min(args.tiles, (args.rows.count - first_row + ROWS - 1) / ROWS);
+    auto locate = [&](int tile) {
+        if (threadIdx.x < ROWS) rows(tile)[threadIdx.x] = offsets_of(args.rows, first_row + tile * ROWS + threadIdx.x);
+    };
+    if (threadIdx.x < COLUMNS) columns[threadIdx.x] = offsets_of(args.columns, first_column + threadIdx.x);
+    locate(0);
+    locate(1);
+    __syncthreads();
+    fetch<COLUMNS>(b, args.columns, columns, k);
+    fetch<ROWS>(a(0), args.rows, rows(0), k);
+
+    // Each barrier frees the buffer and the offsets of the tile before.
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+        await_copies<0>();
+        if (tile + 1 < tiles) fetch<ROWS>(a(tile + 1), args.rows, rows(tile + 1), k);
+        if (tile + 2 < tiles) locate(tile + 2);
+        multiply(args, a(tile), b, rows(tile), columns);
     }
 }
