@@ -6,6 +6,8 @@ The names in `__all__` and the modules `distgemm.quda` and `distgemm.torch` are 
 from distgemm.api import capabilities, gemm, matmul, plan, plan_gemm, redistribute, synchronize
 from distgemm.api.arrays import Array
 from distgemm.api.constructors import distribute, empty, zeros
+from distgemm.api.contractions import einsum, plan_einsum, tensordot
+from distgemm.api.contractions import transpose as transpose  # for opt_einsum alone
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError, UnsupportedError
 from distgemm.layout.layouts import BlockCyclic, Box, Partial, Replicated, Root, Sharded
@@ -36,12 +38,15 @@ __all__ = [
     "UnsupportedError",
     "capabilities",
     "distribute",
+    "einsum",
     "empty",
     "gemm",
     "matmul",
     "plan",
+    "plan_einsum",
     "plan_gemm",
     "redistribute",
     "synchronize",
+    "tensordot",
     "zeros",
 ]

@@ -79,7 +79,7 @@ def read_product(keywords: Keywords, operands: Sequence[Any], comm: Any, stream:
         elif operands[_C] is None:
             layouts[OUT] = CHEAPEST
     replicate_vectors(arrays, comm, stream)
-    return Keywords(*layouts, *keywords[OUT + 1 :]), arrays
+    return Keywords._make([*layouts, *keywords[OUT + 1 :]]), arrays
 
 
 def read_planned(layouts: Sequence[Layout], options: Any, operands: Sequence[Any], comm: Any, stream: Any) -> list[Any]:

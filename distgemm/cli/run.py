@@ -14,7 +14,6 @@ from distgemm.outofcore.job import run_job
 from distgemm.outofcore.progress import STYLES
 from distgemm.outofcore.settings import ROLES, JobSettings
 from distgemm.outofcore.supervisor import noted_signals
-from distgemm.problem.subscripts import operand_count
 from distgemm.quantities import parse_bytes, parse_scalar
 
 _RAW_ROLES = ("a", "b", "c", "bias")
@@ -89,7 +88,7 @@ def _subscripts(options: argparse.Namespace) -> str | None:
     """The subscripts without their spaces. Flags that speak of a matrix's rows and columns are refused beside them."""
     if options.einsum is None:
         return None
-    if (count := operand_count(options.einsum)) != 2:
+    if (count := options.einsum.count(",") + 1) != 2:
         raise ArgumentError(f"--einsum {options.einsum!r} names {count} operand(s); write two, as in 'ab,bc->ac'")
     refused = {f"trans_{x}": (getattr(options, f"trans_{x}") != "N", "order the subscripts instead") for x in "ab"}
     refused |= {name: (getattr(options, name) is not None, "use --alpha") for name in SCALES}

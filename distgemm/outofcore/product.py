@@ -106,8 +106,7 @@ class FileProduct:
         with about(f"{job.inputs['a']} times {job.inputs['b']}"):
             self.problem = problem = self.problem_of(arrays, self.contraction)
         self.extents = problem.axes.by_group(problem.extents)
-        origins = problem.d.passed_axes
-        self.shape = tuple(problem.extents[origins.index(axis)] for axis in range(len(set(origins) - {None})))
+        self.shape = problem.result.shape or (1,)
         self.type = problem.precision.d
         checked_shape(self.shape, self.type.size, "the result")
         self._files = {
@@ -160,6 +159,8 @@ class FileProduct:
             defaults[role] = Replicated() if self._shares_cache or is_broadcast else sharded
         settings = self._job.for_library(defaults)
         if self.contraction:
+            if not self.contraction.out:
+                settings = replace(settings, c_layout=Replicated(), out_layout=Replicated())
             return replace(settings, contraction=self.contraction)
         is_default = settings.split == "auto" and all(settings.layout(role) == each for role, each in defaults.items())
         axis = int(self._output_layout(part).axis) - len(part)

@@ -114,7 +114,7 @@ def checked_settings(a: Any, b: Any, c: Any, out: Any, options: Any, split: Any)
         raise ArgumentError(f"options is {options!r}; pass a MatmulOptions")
     layouts = {"a_layout": a, "b_layout": b, "out_layout": out, "c_layout": out if c is None else c}
     checked = {keyword: checked_layout(layout, keyword) for keyword, layout in layouts.items()}
-    return Settings(**checked, options=options, split=checked_split(split))
+    return Settings(**checked, options=options, split=checked_split(split), contraction=None)
 
 
 def checked_split(split: Any) -> Split:

@@ -1,6 +1,6 @@
 """From every rank's call of a contraction to the problem: its indices become the labelled axes of a product."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from distgemm.errors import ArgumentError, UnsupportedError
@@ -21,8 +21,6 @@ _TRANSPOSES = "transpose_a", "transpose_b", "conjugate_transpose_a", "conjugate_
 
 def check_options(options: MatmulOptions) -> None:
     """Refuses the options that speak of a matrix's rows and columns."""
-    if not isinstance(options, MatmulOptions):
-        raise ArgumentError(f"options is {options!r}; pass a MatmulOptions")
     for name in _TRANSPOSES:
         if getattr(options, name):
             raise UnsupportedError(
@@ -30,7 +28,7 @@ def check_options(options: MatmulOptions) -> None:
             )
     if "bias" in options.epilog:
         raise UnsupportedError(
-            f"a contraction has no bias for epilog '{options.epilog}'; add one as `out`, with beta=1"
+            f"a contraction has no bias for epilog '{options.epilog}'; put it in `out`, and set beta"
         )
     if getattr(options, "fill", "full") != "full":
         raise UnsupportedError("a contraction computes its whole result; use matmul for a triangle")
@@ -39,7 +37,7 @@ def check_options(options: MatmulOptions) -> None:
 class ContractionReader(ProductReader):
     """An array without axes has one of extent 1 here, as in its spec."""
 
-    def __init__(self, calls: Sequence[Call], has_device: bool) -> None:
+    def __init__(self, calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None) -> None:
         everyone = [call.settings.contraction for call in calls]
         unanimous([repr(each.text) if each else "none" for each in everyone], "the subscripts")
         for role in "ab":
@@ -47,11 +45,11 @@ class ContractionReader(ProductReader):
         unanimous([each and f"{each.a},{each.b}->{each.out}" for each in everyone], "the order of the products")
         assert everyone[0] is not None
         self.contraction = everyone[0]
-        super().__init__(calls, has_device)
+        super().__init__(calls, has_device, pinned)
         check_options(self.options)
 
     def _count_axes(self) -> None:
-        self.ndim = max(len(self.contraction.out), 1)
+        self.ndim, self.is_scalar, self.names = max(len(self.contraction.out), 1), not self.contraction.out, {}
 
     def _factors(self) -> tuple[Axes, Shape, Operand, Operand]:
         terms, operands = (self.contraction.a, self.contraction.b or ""), []
@@ -69,6 +67,7 @@ class ContractionReader(ProductReader):
 
         self.axes = axes = _labelled_axes(terms, self.contraction.out, *map(spanned, terms, shapes))
         self.extents = tuple(by_index.get(label, 1) for label in axes.labels)
+        self.result_axes = [axes.labels.index(index) for index in self.contraction.out] or [axes.n]
         outer, summed = range(len(axes))[axes.outer], range(len(axes))[axes.summed]
         a = self._tied(operands[0], terms[0], [*outer, axes.m, *summed])
         b = self._tied(operands[1], terms[1], [*outer, *summed, axes.n])
@@ -85,15 +84,6 @@ class ContractionReader(ProductReader):
         order = [added + own.index(label) if label in own else next(missing) for label in labels]
         return operand.permuted(order).along(axes, self.extents)
 
-    def _result_shape(self, extents: Shape) -> Shape:
-        return tuple(extents[self.axes.labels.index(index)] for index in self.contraction.out) or (1,)
-
-    def _result_names(self) -> Mapping[str, int]:
-        return {}
-
-    def _product_axis(self, axis: int) -> int:
-        return self.axes.labels.index(self.contraction.out[axis]) if self.contraction.out else self.axes.n
-
     def _as_result(self, operand: Operand, extents: Shape) -> Operand:
         return self._tied(operand, self.contraction.out, range(len(self.axes))[self.axes.outputs])
 
@@ -109,12 +99,8 @@ class ContractionReader(ProductReader):
                 raise ArgumentError(f"it is {c.distribution.shape} over all ranks, but the result is {shape}")
         return {"c": self._as_result(travelling(c, c.type), extents)}
 
-    def problem(self, pinned: PinnedResult | None) -> Problem:
-        problem = replace(super().problem(pinned), contraction=self.contraction)
-        if self.contraction.out:
-            return problem
-        scalars = (spec and spec._replace(view=View(0, (), ())) for spec in problem.result.new_arrays)
-        return replace(problem, result=replace(problem.result, new_arrays=tuple(scalars)))
+    def problem(self) -> Problem:
+        return replace(super().problem(), contraction=self.contraction)
 
 
 def _labelled_axes(terms: tuple[str, str], out: str, in_a: set[str], in_b: set[str]) -> Axes:

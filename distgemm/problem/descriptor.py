@@ -135,7 +135,7 @@ def _transposed_settings(settings: Settings, trans_a: str, trans_b: str) -> tupl
         with about(_letter(role)):
             layouts[f"{role}_layout"] = settings.layout(role)._numbered(3, _names(role, trans_a, trans_b))
     has_shards = any(isinstance(layout, Sharded) for layout in layouts.values())
-    return Settings(**layouts, options=options, split=settings.split), has_shards
+    return Settings(**layouts, options=options, split=settings.split, contraction=None), has_shards
 
 
 def _names(role: str, trans_a: str, trans_b: str) -> dict[str, int]:

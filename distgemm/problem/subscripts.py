@@ -30,11 +30,9 @@ class Contraction(NamedTuple):
     text: str  # the whole einsum, and which of its products this is
 
 
-def operand_count(subscripts: object) -> int:
-    """How many operands the subscripts name."""
+def check_text(subscripts: object) -> None:
     if not isinstance(subscripts, str):
         raise ArgumentError(f"subscripts is a {type(subscripts).__name__}; pass a string such as 'ij,jk->ik'")
-    return subscripts.count(",") + 1
 
 
 @lru_cache(maxsize=1024)

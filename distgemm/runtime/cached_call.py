@@ -68,7 +68,7 @@ class CachedCall:
                 raise ArgumentError(f"desc is {desc!r}; pass a GemmDesc")
             settings, specs = describe(desc, settings, specs, team.rank, team.size)
             stated_sizes = desc.m, desc.n, desc.k, desc.batch_count
-        elif not keywords.is_redistribution:
+        elif not (keywords.is_redistribution or keywords.contraction):
             for role, factor in zip("ab", arguments.owners):
                 if getattr(factor, "ndim", None) == 0:  # whose spec is that of a vector
                     raise ArgumentError(f"{role}: it has no axes, but needs one or more; pass a number as alpha")

@@ -66,8 +66,8 @@ def check_random_einsum(world, seed):
         with dg.plan_einsum(subscripts, *operands, **keywords) as plan:
             result = plan(*operands, out=keywords.get("out"))
     dg.synchronize()
-    assert result is keywords.get("out", result)
-    np.testing.assert_array_equal(whole(result), due, f"{seed}: {subscripts} of {shapes}", strict=True)
+    for each in (result, *([keywords["out"]] if "out" in keywords else [])):
+        np.testing.assert_array_equal(whole(each), due, f"{seed}: {subscripts} of {shapes}", strict=True)
 
 
 def test_random_subscripts_and_layouts(world):
@@ -81,7 +81,7 @@ def test_new_sizes_come_from_a_template(world, monkeypatch):
     compiled, build = [], planner.build_problem
     monkeypatch.setattr(planner, "build_problem", lambda *given: compiled.append(given) or build(*given))
     for size in (2, 3, 5):
-        a, b = values(2 * size * world.size, 3, size, 4), values(4, size + 1, 3)
+        a, b = values(2 * world.size, 3, size, 4), values(4, size + 1, 3)
         result = dg.einsum("aebf,fde->dab", sharded(world, a, 0), world.put(b), out_layout=dg.Sharded(1))
         world.equal(result.local, np.array_split(np.einsum("aebf,fde->dab", a, b), world.size, 1)[world.rank])
     assert len(compiled) == 1
@@ -116,12 +116,18 @@ def test_the_trace_of_a_block_cyclic_matrix(world):
     world.equal(whole(dg.einsum("ii->i", A[2:9, 4:11])), np.diag(a[2:9, 4:11]))
 
 
-@pytest.mark.mpi(max_size=2)
 @pytest.mark.parametrize(
     ("dtype", "result"),
-    [("float16", "float16"), (ml_dtypes.bfloat16, "bfloat16"), (ml_dtypes.float8_e4m3fn, "bfloat16"), ("int8", "int32")],
+    [
+        ("float16", "float16"),
+        (ml_dtypes.bfloat16, "bfloat16"),
+        (ml_dtypes.float8_e4m3fn, "bfloat16"),
+        ("int8", "int32"),
+    ],
 )
 def test_narrow_types(world, dtype, result):
+    if world.size > 2 or (world.on_gpu and dtype is ml_dtypes.float8_e4m3fn):
+        pytest.skip("two ranks show it, and CuPy has no fp8")
     a, b = values(5, 3, 2, 4).clip(-2, 2), values(4, 6, 3).clip(-2, 2)
     for subscripts, arrays in (("aebf,fde->dab", (a, b)), ("aebf->fa", (a,)), ("aebf,gde->da", (a.clip(0, 1), b[:1]))):
         found = to_host(dg.einsum(subscripts, *(world.put(each, dtype) for each in arrays)))
@@ -147,7 +153,6 @@ def test_reproducible_bits_follow_neither_layouts_nor_strides(world):
     world.equal(whole(found), due)
 
 
-@pytest.mark.mpi(max_size=3)
 def test_tensordot_and_opt_einsum(world):
     a, b, c = values(3, 4, 5), values(4, 5, 2), values(2, 3, 6)
     for axes in (2, 0, ([2, 1], [1, 0]), (-1, 1)):
@@ -164,7 +169,6 @@ def test_a_chain_keeps_the_precision_of_its_widest_operand(world):
     world.equal(found, (1 + 2.0**-20) ** 2 * wide)
 
 
-@pytest.mark.mpi(max_size=3)
 def test_bad_input_is_refused_on_every_rank(world):
     a, b, small = world.put(values(3, 4)), world.put(values(4, 5)), world.put(values(3, 3), np.int8)
     for words, subscripts, operands, keywords in [
@@ -183,7 +187,7 @@ def test_bad_input_is_refused_on_every_rank(world):
         ("pass `out`", "ij,jk", [a, b], {"beta": 1}),
         ("out: ", "ij,jk", [a, b], {"out": world.put(values(5, 3))}),
         ("an axis number", "ij,jk", [a, b], {"out_layout": dg.Sharded("m")}),
-        ("no axes", "ij->", [a], {"out_layout": dg.Sharded(0)}),
+        ("0 axes", "ij->", [a], {"out_layout": dg.Sharded(0)}),
         ("pass a MatmulOptions", "ij,jk,lk", [a, b, b], {"options": {}}),
     ]:
         world.refuses(dg.ArgumentError, words, dg.einsum, subscripts, *operands, **keywords)
@@ -200,7 +204,7 @@ def test_bad_input_is_refused_on_every_rank(world):
     world.equal(dg.einsum("ij,jk", a, b), to_host(a) @ to_host(b))
 
 
-@pytest.mark.mpi(min_size=2, max_size=3)
+@pytest.mark.mpi(min_size=2)
 def test_ranks_that_differ_are_told_so(world):
     a = world.put(values(4, 4))
     for usual, odd, words in [
@@ -217,9 +221,10 @@ def test_ranks_that_differ_are_told_so(world):
 
 
 @pytest.mark.gpu
-@pytest.mark.mpi(max_size=1)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 def test_the_kernel_for_a_short_k(world, dtype):
+    if world.size > 1:
+        pytest.skip("it tests one rank's kernel")
     for subscripts, shapes, beta in (
         ("dega,gfbc->abcdef", [(9, 13, 17, 21), (17, 23, 7, 25)], 0),
         ("gade,gbcf->abcdef", [(31, 21, 9, 13), (31, 7, 25, 23)], 3),

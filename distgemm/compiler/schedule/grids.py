@@ -77,6 +77,15 @@ def _largest_first(problem: Problem) -> list[Operand]:
     return sorted(operands, key=lambda operand: -prod(operand.distribution.shape) * operand.type.size)
 
 
+def keeping_largest(problem: Problem, granule: int) -> Schedule | None:
+    """The schedule that moves none of the largest array, if that is a factor and is divided along the result's axes."""
+    largest = _largest_first(problem)[0]
+    if largest is problem.d or largest.distribution.holding is not Holding.PIECES or not largest.distribution.is_grid:
+        return None
+    schedule = next(anchored(problem, granule))
+    return schedule if schedule.split["k"] == 1 and np.count_nonzero(schedule.tiles.sizes) > 1 else None
+
+
 def anchored(problem: Problem, granule: int) -> Iterator[Schedule]:
     """For each operand that lies on a grid of ranks, the schedule that leaves it where it is."""
     for operand in _largest_first(problem):

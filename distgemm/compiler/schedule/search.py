@@ -83,6 +83,8 @@ class _Search:
     def starts(self) -> list[PricedSchedule]:
         """One-step schedules, the most promising first."""
         problem = self.problem
+        if problem.contraction and (kept := grids.keeping_largest(problem, self.granule)) and _is_countable(kept):
+            return [self._priced(kept)]
         anchored = list(grids.anchored(problem, self.granule)) if problem.ranks > 1 else []
         if problem.grid:
             anchored = [each for each in anchored if tuple(each.split.values()) == problem.grid]

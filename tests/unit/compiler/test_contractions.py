@@ -48,7 +48,9 @@ def run_einsum(seed, ranks, has_device, limit=None, emulated=False, **sizes):
     options = dg.MatmulOptions(compute_type="emulated" if emulated else None)
     everyone = [{"contraction": contraction, "alpha": alpha, "beta": beta, "options": options} for _ in range(ranks)]
     arrays = [*whole, np.ones((), dtype)][:2]
-    for role, term, array in zip(("a", "b", "out"), (contraction.a, contraction.b or "", contraction.out), [*arrays, old]):
+    for role, term, array in zip(
+        ("a", "b", "out"), (contraction.a, contraction.b or "", contraction.out), [*arrays, old]
+    ):
         kinds = [kind for kind in ALL_KINDS if kind != "partial" or role == "out" or not emulated]
         layouts = layouts_for(random, term, array.shape, ranks, kinds)
         for given, layout, own in zip(everyone, layouts, pieces(array, layouts, random)):

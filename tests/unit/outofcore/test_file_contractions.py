@@ -35,7 +35,9 @@ def test_random_subscripts(seed):
     for name, array in zip("ABC", (a, b, c)):
         np.save(name, array)
     flags = f"--alpha 2 --verify --out-order {random.choice(['row', 'col'])}" + " --c C.npy --beta -1" * has_c
-    assert run(f"--einsum='{subscripts}' A.npy B.npy -o D.npy {flags}" + " --reproducible" * (seed % 4 == 0))["verified"]
+    assert run(f"--einsum='{subscripts}' A.npy B.npy -o D.npy {flags}" + " --reproducible" * (seed % 4 == 0))[
+        "verified"
+    ]
     assert_array_equal(np.load("D.npy"), 2 * due - has_c * c, strict=True)
 
 

@@ -69,7 +69,6 @@ def source_of(type_: ElementType, tile: Tile, conjugates: tuple[bool, bool], is_
     constants = {"AXES": _AXES, "THREADS": tile.threads, "ACROSS": tile.across, "SCALED": is_scaled, "HAS_C": has_c}
     constants |= {"TM": tile.thread_rows, "TN": tile.thread_columns}
     constants |= {"CONJUGATES_ROWS": conjugates[0], "CONJUGATES_COLUMNS": conjugates[1]}
-    constants |= {"CONJUGATES_A": 0, "CONJUGATES_B": 0}
     text = specialised([KERNELS + "products.cuh", KERNELS + "shallow.cu"], {"Element": type_}, constants)
     rows, columns = tile.shape
     offsets, factors = 16 * (3 * rows + columns), _LONGEST_K * ((2 * rows + columns) * type_.size + 3 * 16)
