@@ -126,7 +126,7 @@ def product_of(
     shape: Shape
     if context.size == 1 or isinstance(layout, Replicated | Partial):
         shape = tuple(local.shape)
-    elif isinstance(layout, Sharded) and 0 not in local.shape:
+    elif isinstance(layout, Sharded) and layout.sizes is not None and 0 not in local.shape:
         shape = layout._shape_around(tuple(local.shape))
     else:
         shape = result.shape

@@ -8,7 +8,7 @@ from typing import Any, Self
 from distgemm.api.array_calls import UNSTATED, comm_and_context, product_of, read_product
 from distgemm.api.arrays import Array
 from distgemm.api.communicators import refusing
-from distgemm.api.einsum_operands import factors_of, read_einsum, tensordot_subscripts
+from distgemm.api.einsum_operands import as_arrays, factors_of, read_einsum, tensordot_subscripts
 from distgemm.api.products import Plan
 from distgemm.compiler.explain import Stats
 from distgemm.errors import ArgumentError
@@ -134,7 +134,7 @@ class EinsumPlan:
         comm: Any,
     ) -> None:
         self._comm, self._context = comm_and_context((*operands, out), comm)
-        self._subscripts, self._out_layout, self._options, self._stream = subscripts, out_layout, options, stream
+        self._count, self._stream = len(operands), stream
         with refusing(self._context):
             self._pairings, values = read_einsum(subscripts, operands, out, out_layout, options)
         self._plans: list[Plan] = []
@@ -145,7 +145,6 @@ class EinsumPlan:
         last, (alpha, beta) = self._pairings[-1], scalars
         arrays = *factors_of(last, values, self._comm, stream), _addend(out, beta), out, *_NO_VECTORS
         self._plans.append(Plan(self._comm, _keywords(last, out_layout), arrays, alpha, beta, stream))
-        self._contractions = [each.contraction for each in self._pairings]
 
     def _unset_result(self, plan: Plan, operands: Sequence[Any]) -> Any:
         """An array like the one that a plan's calls return, for planning the product that reads it."""
@@ -166,18 +165,17 @@ class EinsumPlan:
         stream: Any = None,
     ) -> Any:
         """Contracts arrays of the planned shapes, types and layouts. Scalars and the stream default to the plan's."""
-        try:
-            pairings, values = read_einsum(self._subscripts, operands, None, self._out_layout, self._options)
-            if len(pairings) != len(self._plans) or pairings[0].contraction != self._contractions[0]:
-                raise ArgumentError("the operands do not have the shapes that the plan was made for; make another plan")
-        except Exception as error:
+        if len(operands) != self._count:
+            error = ArgumentError(f"the plan takes {self._count} operand(s), not {len(operands)}; pass `out` by name")
             self._context._dispatcher.refuse(error)
-        stream, last = self._stream if stream is None else stream, self._plans[-1]
+        values, last = as_arrays(operands), self._plans[-1]
+        stream = self._stream if stream is None else stream
         for pairing, plan in zip(self._pairings[:-1], self._plans):
             values.append(plan(*factors_of(pairing, values, self._comm, stream), stream=stream))
         a, b = factors_of(self._pairings[-1], values, self._comm, stream)
-        c = _addend(out, last._beta if beta is None else beta)
-        return last(a, b, c, alpha=alpha, beta=beta, out=out, stream=stream)
+        beta = last._beta if beta is None else beta
+        c = _addend(out, beta)
+        return last._run((a, b, c, out, *_NO_VECTORS), alpha, beta, stream)
 
     @property
     def stats(self) -> Stats:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distgemm.api.arrays import Array
+from distgemm.api.communicators import refuse
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Cyclic, Partial, Sharded, whole_number
@@ -33,20 +34,29 @@ def read_einsum(
     check_text(subscripts)
     if not isinstance(options, MatmulOptions):
         raise ArgumentError(f"options is {options!r}; pass a MatmulOptions")
-    values = [_as_array(each) if isinstance(each, _PLAIN_NUMBERS) else each for each in operands]
+    values = as_arrays(operands)
     shapes = [_shape(each, number) for number, each in enumerate(values)]
     parsed = parse(subscripts, tuple(map(len, shapes)))
+    if (ndim := getattr(out, "ndim", None)) not in (None, len(parsed.output)):
+        raise ArgumentError(f"out: it has {ndim} axes, but the result of {parsed.text!r} has {len(parsed.output)}")
+
     contraction = only_product(parsed)
     if contraction and len(values) == 2:
         return [Pairing(contraction, (0, 1), options)], values
-    types = tuple(_type(each, f"operand {number}", options.type_a) for number, each in enumerate(values[:1]))
     if contraction:
         if options.type_b is not None:
             raise UnsupportedError("type_b is about a second operand, but there is only one; leave it out")
         return [Pairing(contraction, (0,), options)], values
-    types += tuple(_type(each, f"operand {number}", options.type_b) for number, each in enumerate(values[1:], 1))
+    types = tuple(
+        _type(each, f"operand {number}", options.type_b if number else options.type_a)
+        for number, each in enumerate(values)
+    )
     result = None if out is None else _type(out, "out", options.type_d)
     return pairings(parsed, tuple(map(tuple, shapes)), types, options, result, isinstance(out_layout, Partial)), values
+
+
+def as_arrays(operands: Sequence[Any]) -> list[Any]:
+    return [_as_array(each) if isinstance(each, _PLAIN_NUMBERS) else each for each in operands]
 
 
 def _as_array(number: Any) -> Any:
@@ -84,14 +94,17 @@ def factors_of(pairing: Pairing, values: list[Any], comm: Any, stream: Any) -> t
             factor = _with_strided_diagonal(factor, term or "", comm, stream)
         factors.append(factor)
     if contraction.b is None:
-        factors.append(_one(_type(factors[0], "a", pairing.options.type_a), _spec(factors[0]).device))
+        try:
+            factors.append(_one(_type(factors[0], "operand 0", pairing.options.type_a), _spec(factors[0]).device))
+        except Exception as error:
+            refuse(comm, error)
     return factors[0], factors[1]
 
 
 def _with_strided_diagonal(array: Array, term: str, comm: Any, stream: Any) -> Array:
     """A sharded copy if an index is repeated on a block-cyclic axis, where no stride would walk its diagonal."""
     assert isinstance(array._layout, Cyclic)
-    for axis in array._layout._axes:
+    for axis in array._layout._axes if len(term) == array.ndim else ():
         if term.count(term[axis]) > 1:
             return array._moved(Sharded(axis), comm, stream)
     return array

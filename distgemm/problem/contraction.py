@@ -11,6 +11,7 @@ from distgemm.problem.axes import Axes, Group
 from distgemm.problem.call import Call
 from distgemm.problem.operands import Operand, about, axis_count, unanimous
 from distgemm.problem.options import MatmulOptions
+from distgemm.problem.precision import Precision
 from distgemm.problem.problem import Problem
 from distgemm.problem.product import ProductReader, travelling
 from distgemm.problem.result import PinnedResult
@@ -68,6 +69,7 @@ class ContractionReader(ProductReader):
         self.axes = axes = _labelled_axes(terms, self.contraction.out, *map(spanned, terms, shapes))
         self.extents = tuple(by_index.get(label, 1) for label in axes.labels)
         self.result_axes = [axes.labels.index(index) for index in self.contraction.out] or [axes.n]
+        self.inner_ndim = axes.n + 1
         outer, summed = range(len(axes))[axes.outer], range(len(axes))[axes.summed]
         a = self._tied(operands[0], terms[0], [*outer, axes.m, *summed])
         b = self._tied(operands[1], terms[1], [*outer, *summed, axes.n])
@@ -87,17 +89,16 @@ class ContractionReader(ProductReader):
     def _as_result(self, operand: Operand, extents: Shape) -> Operand:
         return self._tied(operand, self.contraction.out, range(len(self.axes))[self.axes.outputs])
 
-    def _extras(self, shape: Shape, extents: Shape, precision: object) -> dict[str, Operand]:
-        """C is all that a contraction can have, and it has the result's shape."""
-        if not self._is_passed("c"):
-            if self.scalars.beta_is_zero is False:
-                raise ArgumentError("beta is not 0, but no rank passed `out`, whose values it scales; pass `out`")
-            return {}
-        with about("c" if any(call.specs.c != call.specs.out for call in self.calls) else "out"):
-            c = self._input("c", axis_count([call.spec("c") for call in self.calls]) or 0, {}, self.options.type_c)
-            if c.distribution.shape != shape:
-                raise ArgumentError(f"it is {c.distribution.shape} over all ranks, but the result is {shape}")
-        return {"c": self._as_result(travelling(c, c.type), extents)}
+    def _extras(self, shape: Shape, extents: Shape, precision: Precision) -> dict[str, Operand]:
+        if self.scalars.beta_is_zero is False and not self._is_passed("c"):
+            raise ArgumentError("beta is not 0, but there is nothing for it to scale; pass `out`, or to a file job --c")
+        return super()._extras(shape, extents, precision)
+
+    def _addend(self, shape: Shape) -> Operand:
+        c = self._input("c", axis_count([call.spec("c") for call in self.calls]) or 0, {}, self.options.type_c)
+        if c.distribution.shape != shape:
+            raise ArgumentError(f"what beta scales is {c.distribution.shape} over all ranks, but the result is {shape}")
+        return self._as_result(travelling(c, c.type), self.extents)
 
     def problem(self) -> Problem:
         return replace(super().problem(), contraction=self.contraction)

@@ -86,7 +86,10 @@ def check_replicas(
         if odd := [rank for rank, is_close in enumerate(are_close) if not is_close]:
             remedy = "it must be whole and equal on every rank"
             if name in ("a", "b", "c"):
-                remedy = f"if each rank holds a part, name its layout, such as {name}_layout=Sharded(0) or Root()"
+                remedy = (
+                    f"if each rank holds a part, name its layout, such as {name}_layout=Sharded(0) or Root(), or "
+                    "make it an Array"
+                )
             raise ArgumentError(
                 f"{name} is Replicated, but its data on {name_ranks(odd)} differs from that on rank 0; {remedy}; "
                 "for a separate product on each rank, pass comm=MPI.COMM_SELF"

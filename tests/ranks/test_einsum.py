@@ -186,6 +186,7 @@ def test_bad_input_is_refused_on_every_rank(world):
         ("operand 1", "ij,jk", [a, None], {}),
         ("pass `out`", "ij,jk", [a, b], {"beta": 1}),
         ("out: ", "ij,jk", [a, b], {"out": world.put(values(5, 3))}),
+        ("out: it has 1 axes", "ij->", [a], {"out": world.put(values(1))}),
         ("an axis number", "ij,jk", [a, b], {"out_layout": dg.Sharded("m")}),
         ("0 axes", "ij->", [a], {"out_layout": dg.Sharded(0)}),
         ("pass a MatmulOptions", "ij,jk,lk", [a, b, b], {"options": {}}),
@@ -194,6 +195,7 @@ def test_bad_input_is_refused_on_every_rank(world):
     for words, subscripts, operands, options in [
         ("transpose_a", "ij,jk", [a, b], {"transpose_a": True}),
         ("no bias", "ij,jk", [a, b], {"epilog": "bias"}),
+        ("no meaning for complex", "ij", [world.put(values(2, 2), complex)], {"epilog": "relu"}),
         ("type_b", "ij", [a], {"type_b": "float32"}),
         ("in pairs", "ij,jk,lk", [a, b, b], {"type_a": "float32"}),
         ("integer operands", "ij,jk,kl", [small] * 3, {}),

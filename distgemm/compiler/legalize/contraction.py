@@ -19,6 +19,8 @@ from distgemm.layout.view import View
 from distgemm.problem.elements import ElementType
 
 Run = tuple[int, ...]  # axes, from the slowest to the fastest
+_NO_PACKING = False, False, False
+_MOST_UNPRICED = 1 << 18  # elements of A, B and D; pricing would take longer than a smaller contraction does
 _MOST_WALKED = 1024  # products that add into one result
 _COPY_SLOWDOWN = {"cuda": 1.2, "cpu": 3}  # of a copy that permutes axes, over one that does not
 
@@ -89,23 +91,48 @@ class _Arranger:
                 (self.batch if bool(in_a) == bool(in_b) else self.m if in_a else self.n).append(axis)
 
     def cheapest(self) -> Arrangement:
-        as_they_lie = self._runs((False, False, False))
+        as_they_lie = self._runs(_NO_PACKING)
         if all(len(runs) == 1 for runs in as_they_lie):
-            return self._arranged((False, False, False), as_they_lie, [runs[0] for runs in as_they_lie[1:]])
+            return self._arranged(_NO_PACKING, as_they_lie, [runs[0] for runs in as_they_lie[1:]])
 
-        machine, best, least = self.rules.nominal, None, float("inf")
+        machine, sizes = self.rules.nominal, [ref.view.distinct().size for ref in self.refs]
         seconds_a_byte = 2 * _COPY_SLOWDOWN[machine.backend] / machine.memory_bandwidth
-        copying = [
-            machine.operation_latency + ref.view.distinct().size * ref.type.size * seconds_a_byte for ref in self.refs
-        ]
+        copying = [machine.operation_latency + n * ref.type.size * seconds_a_byte for n, ref in zip(sizes, self.refs)]
         choices = {
             packs: sum(seconds for seconds, is_packed in zip(copying, packs) if is_packed)
             for packs in combinations((False, True), repeat=3)
         }
-        for packs in sorted(choices, key=choices.__getitem__):
+        choices = dict(sorted(choices.items(), key=lambda each: each[1]))
+        if sum(sizes) > _MOST_UNPRICED:
+            return self._priced_least(choices)
+        options = ((packs, self._runs(packs)) for packs in choices)
+        return next(
+            self._arranged(packs, runs, matrix)
+            for packs, runs in options
+            if len(runs[3]) == 1
+            for matrix in self._matrices(packs, runs)
+            if self._is_one_gemm(packs, runs, matrix)
+        )
+
+    def _is_one_gemm(self, packs: Sequence[bool], runs: list[list[Run]], matrix: Sequence[Run]) -> bool:
+        """Whether the runs make a strided batch that BLAS takes, as they do with all arrays packed."""
+        m, n, k = matrix
+        batch = [run for group in runs[:3] for run in group if run and run not in matrix]
+        is_contiguous = (
+            is_packed or not all(sides) or any(ref.view.strides[run[-1]] == 1 for run in sides)
+            for is_packed, ref, sides in zip(packs, self.refs, ((m, k), (k, n), (m, n)))
+        )
+        return len(batch) <= 1 and all(is_contiguous)
+
+    def _priced_least(self, choices: dict[tuple[bool, ...], float]) -> Arrangement:
+        """`choices` has the time of the copies for each choice of arrays to pack, in ascending order."""
+        machine, best, least = self.rules.nominal, None, float("inf")
+        for packs in choices:
             if choices[packs] + machine.operation_latency >= least:
                 break
-            for each in self._arrangements(packs):
+            runs = self._runs(packs)
+            for matrix in self._matrices(packs, runs):
+                each = self._arranged(packs, runs, matrix)
                 products = each.walked[0].size
                 adding = (products - 1) * each.core.dest.nbytes * 2 / machine.memory_bandwidth
                 seconds = choices[packs] + products * self.rules.product_seconds(each.core) + adding
@@ -139,20 +166,20 @@ class _Arranger:
             found.append(runs)
         return found
 
-    def _arrangements(self, packs: Sequence[bool]) -> Iterator[Arrangement]:
-        """A group's longest run fills a kernel's tiles best, and BLAS needs one that is contiguous in each array."""
-        contraction, runs = self.contraction, self._runs(packs)
+    def _matrices(self, packs: Sequence[bool], runs: list[list[Run]]) -> Iterator[Sequence[Run]]:
+        """Runs for m, n and k. The longest fill a kernel's tiles best, and BLAS needs a contiguous one an array."""
+        contraction = self.contraction
         staying = [ref.view for ref, is_packed in zip(self.refs, packs) if not is_packed]
 
         def promising(group: list[Run]) -> list[Run]:
-            longest = max(group, key=self._extent)
-            return [run for run in group if run is longest or any(view.strides[run[-1]] == 1 for view in staying)]
+            longest, *others = sorted(group, key=self._extent, reverse=True)
+            return [longest, *(run for run in others if any(view.strides[run[-1]] == 1 for view in staying))]
 
         holds_sums = contraction.epilog == PLAIN and contraction.dest.type is self.packing.sums
         most_walked = _MOST_WALKED if packs[2] or holds_sums or contraction.accumulate else 1
         for matrix in combinations(*map(promising, runs[1:])):
             if self._extent(self.k) <= most_walked * self._extent(matrix[2]):
-                yield self._arranged(packs, runs, matrix)
+                yield matrix
 
     def _extent(self, run: Sequence[int]) -> int:
         return prod([self.shape[axis] for axis in run])

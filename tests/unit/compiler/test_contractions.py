@@ -81,8 +81,9 @@ def run_einsum(seed, ranks, has_device, limit=None, emulated=False, **sizes):
 
 @pytest.mark.parametrize("has_device", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 6])
-def test_random_subscripts_layouts_and_steps(ranks, has_device):
+def test_random_subscripts_layouts_and_steps(ranks, has_device, monkeypatch):
     for seed in range(15):
+        monkeypatch.setattr("distgemm.compiler.legalize.contraction._MOST_UNPRICED", (0, 1 << 18)[seed % 2])
         run_einsum(100 * ranks + 2 * seed + has_device, ranks, has_device)
 
 
