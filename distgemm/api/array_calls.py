@@ -46,13 +46,20 @@ def check_layout(array: Array, stated: Any, keyword: str, names: dict[str, int],
         raise ArgumentError(f"{keyword} is {stated}, which contradicts the Array's layout, {own}; {remedy}")
 
 
+def product_names(role: str, options: Any, ndim: int) -> dict[str, int]:
+    """The axes that names stand for in an operand of a product."""
+    if role not in MATRIX_AXES or not ndim:
+        return {}
+    if ndim == 1:
+        return {"k": 0} if role in ("a", "b") else {"m": 0, "n": 0}
+    flags = f"transpose_{role}", f"conjugate_transpose_{role}"
+    return axis_names(*MATRIX_AXES[role], ndim, any(getattr(options, each, False) for each in flags), ndim > 2)
+
+
 def check_operand(array: Array, stated: Any, place: int, options: Any, is_planned: bool = False) -> None:
     """`check_layout` for A, B, C or `out` of a product, whose axes have names."""
-    role, ndim = ROLES[place], array.ndim
-    flags = f"transpose_{role}", f"conjugate_transpose_{role}"
-    names = axis_names(*MATRIX_AXES[role], ndim, any(getattr(options, each, False) for each in flags), ndim > 2)
-    if ndim == 1:
-        names = {"k": 0} if place < _C else {"m": 0, "n": 0}
+    role = ROLES[place]
+    names = product_names(role, options, array.ndim)
     if is_planned:
         check_layout(
             array, stated, f"the plan's {role}_layout", names, "move it there with `.to`, or make another plan"

@@ -1,5 +1,6 @@
 """`Array`: this rank's plain array together with its place in the whole."""
 
+from collections.abc import Callable, Mapping, Sequence
 from operator import index
 from typing import Any, NoReturn, final
 
@@ -12,7 +13,7 @@ from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Box, Layout, Replicated, Root, checked_shape, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.call import ArraySpec, checked_layout
-from distgemm.problem.operands import about, axis_count, completed, numbered, read_distribution, unanimous
+from distgemm.problem.operands import about, completed, numbered, read_distribution, unanimous
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.result import Result
 from distgemm.runtime.adapters import ADAPTERS, adapter_for, allocate, spec_of_array
@@ -45,6 +46,10 @@ class Array:
     _stored: Any  # what `local` is, or the conjugate of
     _layout: Layout  # with its axes numbered; with the shape, it tells every index
     _shape: Shape
+    _comm: Any  # as the caller passed it
+    _is_conjugate: bool
+    _rank: int
+    _ranks: int
 
     @untraced
     def __init__(self, local: Any, layout: Layout, shape: Any = None, comm: Any = None) -> None:
@@ -55,18 +60,18 @@ class Array:
             shape = None if shape is None else checked_shape(shape)
             with about("local"):
                 local, spec = _plain(local)
-            is_known = layout._shows_shape(shape is not None) or self._ranks == 1
-            if is_known:
+            if layout._shows_shape(shape is not None) or self._ranks == 1:
                 if spec is None:
                     raise ArgumentError("local is None; pass an array, with an extent of 0 if this rank holds nothing")
-                layout, shape = self._own_geometry(layout, tuple(local.shape), shape)
-        if not is_known:
-            specs, layout, shape = self._common_geometry(local, spec, layout, shape)
-            if local is None:
-                local = empty_like(next(filter(None, specs)), len(shape))
-        self._layout, self._shape = layout, shape
-        due = layout._held_below(shape, shape, self._rank, self._ranks)
-        self._stored = local if tuple(local.shape) == due or not shape else local.reshape(due)
+                self._layout, self._shape = self._own_geometry(layout, tuple(local.shape), shape)
+                self._stored = _shaped(local, self._layout, self._shape, self._rank, self._ranks)
+                return
+        mine = spec, None if local is None else len(local.shape), layout, shape
+        specs, ndims, layouts, shapes = zip(*context_for(comm, local)._dispatcher.together(lambda: mine))
+        found = array_of_pieces(local, specs, ndims, layouts, comm, self._rank)
+        if (shape := unanimous(shapes, "shape")) not in (None, found.shape):
+            raise ArgumentError(f"shape is {shape}, but the ranks' pieces make up {found.shape}")
+        self._stored, self._layout, self._shape = found._stored, found._layout, found._shape
 
     def _own_geometry(self, layout: Layout, piece: Shape, shape: Shape | None) -> tuple[Layout, Shape]:
         """The layout and the shape, from what this rank knows."""
@@ -82,22 +87,6 @@ class Array:
                 f"{layout}; check the array, or name the layout it has (uneven shards need `sizes`, or no `shape`)"
             )
         return layout, shape
-
-    def _common_geometry(
-        self, local: Any, spec: ArraySpec | None, layout: Layout, shape: Shape | None
-    ) -> tuple[tuple[ArraySpec | None, ...], Layout, Shape]:
-        """Collective. Every rank's spec, and the layout and the shape that they show."""
-        mine = spec, layout, shape, None if local is None else len(local.shape)
-        specs, layouts, shapes, ndims = zip(*context_for(self._comm, local)._dispatcher.together(lambda: mine))
-        if axis_count(specs) is None:
-            raise ArgumentError("local is None on every rank; pass an array")
-        unanimous([each and each.dtype for each in specs], "the type")
-        ndim = unanimous(ndims, "the number of axes") or 0
-        everyone = numbered(layouts, ndim, {})
-        found = read_distribution(everyone, specs).shape[:ndim]
-        if unanimous(shapes, "shape") not in (None, found):
-            raise ArgumentError(f"shape is {unanimous(shapes, 'shape')}, but the ranks' pieces make up {found}")
-        return specs, completed(everyone, specs)[self._rank]._simplified(found, self._ranks), found
 
     @property
     def local(self) -> Any:
@@ -234,6 +223,34 @@ def assembled(stored: Any, layout: Layout, shape: Shape, comm: Any, rank: int, r
     array._stored, array._layout, array._shape, array._is_conjugate = stored, layout, shape, False
     array._comm, array._rank, array._ranks = comm, rank, ranks
     return array
+
+
+def array_of_pieces(
+    local: Any,
+    specs: Sequence[ArraySpec | None],
+    ndims: Sequence[int | None],
+    layouts: Sequence[Layout],
+    comm: Any,
+    rank: int,
+    names: Callable[[int], Mapping[str, int]] = lambda ndim: {},
+) -> Array:
+    """The Array that all ranks' pieces make up. `names` gives the axes' names for a number of axes."""
+    if (ndim := unanimous(ndims, "the number of axes")) is None:
+        raise ArgumentError("every rank passed None; pass an array")
+    unanimous([each and each.dtype for each in specs], "the type")
+    everyone, ranks = numbered(layouts, ndim, names(ndim)), len(specs)
+    shape = read_distribution(everyone, specs).shape[:ndim]
+    layout = completed(everyone, specs)[rank]
+    if everyone[rank] != layout:
+        layout = layout._simplified(shape, ranks)
+    local = empty_like(next(filter(None, specs)), ndim) if local is None else local
+    return assembled(_shaped(local, layout, shape, rank, ranks), layout, shape, comm, rank, ranks)
+
+
+def _shaped(local: Any, layout: Layout, shape: Shape, rank: int, ranks: int) -> Any:
+    """The piece, with the extents that are due if it is empty."""
+    due = layout._held_below(shape, shape, rank, ranks)
+    return local if tuple(local.shape) == due or not shape else local.reshape(due)
 
 
 def placed(layout: Layout, shape: Shape, rank: int, ranks: int) -> Layout:

@@ -57,7 +57,7 @@ class TorchAdapter(Adapter):
         return spec, address, tensor  # type: ignore[return-value]
 
     def regular_copy(self, tensor: Any, stream: int | None) -> Reading:
-        with _on_stream(stream if tensor.is_cuda else None):
+        with on_stream(stream if tensor.is_cuda else None):
             spec, address, copy = self.read(tensor.resolve_neg())
         return respecified(spec, self.library, False), address, copy
 
@@ -69,7 +69,7 @@ class TorchAdapter(Adapter):
             if spec.device is None:
                 tensor = torch.empty(spec.view.shape, dtype=dtype, device="cpu")
             else:
-                with _on_stream(stream):
+                with on_stream(stream):
                     tensor = torch.empty(spec.view.shape, dtype=dtype, device="cuda")
         except RuntimeError as error:
             if spec.device is not None and not isinstance(error, torch.cuda.OutOfMemoryError):
@@ -110,7 +110,7 @@ def warn_of_dropped_gradient(operands: Sequence[Any]) -> None:
         )
 
 
-def _on_stream(handle: int | None) -> Any:
+def on_stream(handle: int | None) -> Any:
     cuda = sys.modules["torch"].cuda
     if handle is None or handle == TORCH.current_stream():
         return nullcontext()
