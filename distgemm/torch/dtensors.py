@@ -42,7 +42,21 @@ def mesh_ranks(dtensors: Sequence[Any]) -> MeshRanks:
     for placement in (placement for each in dtensors for placement in each.placements):
         if not (type(placement) is _library().Shard or placement.is_replicate() or placement.is_partial()):
             raise UnsupportedError(f"a DTensor has the placement {placement!r}; use Shard, Replicate or Partial")
-    return MeshRanks(tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist()), torch.distributed.get_rank())
+    members, own = tuple(mesh.mesh.flatten().tolist()), torch.distributed.get_rank()
+    for each in dtensors if own in members else ():
+        _check_piece(each, members.index(own))
+    return MeshRanks(tuple(mesh.shape), members, own)
+
+
+def _check_piece(dtensor: Any, place: int) -> None:
+    shape, piece = tuple(dtensor.shape), tuple(dtensor._local_tensor.shape)
+    axes = [each.dim if each.is_shard() else None for each in dtensor.placements]
+    due = tuple(_box(axes, tuple(dtensor.device_mesh.shape), shape, place)[1])
+    if piece != due and not (0 in piece and 0 in due):
+        raise ArgumentError(
+            f"a DTensor of shape {shape} has a local shape of {piece} where {due} is due; cut uneven shards as "
+            "torch.chunk does, and give DTensor.from_local their `shape` and `stride`"
+        )
 
 
 def check_mesh(everyone: Sequence[MeshRanks]) -> None:
@@ -93,10 +107,12 @@ def layout_of(sharding: Sharding, mesh: Any, shape: Shape, rank: int) -> Layout:
     return Sharded(axis, [_box(sharding, counts, shape, each)[1][axis] for each in range(mesh.size())])
 
 
-def _box(axes: Sequence[int], counts: Shape, shape: Shape, rank: int) -> tuple[list[int], list[int]]:
+def _box(axes: Sequence[int | None], counts: Shape, shape: Shape, rank: int) -> tuple[list[int], list[int]]:
     """The start and the extents of a rank's piece. Each mesh dimension in turn cuts as `torch.chunk` does."""
     start, extents = [0] * len(shape), list(shape)
     for axis, count, place in zip(axes, counts, divmod(rank, counts[1]) if len(counts) == 2 else [rank]):
+        if axis is None:
+            continue
         chunk = ceil_div(extents[axis], count)
         skipped = min(place * chunk, extents[axis])
         start[axis], extents[axis] = start[axis] + skipped, min(chunk, extents[axis] - skipped)
@@ -111,11 +127,6 @@ def as_array(dtensor: Any, comm: Any, rank: int) -> Array:
     local = dtensor.to_local(grad_placements=_placements(Replicated(), mesh) if sharding == Partial() else None)
     layout = layout_of(sharding, mesh, shape, rank)
     due = layout._held_below(shape, shape, rank, mesh.size())
-    if tuple(local.shape) != due and (local.numel() or 0 not in due):
-        raise ArgumentError(
-            f"a DTensor of shape {shape} has a local shape of {tuple(local.shape)} where {due} is due; cut uneven "
-            "shards as torch.chunk does, and give DTensor.from_local their `shape` and `stride`"
-        )
     return assembled(local.reshape(due), layout, shape, comm, rank, mesh.size())
 
 

@@ -90,8 +90,7 @@ class Operands:
         if type(value) is Array:
             return value
         if dtensors.is_dtensor(value):
-            with refusing(self.comm):
-                return dtensors.as_array(value, self.comm, self.context.rank)
+            return dtensors.as_array(value, self.comm, self.context.rank)
         _, _, specs, ndims, layouts = zip(*everyone)
         with about(name):
             return array_of_pieces(value, specs, ndims, layouts, self.comm, self.context.rank, names)

@@ -1,0 +1,16 @@
+"""Arrays, gradients and DTensors on more ranks, with more seeds."""
+
+import pytest
+from support.jobs import ROOT, python
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_on_ranks(ranks):
+    python("-m", "pytest", "-q", "-x", "--only-mpi", ROOT / "tests/long/arrays_on_ranks.py", ranks=ranks)
+
+
+def test_distgemm_does_not_import_pytorch():
+    python(
+        "-c",
+        "import sys, distgemm as dg; dg.zeros((2, 2), dg.Sharded(0)).T @ [1.0, 2]; assert 'torch' not in sys.modules",
+    )
