@@ -8,7 +8,7 @@ from typing import Any, Self
 from distgemm.api.array_calls import UNSTATED, comm_and_context, product_of, read_product
 from distgemm.api.arrays import Array
 from distgemm.api.communicators import refusing
-from distgemm.api.einsum_operands import as_arrays, factors_of, read_einsum, tensordot_subscripts
+from distgemm.api.einsum_operands import as_arrays, factors_of, plain_product, read_einsum, tensordot_subscripts
 from distgemm.api.products import Plan
 from distgemm.compiler.explain import Stats
 from distgemm.errors import ArgumentError
@@ -19,7 +19,7 @@ from distgemm.problem.pairing import Pairing
 from distgemm.runtime.adapters import ADAPTERS, adapter_for, allocate
 from distgemm.runtime.adapters.torch_tensors import TORCH, untraced, warn_of_dropped_gradient
 from distgemm.runtime.arguments import Keywords
-from distgemm.runtime.context import Context
+from distgemm.runtime.context import Context, context_for
 
 _NO_VECTORS = None, None, None, None  # the bias and the scales
 
@@ -43,6 +43,33 @@ def einsum(
 
         R = einsum("abcd,cdij->abij", distribute(v, Sharded(0)), t)
     """
+    if contraction := plain_product(subscripts, operands, out):
+        layout = UNSTATED if out_layout is None else out_layout
+        keywords = Keywords(UNSTATED, UNSTATED, None, layout, options, "auto", None, False, False, contraction)
+        arrays = *operands, _addend(out, beta), out, *_NO_VECTORS
+        if Array in map(type, arrays):
+            result = _contract(keywords, arrays, alpha, beta, stream, *comm_and_context(arrays, comm))
+        else:
+            dispatcher = context_for(comm, operands[0])._dispatcher
+            result = dispatcher.call(dispatcher.cache, keywords, arrays, alpha, beta, stream)
+    else:
+        result = _in_pairs(subscripts, operands, out, alpha, beta, out_layout, options, stream, comm)
+    warn_of_dropped_gradient(operands)
+    return result
+
+
+def _in_pairs(
+    subscripts: Any,
+    operands: Sequence[Any],
+    out: Any,
+    alpha: Any,
+    beta: Any,
+    out_layout: Layout | None,
+    options: MatmulOptions,
+    stream: Any,
+    comm: Any,
+) -> Any:
+    """`einsum` of any operands. This is also where wrong subscripts are refused."""
     comm, context = comm_and_context((*operands, out), comm)
     try:
         pairings, values = read_einsum(subscripts, operands, out, out_layout, options)
@@ -52,9 +79,7 @@ def einsum(
         arrays = *factors_of(pairing, values, comm, stream), None, None, *_NO_VECTORS
         values.append(_contract(_keywords(pairing, None), arrays, 1, 0, stream, comm, context))
     arrays = *factors_of(pairings[-1], values, comm, stream), _addend(out, beta), out, *_NO_VECTORS
-    result = _contract(_keywords(pairings[-1], out_layout), arrays, alpha, beta, stream, comm, context)
-    warn_of_dropped_gradient(operands)
-    return result
+    return _contract(_keywords(pairings[-1], out_layout), arrays, alpha, beta, stream, comm, context)
 
 
 def _keywords(pairing: Pairing, out_layout: Layout | None) -> Keywords:

@@ -1,7 +1,7 @@
 """An einsum's arguments as a sequence of products and their factors. Only `factors_of` communicates."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from string import ascii_letters
 from typing import Any
 
@@ -19,12 +19,29 @@ from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.operands import about
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.pairing import Pairing, only_product, pairings
-from distgemm.problem.subscripts import check_text, parse
+from distgemm.problem.subscripts import Contraction, check_text, parse
 from distgemm.runtime.adapters import spec_of_array
 from distgemm.runtime.adapters.pointers import Pointer
 
 _PLAIN_NUMBERS = int, float, complex, np.generic
 _KEPT_ON_DEVICE: list[Any] = []  # the memory of `_one`
+
+
+def plain_product(subscripts: Any, operands: Sequence[Any], out: Any) -> Contraction | None:
+    """The usual einsum, found at the cost of one look-up: two arrays that one product takes as they are."""
+    try:
+        a, b = operands
+        return _plain_product(subscripts, a.ndim, b.ndim, None if out is None else out.ndim)
+    except (ArgumentError, AttributeError, TypeError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _plain_product(subscripts: Any, a_ndim: int, b_ndim: int, out_ndim: int | None) -> Contraction | None:
+    check_text(subscripts)
+    parsed = parse(subscripts, (a_ndim, b_ndim))
+    is_plain = all(0 < len(term) == len(set(term)) for term in parsed.inputs)
+    return only_product(parsed) if is_plain and out_ndim in (None, len(parsed.output)) else None
 
 
 def read_einsum(

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from distgemm.backends.cuda.cublaslt.gelu_repair import repair_source
+from distgemm.backends.cuda.entries import shallow
 from distgemm.backends.cuda.jit.sources import Source
 from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
@@ -163,3 +164,9 @@ def test_eight_processes_compile_a_kernel_once(compiler):
     ranks = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) for _ in range(8)]
     assert b"".join(rank.communicate(timeout=120)[0] for rank in ranks) == b"compiled\n"
     assert not any(rank.returncode for rank in ranks)
+
+
+@pytest.mark.parametrize("type_", el.BLAS_TYPES, ids=str)
+def test_the_kernel_for_a_short_k(compiles, type_):
+    for is_on in (False, True):
+        compiles(shallow.source_of(type_, shallow.tile_of(type_), (is_on, False), is_on, is_on))

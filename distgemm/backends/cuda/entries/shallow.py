@@ -1,10 +1,9 @@
 """The kernel for contractions with a short k, whose result's axes interleave those of A and of B."""
 
 import struct
+from array import array
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
 
 from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
@@ -24,10 +23,10 @@ if TYPE_CHECKING:
 _LONGEST_K = 32  # a warp loads a line of a factor at once
 _FEWEST_ELEMENTS = 1 << 18  # of the result; below this compiling would not pay
 _AXES = 6  # of the rows, and of the columns
-_MOST_TILES, _BLOCKS_PER_SM = 4, 16  # a block goes down several tiles only while that leaves so many blocks
-_BANDWIDTH_SHARE, _RATE_SHARE = 0.75, 0.35  # fitted on an H100
+_MOST_TILES = 8  # that a block goes down
+_BLOCKS_PER_SM = 4  # as the kernel's launch bounds say
+_BANDWIDTH_SHARE, _RATE_SHARE = 0.75, 0.35  # about those on an H100
 _set_operands = struct.Struct("2q4d").pack_into
-_set_address = struct.Struct("q").pack_into
 
 
 class Tile(NamedTuple):
@@ -59,6 +58,15 @@ class _Side(NamedTuple):
         return [0, self.in_result.size, self.k_stride, *padded]
 
 
+class Design(NamedTuple):
+    """A launch, with its addresses and scalars left open."""
+
+    source: Source
+    words: "array[int]"  # the kernel's `Arguments`
+    blocks: int
+    factors: dict[int, Ref]  # by the word that takes the address
+
+
 def tile_of(type_: ElementType) -> Tile:
     return Tile(128, 16, 4 if type_.is_complex else 8, 2 if type_.size > 8 else 4)
 
@@ -88,6 +96,25 @@ def _sides(product: Multiply) -> list[_Side] | None:
     ):
         sides.append(_Side(ref, ref.view.strides[k], *merge_axes([d.permute(axes), ref.view.permute(axes)])))
     return sorted(sides, key=lambda side: -side.in_result.strides[-1])
+
+
+def design(product: Multiply, sm_count: int) -> Design:
+    """For a product to which the kernel applies."""
+    sides, tile = _sides(product), tile_of(product.dest.type)
+    assert sides is not None
+    conjugates = sides[0].factor.conjugated, sides[1].factor.conjugated
+    has_c = product.accumulate or product.epilog.c is not None
+    source = source_of(product.dest.type, tile, conjugates, product.epilog.scaled, has_c)
+    down, across = (ceil_div(side.in_result.size, length) for side, length in zip(sides, tile.shape))
+
+    def duration(tiles: int) -> float:
+        """In the time of one tile. A block's start is worth half of one."""
+        return ceil_div(ceil_div(down, tiles) * across, _BLOCKS_PER_SM * sm_count) * (tiles + 0.5)
+
+    tiles = min(range(1, _MOST_TILES + 1), key=duration)
+    head, (rows, columns) = [*[0] * 6, product.extents[-1], tiles], (side.words for side in sides)
+    factors = {len(head): sides[0].factor, len(head) + len(rows): sides[1].factor}
+    return Design(source, array("q", [*head, *rows, *columns]), ceil_div(down, tiles) * across, factors)
 
 
 class ShallowEntry(Entry):
@@ -127,27 +154,17 @@ class ShallowEntry(Entry):
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         from distgemm.backends.cuda.driver import KernelCall, compiled
 
-        sides, tile, dest = _sides(product), tile_of(product.dest.type), product.dest
-        assert sides is not None
-        c, is_scaled, accumulates = product.epilog.c or dest, product.epilog.scaled, product.accumulate
-        conjugates = sides[0].factor.conjugated, sides[1].factor.conjugated
-        source = source_of(dest.type, tile, conjugates, is_scaled, accumulates or product.epilog.c is not None)
-        down, across = (ceil_div(side.in_result.size, length) for side, length in zip(sides, tile.shape))
-        tiles = max(1, min(_MOST_TILES, down * across // (_BLOCKS_PER_SM * self.setup.card.sm_count)))
-        head, (rows, columns) = [*[0] * 6, product.extents[-1], tiles], (side.words for side in sides)
-        words = np.array([*head, *rows, *columns], np.int64)
-        call = KernelCall(compiled(source, card.device), words, ceil_div(down, tiles) * across, source)
-        factors = [
-            (8 * place, side.factor.buffer, side.factor.byte_offset)
-            for place, side in zip((len(head), len(head) + len(rows)), sides)
-        ]
+        source, words, blocks, factors = design(product, self.setup.card.sm_count)
+        call = KernelCall(compiled(source, card.device), words, blocks, source)
+        dest, is_scaled, accumulates = product.dest, product.epilog.scaled, product.accumulate
+        c = product.epilog.c or dest
 
         def launch(frame: Frame) -> None:
             at, alpha, beta = frame.addresses, frame.alpha if is_scaled else 1, 1 if accumulates else frame.beta
             addend, d = at[c.buffer] + c.byte_offset, at[dest.buffer] + dest.byte_offset
-            _set_operands(words.data, 0, addend, d, alpha.real, alpha.imag, beta.real, beta.imag)
-            for place, buffer, offset in factors:
-                _set_address(words.data, place, at[buffer] + offset)
+            _set_operands(words, 0, addend, d, alpha.real, alpha.imag, beta.real, beta.imag)
+            for place, factor in factors.items():
+                words[place] = at[factor.buffer] + factor.byte_offset
             call.launch(frame.streams[Queue.COMPUTE])
 
         return launch

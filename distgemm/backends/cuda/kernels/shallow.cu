@@ -23,6 +23,7 @@ struct Arguments {
     Side rows, columns;
 };
 
+struct alignas(16) Column { Element lane[TM]; };  // of a thread's tile of the rows' factor
 struct Offsets { i64 in_factor, in_result; };
 
 // Lines beyond the last repeat it, so loads need no guard. Their offset in the result is negative.
@@ -59,7 +60,7 @@ DEVICE void multiply(const Arguments& args, const Element* a, const Element* b, 
     Element sums[TM][TN] = {};
 #pragma unroll 4
     for (int p = 0; p < k; ++p) {
-        const auto x = *(const Lanes<Element, TM>*)(a + p * (ROWS + PADDING) + row);
+        const Column x = *(const Column*)(a + p * (ROWS + PADDING) + row);
 #pragma unroll
         for (int j = 0; j < TN; ++j) {
             const Element y = conjugate(b[p * (COLUMNS + PADDING) + column + j * ACROSS], CONJUGATES_COLUMNS);
