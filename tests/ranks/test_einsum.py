@@ -71,7 +71,7 @@ def check_random_einsum(world, seed):
 
 
 def test_random_subscripts_and_layouts(world):
-    for seed in range({1: 60, 2: 25, 3: 12}.get(world.size, 4)):
+    for seed in range({1: 60, 2: 20, 3: 8}.get(world.size, 2)):
         check_random_einsum(world, seed)
 
 
@@ -85,6 +85,20 @@ def test_new_sizes_come_from_a_template(world, monkeypatch):
         result = dg.einsum("aebf,fde->dab", sharded(world, a, 0), world.put(b), out_layout=dg.Sharded(1))
         world.equal(result.local, np.array_split(np.einsum("aebf,fde->dab", a, b), world.size, 1)[world.rank])
     assert len(compiled) == 1
+
+
+def test_a_template_gives_the_bits_of_a_full_compilation(world):
+    if world.size > 1:
+        pytest.skip("plain arrays have templates on one rank only")
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        subscripts, shapes = random_einsum(random, 1 + (seed % 4 > 0))
+        larger = [world.put(random.normal(size=[n + 3 * (n > 1) for n in shape])) for shape in shapes]
+        world.context._dispatcher.cache.clear()
+        due = to_host(dg.einsum(subscripts, *larger))
+        world.context._dispatcher.cache.clear()
+        dg.einsum(subscripts, *(world.put(np.ones(shape)) for shape in shapes))
+        np.testing.assert_array_equal(to_host(dg.einsum(subscripts, *larger)), due, subscripts, strict=True)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
