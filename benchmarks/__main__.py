@@ -22,6 +22,7 @@ from distgemm.runtime.selection import visible_gpus
 SECTIONS = {
     "cpu": {
         "cpu": ("cpu", "pdgemm", "auto-cpu", "basis-cpu", "replicas"),
+        "arrays": ("arrays",),
         "lu_cpu": ("lu-cpu",),
         "planning": ("cube", "planning"),
         "c_call": ("c-call",),

@@ -214,7 +214,10 @@ class Plan(_Planned):
     ) -> Any:
         """Multiplies arrays of the planned shapes and types. Scalars and the stream default to the plan's."""
         beta = self._beta if beta is None else beta
-        return self._run((a, b, c, out, bias, a_scale, b_scale, d_scale), alpha, beta, stream)
+        operands = a, b, c, out, bias, a_scale, b_scale, d_scale
+        product = self._run(operands, alpha, beta, stream)
+        warn_of_dropped_gradient(operands, stacklevel=3)
+        return product
 
 
 class GemmPlan(_Planned):

@@ -51,20 +51,25 @@ def matmul(
 
     Operands are tensors, Arrays of tensors, or DTensors. Every rank must also run the backward pass.
     """
-    layouts = {"a": a_layout, "b": b_layout, "c": out_layout if c_layout is None else c_layout}
+    layouts: dict[str, Any] = {"a": a_layout, "b": b_layout, "c": out_layout if c_layout is None else c_layout}
     operands = Operands({"a": a, "b": b, "c": c, "bias": bias}, layouts, comm)
     scales = {"a_scale": a_scale, "b_scale": b_scale, "d_scale": d_scale}
     with refusing(operands.comm):
         _check_constants({"alpha": alpha, "beta": beta, **scales}, options, bool(operands.wanted))
     keywords = {"alpha": alpha, "beta": beta, "split": split, "stream": stream, "comm": operands.comm, **scales}
-    stated = {"a_layout": a_layout, "b_layout": b_layout, "c_layout": c_layout, "out_layout": out_layout}
+    stated: dict[str, Any] = {
+        "a_layout": a_layout,
+        "b_layout": b_layout,
+        "c_layout": c_layout,
+        "out_layout": out_layout,
+    }
     is_simple = not operands.wanted and operands.mesh is None
     if is_simple or not (operands.is_passed("a") and operands.is_passed("b")):
         return distgemm.matmul(**operands.values, **stated, **keywords, options=options)
 
     with operands.following(stream):
         roles = [role for role in operands.values if operands.is_passed(role)]
-        arrays = {role: operands.array(role, partial(product_names, role, options)) for role in roles}
+        arrays: dict[str, Any] = {role: operands.array(role, partial(product_names, role, options)) for role in roles}
         terms, output = _matmul_terms({role: array.ndim for role, array in arrays.items()}, options)
         layouts = {f"{role}_layout": stated[f"{role}_layout"] for role in "abc" if not operands.is_plain(role)}
         if operands.mesh is not None:

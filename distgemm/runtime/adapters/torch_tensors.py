@@ -98,7 +98,7 @@ class TorchAdapter(Adapter):
 TORCH = TorchAdapter()
 
 
-def warn_of_dropped_gradient(operands: Sequence[Any]) -> None:
+def warn_of_dropped_gradient(operands: Sequence[Any], stacklevel: int = 4) -> None:
     """Once in a process. It comes after the call, so that a warning turned into an error leaves no rank waiting."""
     if not TORCH.has_seen_gradient or not sys.modules["torch"].is_grad_enabled():
         return
@@ -106,7 +106,7 @@ def warn_of_dropped_gradient(operands: Sequence[Any]) -> None:
         TORCH.has_seen_gradient, TORCH.has_warned = False, True
         warnings.warn(
             "an operand requires a gradient, but distgemm.matmul records none; use distgemm.torch.matmul, or detach it",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 
