@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from distgemm.api.arrays import Array, result_array
+from distgemm.api.arrays import Array, assembled, result_piece
 from distgemm.api.communicators import common_comm, refuse
 from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape
@@ -19,11 +19,15 @@ from distgemm.runtime.context import Context, context_for
 # The default of the layout keywords. Its identity tells it from a Replicated() that the caller wrote.
 UNSTATED = Replicated()
 _C = ROLES.index("c")
+_MATRICES, _VECTORS = range(OUT + 1), range(OUT + 1, len(ROLES))
 
 
 def comm_and_context(operands: Sequence[Any], comm: Any) -> tuple[Any, Context]:
     """The `comm` of a call on these operands, which its result keeps, and the context that runs it."""
-    comm = common_comm([each._comm for each in operands if type(each) is Array], comm)
+    owners = [each._comm for each in operands if type(each) is Array]
+    if owners:
+        is_shared = (comm is None or comm is owners[0]) and len(set(map(id, owners))) == 1
+        comm = owners[0] if is_shared else common_comm(owners, comm)
     first = operands[0]
     return comm, context_for(comm, first._stored if type(first) is Array else first)
 
@@ -71,7 +75,7 @@ def check_operand(array: Array, stated: Any, place: int, options: Any, is_planne
 def read_product(keywords: Keywords, operands: Sequence[Any], comm: Any, stream: Any) -> tuple[Keywords, list[Any]]:
     """The keywords and the plain arrays that stand for those of `matmul`."""
     layouts, arrays = list(keywords[: OUT + 1]), list(operands)
-    for place in range(OUT + 1):
+    for place in _MATRICES:
         if type(array := operands[place]) is Array:
             stated = layouts[place]
             if stated is not UNSTATED and stated is not None:
@@ -81,7 +85,9 @@ def read_product(keywords: Keywords, operands: Sequence[Any], comm: Any, stream:
                     refuse(comm, error)
             arrays[place], layouts[place] = array._taken_apart()
     if layouts[OUT] is UNSTATED and operands[OUT] is None and gives_array(operands):
-        if layouts[_C] is not None:
+        if type(operands[_C]) is Array:
+            layouts[OUT] = operands[_C]._layout
+        elif layouts[_C] is not None:
             layouts[OUT] = layouts[_C]
         elif operands[_C] is None:
             layouts[OUT] = CHEAPEST
@@ -92,7 +98,7 @@ def read_product(keywords: Keywords, operands: Sequence[Any], comm: Any, stream:
 def read_planned(layouts: Sequence[Layout], options: Any, operands: Sequence[Any], comm: Any, stream: Any) -> list[Any]:
     """The plain arrays that stand for those of a plan's call. `layouts` are the plan's, by role."""
     arrays = list(operands)
-    for place in range(OUT + 1):
+    for place in _MATRICES:
         if type(array := operands[place]) is Array:
             arrays[place], layout = array._taken_apart()
             if layout != layouts[place]:
@@ -106,7 +112,7 @@ def read_planned(layouts: Sequence[Layout], options: Any, operands: Sequence[Any
 
 def replicate_vectors(arrays: list[Any], comm: Any, stream: Any) -> None:
     """Makes the bias and the scales plain, and whole on every rank. They are small beside the product."""
-    for place in range(OUT + 1, len(arrays)):
+    for place in _VECTORS:
         if type(array := arrays[place]) is Array:
             if array._ranks > 1 and not isinstance(array._layout, Replicated):
                 array = array._moved(UNSTATED, comm, stream)
@@ -118,35 +124,32 @@ def gives_array(operands: Sequence[Any]) -> bool:
 
 
 def product_of(
-    local: Any, result: Result, operands: Sequence[Any], keywords: Keywords | None, comm: Any, context: Context
+    local: Any, result: Result, operands: Sequence[Any], keywords: Keywords, comm: Any, context: Context
 ) -> Any:
     """What a call on these operands returns, from what the dispatcher did.
 
     `result` may be that of a template. Then the pieces have other extents, except for shards of stated sizes.
-    A plan uses no template, and passes no `keywords`.
     """
     if type(operands[OUT]) is Array:
         return operands[OUT]
     if not gives_array(operands):
         return local
-    layout = result.layouts[context.rank]
-    shape: Shape
-    if context.size == 1 or isinstance(layout, Replicated | Partial):
-        shape = tuple(local.shape)
-    elif isinstance(layout, Sharded) and layout.sizes is not None and 0 not in local.shape:
-        shape = layout._shape_around(tuple(local.shape))
-    else:
-        shape = result.shape
-    if context.size > 1 and isinstance(layout, Sharded) and keywords and _has_open_shards(keywords):
-        axis = int(layout.axis)
-        layout = Sharded(axis, context._dispatcher.together(lambda: local.shape[axis]))
-        shape = (*shape[:axis], sum(layout.sizes or ()), *shape[axis + 1 :])
-    like = next(each._stored for each in operands[:2] if type(each) is Array)
-    array = result_array(local, result, shape, comm, context.rank, like)
-    array._layout = layout._simplified(shape, context.size)
-    return array
+    rank, ranks = context.rank, context.size
+    layout = result.layouts[rank]
+    shape: Shape = tuple(local.shape) if ranks == 1 or type(layout) in (Replicated, Partial) else result.shape
+    if type(layout) is Sharded:
+        if ranks > 1 and layout.sizes and all(layout.sizes) and all(shape):  # else there is no template
+            axis = int(layout.axis)
+            if _has_open_shards(keywords):
+                layout = Sharded(axis, context._dispatcher.together(lambda: local.shape[axis]))
+            shape = layout._shape_around(tuple(local.shape))
+        if getattr(keywords.out_layout, "sizes", None) is None:
+            layout = layout._simplified(shape, ranks)
+    if local is None or not shape:
+        local = result_piece(local, result, len(shape), operands[type(operands[0]) is not Array]._stored)
+    return assembled(local, layout, shape, comm, rank, ranks)
 
 
 def _has_open_shards(keywords: Keywords) -> bool:
     """Whether a plain factor has shards whose sizes only their ranks know."""
-    return any(isinstance(layout, Sharded) and layout.sizes is None for layout in keywords[:2])
+    return getattr(keywords.a_layout, "sizes", ()) is None or getattr(keywords.b_layout, "sizes", ()) is None

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, final
 import numpy as np
 from numpy.typing import NDArray
 
+import distgemm  # for `matmul`, whose module imports this one
 from distgemm.api.communicators import rank_and_size, refuse, refusing
 from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape
@@ -197,15 +198,11 @@ class Array:
         return whole._stored if root is None or root == self._rank else None
 
     def __matmul__(self, other: Any) -> "Array":
-        from distgemm.api.products import matmul  # which imports this module
-
-        product: Array = matmul(self, other)
+        product: Array = distgemm.matmul(self, other)
         return product
 
     def __rmatmul__(self, other: Any) -> "Array":
-        from distgemm.api.products import matmul
-
-        product: Array = matmul(other, self)
+        product: Array = distgemm.matmul(other, self)
         return product
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
@@ -262,29 +259,25 @@ def placed(layout: Layout, shape: Shape, rank: int, ranks: int) -> Layout:
     return layout
 
 
-def result_array(local: Any, result: Result, shape: Shape, comm: Any, rank: int, like: Any = None) -> Array:
-    """The Array of what a call returned. `like` is an operand, for the kind of array where nobody has allocated one."""
-    ranks = len(result.layouts)
+def result_piece(local: Any, result: Result, ndim: int, like: Any = None) -> Any:
+    """What a call returned, as an Array's `local`. `like` gives the kind of array where no rank has allocated one."""
     if local is None:
         kind, type_ = next(filter(None, result.new_arrays), None) or spec_of_array(like), result.operand.type
-        local = empty_like(kind._replace(dtype=type_.name, itemsize=type_.size), len(shape))
-    elif not shape:
-        local = local.reshape(())
-    return assembled(local, result.layouts[rank]._simplified(shape, ranks), shape, comm, rank, ranks)
+        return empty_like(kind._replace(dtype=type_.name, itemsize=type_.size), ndim)
+    return local if ndim else local.reshape(())
 
 
 def moved(
     x: Any, source: Layout, dest: Layout, comm: Any, stream: Any, stated: Layout, shape: Shape | None = None
 ) -> Array:
-    """Collective. The Array that redistributing gives. It keeps the `stated` layout, unless that leaves a Box open."""
+    """Collective. The Array that redistributing gives. Its layout is `stated`, which `dest` spells out."""
     context = context_for(comm, x)
     keywords = Keywords(source, _WHOLE, None, dest, _NO_OPTIONS, "auto", is_redistribution=True)
     dispatcher = context._dispatcher
     local, result = dispatcher.call_for_result(dispatcher.cache, keywords, (x, None, None, None), 1, None, stream)
     shape = result.operand.distribution.shape if shape is None else shape
-    array = result_array(local, result, shape, comm, context.rank)
-    array._layout = stated._numbered(len(shape), {})
-    return array
+    layout = stated._numbered(len(shape), {})
+    return assembled(result_piece(local, result, len(shape)), layout, shape, comm, context.rank, context.size)
 
 
 def empty_like(spec: ArraySpec, ndim: int) -> Any:

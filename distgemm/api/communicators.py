@@ -34,7 +34,7 @@ def common_comm(owners: Sequence[Any], comm: Any) -> Any:
     """The `comm` for a call that names `comm`, or None, and whose Arrays were made with `owners`."""
     named = list(owners) if comm is None else [comm, *owners]
     if all(each is named[0] for each in named):
-        return named[0] if named else None
+        return named[0]
     if any(communicator_of(each) != communicator_of(named[0]) for each in named):
         # Ranks whose own arguments are right wait on the widest of them, most likely the default one.
         widest = max(named, key=lambda each: (rank_and_size(each)[1], each is None, named.count(each)))

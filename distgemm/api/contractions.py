@@ -178,7 +178,7 @@ class EinsumPlan:
         with refusing(self._context):
             if spec := executable.new_array:
                 local = adapter_for(spec).export(allocate(spec, 0)[0], spec)
-        return product_of(local, executable.report.result, operands, None, self._comm, self._context)
+        return product_of(local, executable.report.result, operands, plan._keywords, self._comm, self._context)
 
     @untraced
     def __call__(

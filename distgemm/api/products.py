@@ -167,7 +167,7 @@ class _Planned:
             out = self._cache.pinned.layouts[context.rank]
         arrays = read_planned((a, b, out if c is None else c, out), keywords.options, operands, context, stream)
         local, result = self._dispatcher.call_for_result(self._cache, keywords, arrays, alpha, beta, stream)
-        return product_of(local, result, operands, None, self._comm, context)
+        return product_of(local, result, operands, keywords, self._comm, context)
 
     @property
     def stats(self) -> Stats:

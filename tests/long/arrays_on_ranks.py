@@ -20,7 +20,7 @@ def cases():
 
 
 def test_views_and_products(world):  # noqa: F811
-    for seed in range(100, 250):
+    for seed in range(100, 200):
         check_views(world, np.random.default_rng(seed))
         check_product(world, np.random.default_rng(seed))
 

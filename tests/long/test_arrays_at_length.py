@@ -5,8 +5,9 @@ from support.jobs import ROOT, python
 
 
 @pytest.mark.parametrize("ranks", [3, 4])
-def test_on_ranks(ranks):
-    python("-m", "pytest", "-q", "-x", "--only-mpi", ROOT / "tests/long/arrays_on_ranks.py", ranks=ranks)
+@pytest.mark.parametrize("part", ["views", "gradients", "dtensors"])
+def test_on_ranks(part, ranks):
+    python("-m", "pytest", "-q", "-x", "--only-mpi", "-k", part, ROOT / "tests/long/arrays_on_ranks.py", ranks=ranks)
 
 
 def test_distgemm_does_not_import_pytorch():

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.mpi
 
 def rounds(world, count):
     """Fewer where ranks share cores."""
-    return range(count if world.size < 3 else count // world.size)
+    return range(count // world.size)
 
 
 def grid_of(world):

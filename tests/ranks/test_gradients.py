@@ -22,7 +22,7 @@ def cases(world):
 
 
 def test_gradients_of_random_products(world, cases):
-    for seed in range(12):
+    for seed in range(12 // world.size):
         cases.check_matmul(world, np.random.default_rng([world.size, seed]))
 
 

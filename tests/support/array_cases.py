@@ -95,6 +95,7 @@ def check_product(world, random):
             result = dg.matmul(a, b, out=c)
         else:
             result, expected = dg.matmul(a, b, c, beta=-2, out=c if form == "update" else None), expected - 2 * z
-        assert type(result.layout) is type(c.layout)
+        # Shards without sizes follow a factor's.
+        assert result.layout == c.layout or (form == "out_layout" and c.layout.sizes is None)
         check_holds(world, parent, parent_with(expected if form in ("out", "update") else z))
     check_holds(world, result, expected)
