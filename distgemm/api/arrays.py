@@ -11,7 +11,7 @@ import distgemm  # for `matmul`, whose module imports this one
 from distgemm.api.communicators import rank_and_size, refuse, refusing
 from distgemm.errors import ArgumentError
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import Box, Layout, Replicated, Root, checked_shape, whole_number
+from distgemm.layout.layouts import Box, Cyclic, Layout, Replicated, Root, checked_shape, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.call import ArraySpec, checked_layout
 from distgemm.problem.operands import about, completed, numbered, read_distribution, unanimous
@@ -253,9 +253,12 @@ def _shaped(local: Any, layout: Layout, shape: Shape, rank: int, ranks: int) -> 
 def placed(layout: Layout, shape: Shape, rank: int, ranks: int) -> Layout:
     """The layout with its axes numbered. It is checked against the shape as far as one rank can."""
     layout = layout._numbered(len(shape), {})
-    layout._own_region(shape, rank, ranks)
-    if ranks == 1 and shape:
+    if isinstance(layout, Cyclic):  # whose region would take as long to list as the array is large
+        layout._place(rank, ranks)
+    elif ranks == 1 and shape:
         layout._distribute(shape, [layout])
+    else:
+        layout._own_region(shape, rank, ranks)
     return layout
 
 

@@ -21,6 +21,7 @@ Layouts = tuple[Layout, ...]  # each rank's
 # Up to here an all-reduce takes about as long as a reduce-scatter, and spares the next product a move.
 LARGEST_REPLICATED_BYTES = 64 << 10
 _SLACK = 1.5  # predicted times within this factor count as equal, and the bytes moved decide
+_TIE = 1.1
 
 
 def cheapest_layouts(
@@ -70,9 +71,12 @@ def _is_settled(problem: Problem, target: Target) -> bool:
 
 
 def _best(priced: dict[Layouts, PricedSchedule], target: Target) -> Layouts:
-    limit = _SLACK * min(choice.cost.seconds for choice in priced.values()) + 4 * target.machine.link_latency
-    fast = [layouts for layouts, choice in priced.items() if choice.cost.seconds <= limit]
-    return min(fast, key=lambda layouts: int(priced[layouts].cost.received.max()))
+    """Of the fast ones, those that move the fewest bytes; of these, the first that no other clearly beats."""
+    costs = {layouts: choice.cost for layouts, choice in priced.items()}
+    limit = _SLACK * min(cost.seconds for cost in costs.values()) + 4 * target.machine.link_latency
+    fewest = min(cost.received.max() for cost in costs.values() if cost.seconds <= limit)
+    leanest = {layouts: cost.seconds for layouts, cost in costs.items() if cost.received.max() <= fewest}
+    return next(layouts for layouts, seconds in leanest.items() if seconds <= _TIE * min(leanest.values()))
 
 
 def _candidates(problem: Problem, settings: Settings) -> Iterator[Layout]:

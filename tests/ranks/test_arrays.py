@@ -181,6 +181,7 @@ def test_bad_input_raises_on_every_rank(world, everyone):
     }
     for pattern, wrong in cases.items():
         world.refuses(ArgumentError, pattern, wrong if everyone or world.is_last else lambda: a @ a)
+    world.refuses(dg.MemoryLimitError, "no memory for a piece", dg.zeros, (2**40, 2**40), grid_of(world))
     if world.size > 1:
         world.refuses(ArgumentError, "disagree on the layout", lambda: a[: 5 + world.is_last] @ x)
     world.equal((a @ a).gather(), np.full((6, 6), 6))
