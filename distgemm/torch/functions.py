@@ -51,7 +51,8 @@ def matmul(
 
     Operands are tensors, Arrays of tensors, or DTensors. Every rank must also run the backward pass.
     """
-    layouts: dict[str, Any] = {"a": a_layout, "b": b_layout, "c": out_layout if c_layout is None else c_layout}
+    like_out = out_layout if isinstance(out_layout, Layout) else UNSTATED  # a bad one is reported under its own name
+    layouts: dict[str, Any] = {"a": a_layout, "b": b_layout, "c": like_out if c_layout is None else c_layout}
     operands = Operands({"a": a, "b": b, "c": c, "bias": bias}, layouts, comm)
     scales = {"a_scale": a_scale, "b_scale": b_scale, "d_scale": d_scale}
     with refusing(operands.comm):

@@ -12,6 +12,7 @@ import torch
 
 from distgemm.api.arrays import Array, assembled
 from distgemm.api.contractions import einsum
+from distgemm.errors import UnsupportedError
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Layout, Partial, Replicated
 from distgemm.problem.options import MatmulOptions
@@ -64,8 +65,9 @@ class _Contraction(torch.autograd.Function):  # type: ignore[misc]
         return result._stored.detach()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("distgemm.torch has no second derivatives; leave out create_graph=True")
         return None, None, None, *context.backward_pass.gradients(gradient, context.saved_tensors)
 
 

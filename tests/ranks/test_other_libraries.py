@@ -100,6 +100,7 @@ def test_tensors_without_storage_of_their_own(world, torch, device):
         world.refuses(dg.UnsupportedError, "no dense storage of its own", transformed, a[None])
 
 
+@pytest.mark.filterwarnings("ignore:an operand requires a gradient")
 def test_tensor_subclasses(world, torch, device):
     class Labelled(torch.Tensor):
         label = "only an attribute"
