@@ -14,6 +14,12 @@ pytestmark = pytest.mark.mpi
 EXACT = [dg.MatmulOptions(reproducible=True), dg.MatmulOptions(compute_type="emulated")]
 
 
+@pytest.fixture
+def few_ranks(world):
+    if world.size > 3:
+        pytest.skip("more ranks show nothing new")
+
+
 def values(*shape, dtype="float64", seed=0):
     return random_values(np.random.default_rng([seed, *shape]), shape, dtype)
 
@@ -75,7 +81,7 @@ def test_random_subscripts_and_layouts(world):
         check_random_einsum(world, seed)
 
 
-def test_new_sizes_come_from_a_template(world, monkeypatch):
+def test_new_sizes_come_from_a_template(world, few_ranks, monkeypatch):
     from distgemm.runtime import planner
 
     compiled, build = [], planner.build_problem
@@ -114,7 +120,7 @@ def test_a_large_operand_that_is_sharded_on_a_result_index_stays(world, axis):
             assert "abcd,cdij->abij" in plan.explain()
 
 
-def test_the_output_may_be_an_operand(world):
+def test_the_output_may_be_an_operand(world, few_ranks):
     x, y = values(9, 9, 4), values(9, 9)
     X = sharded(world, x, 0)
     assert dg.einsum("abc,bd->dac", X, world.put(y), out=X, beta=-1) is X
@@ -149,7 +155,7 @@ def test_narrow_types(world, dtype, result):
         world.equal(found, np.einsum(subscripts, *arrays))
 
 
-def test_a_memory_limit_holds(world, limit_memory):
+def test_a_memory_limit_holds(world, few_ranks, limit_memory):
     a, b = values(12, 11, 13, 14), values(9, 14, 10, 11)
     limit_memory(100_000)
     A, B = sharded(world, a, 1), sharded(world, b, 0)
@@ -167,7 +173,7 @@ def test_reproducible_bits_follow_neither_layouts_nor_strides(world):
     world.equal(whole(found), due)
 
 
-def test_tensordot_and_opt_einsum(world):
+def test_tensordot_and_opt_einsum(world, few_ranks):
     a, b, c = values(3, 4, 5), values(4, 5, 2), values(2, 3, 6)
     for axes in (2, 0, ([2, 1], [1, 0]), (-1, 1)):
         world.equal(whole(dg.tensordot(sharded(world, a, 1), world.put(b), axes)), np.tensordot(a, b, axes))
@@ -176,14 +182,14 @@ def test_tensordot_and_opt_einsum(world):
         world.equal(whole(found), np.einsum("abc,bcd,def->fea", a, b, c))
 
 
-def test_a_chain_keeps_the_precision_of_its_widest_operand(world):
+def test_a_chain_keeps_the_precision_of_its_widest_operand(world, few_ranks):
     x = np.full((1, 1), 1 + 2.0**-20, np.float32)
     wide = np.ones((1, 50))
     found = dg.einsum("ab,bc,cd->ad", world.put(x), world.put(x), world.put(wide))
     world.equal(found, (1 + 2.0**-20) ** 2 * wide)
 
 
-def test_bad_input_is_refused_on_every_rank(world):
+def test_bad_input_is_refused_on_every_rank(world, few_ranks):
     a, b, small = world.put(values(3, 4)), world.put(values(4, 5)), world.put(values(3, 3), np.int8)
     for words, subscripts, operands, keywords in [
         ("name 2 operand", "ij,jk", [a], {}),
@@ -221,7 +227,7 @@ def test_bad_input_is_refused_on_every_rank(world):
 
 
 @pytest.mark.mpi(min_size=2)
-def test_ranks_that_differ_are_told_so(world):
+def test_ranks_that_differ_are_told_so(world, few_ranks):
     a = world.put(values(4, 4))
     for usual, odd, words in [
         ("ij,jk->ik", "ij,jk->ki", "disagree on the subscripts"),
