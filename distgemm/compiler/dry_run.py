@@ -13,6 +13,7 @@ from distgemm.compiler.explain import Stats, explain
 from distgemm.compiler.lower.redistribution import choose_chunk, redistribution_cost
 from distgemm.compiler.schedule.search import PricedSchedule, choose
 from distgemm.compiler.target import Target
+from distgemm.errors import UnsupportedError
 from distgemm.layout.distribution import Distribution
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Root
@@ -27,6 +28,7 @@ from distgemm.problem.product import build_problem
 from distgemm.problem.redistribution import Redistribution
 from distgemm.quantities import format_bytes
 
+_MOST_PARTS = 1 << 15  # planning takes time in proportion to them
 _MESSAGES_LOWERED = 2048  # beyond about this many over all ranks, the bound on memory stands in for the programs
 
 
@@ -37,6 +39,11 @@ class DryRun:
     target: Target
     stats: Stats
     notes: list[str]
+    operand_bytes: int  # of the busiest rank, in the memory where it multiplies
+
+    @property
+    def fits(self) -> bool:
+        return self.operand_bytes + self.stats.peak_workspace_bytes <= self.target.machine.memory_bytes
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -44,7 +51,7 @@ class DryRun:
         return int(lower_bound_elements(self.problem.axes.by_group(self.problem.extents), self.problem.ranks) * size)
 
     def explain(self, ranks_shown: int) -> str:
-        where = f"{self.target.machine.backend} back end, dry run"
+        where = f"{self.target.machine.backend} back end, {self.target.machine.ranks_per_node} to a node, dry run"
         return explain(self.problem, *self.choice, self.target, self.stats, where, self.notes, ranks_shown)
 
 
@@ -70,7 +77,13 @@ def imagined_calls(
     """The calls of ranks that hold dense, row-major pieces of arrays with these global shapes and types."""
     specs: dict[str, list[ArraySpec | None]] = {role: [None] * ranks for role in ROLES}
     for role, (shape, type_) in arrays.items():
-        pieces = list(map(tuple, distribution_of(role, shape, settings, ranks).lengths.T.tolist()))
+        distribution = distribution_of(role, shape, settings, ranks)
+        if (parts := max(len(axis.parts) for axis in distribution.axes)) > _MOST_PARTS:
+            raise UnsupportedError(
+                f"{role} is cut into {parts} parts along one axis, and a dry run takes at most {_MOST_PARTS}; "
+                "cut it along two axes, or plan for fewer ranks"
+            )
+        pieces = list(map(tuple, distribution.lengths.T.tolist()))
         device, layout = 0 if on_device else None, settings.layout(role)
         by_shape = {piece: ArraySpec(type_.name, type_.size, View.dense(piece), device=device) for piece in set(pieces)}
         holders = [layout.rank] if isinstance(layout, Root) else range(ranks)
@@ -80,6 +93,8 @@ def imagined_calls(
 
 
 def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> DryRun:
+    if calls[0].settings.split == "tune":
+        raise UnsupportedError("a dry run cannot time anything; use the split auto here, and tune in `distgemm bench`")
     problem, notes = build_problem(calls, machine.has_device), []
     operands = [problem.a, problem.b, problem.d, *problem.extras.values()]
     resident = int(np.max(sum(each.distribution.sizes * each.stored.size * ~each.on_host for each in operands)))
@@ -109,7 +124,13 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
         max([peak, *(int(each.workspace.max()) for each in costs)]) + target.kept_bytes,
         "emulated" if is_emulated else kernel,
     )
-    return DryRun(problem, choice, target, stats, notes)
+    run = DryRun(problem, choice, target, stats, notes, resident)
+    if not run.fits and not notes:
+        notes.append(
+            f"a rank's operands take {format_bytes(resident)}, and with the workspace more than its "
+            f"{format_bytes(machine.memory_bytes)}; lower the memory limit, or use more ranks"
+        )
+    return run
 
 
 def _peak_and_kernel(problem: Problem, target: Target, choice: PricedSchedule) -> tuple[int, str]:

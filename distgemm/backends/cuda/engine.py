@@ -25,10 +25,8 @@ from distgemm.cluster.machine import machine_of
 from distgemm.errors import ArgumentError
 from distgemm.ir.operations import Queue, Ref
 
-_RESERVE_BYTES = 768 << 20  # for NCCL's buffers, kernels that load later, and the caller
+_RESERVE_BYTES = 768 << 20  # for kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005
-# Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
-_IS_PROFILED = "NVTX_INJECTION64_PATH" in os.environ
 _COMPUTE = Queue.COMPUTE
 # This handle means another stream on each thread, and other threads do part of a call's work.
 _PER_THREAD_STREAM = 2
@@ -37,10 +35,13 @@ _LEGACY_STREAM = 1  # like handle 0, it cannot be captured
 
 class CudaEngine:
     name = "cuda"
+    transport_bytes = 0  # what the transport may allocate on the device for itself
 
     def __init__(self, device: int, threads: int) -> None:
         self.device: int | None = device
         self.watch: WaitCheck | None = None
+        # Nsight announces itself in this variable. Without it, ranges would cost a microsecond for nothing.
+        self._is_profiled = "NVTX_INJECTION64_PATH" in os.environ
         previous = self.enter()
         try:
             card = self._card = current_card()
@@ -69,6 +70,7 @@ class CudaEngine:
 
     def free_bytes(self) -> int:
         free = int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+        free = max(free - self.transport_bytes, free // 8)
         return max(free - _RESERVE_BYTES - free // 20, free // 2)
 
     def reserve(self, nbytes: int) -> int:
@@ -164,7 +166,7 @@ class CudaEngine:
         return launch
 
     def annotate(self, phase: str, launch: Launch) -> Launch:
-        if not _IS_PROFILED:
+        if not self._is_profiled:
             return launch
         name = f"distgemm {phase}"
 

@@ -49,6 +49,7 @@ class StageCost(NamedTuple):
     upload_seconds: Any
     download_seconds: Any
     operations: Any
+    transfers: Any  # how many of the operations go between ranks
 
     @property
     def seconds(self) -> Any:
@@ -57,8 +58,11 @@ class StageCost(NamedTuple):
 
 def stage_cost(cost: MoveCost, times: Any, fraction: Any = 1) -> StageCost:
     """`fraction` scales the cost's volumes, but not its latencies."""
-    seconds = (cost.latency[kind] + fraction * cost.flow[kind] for kind in ("transfer", "upload", "download"))
-    return StageCost(times, *seconds, cost.operations)  # type: ignore[call-arg]
+    seconds = (
+        cost.latency[kind] + fraction * cost.flow[kind] + fraction**0.5 * cost.fill[kind]
+        for kind in ("transfer", "upload", "download")
+    )
+    return StageCost(times, *seconds, cost.operations, cost.transfers)  # type: ignore[call-arg]
 
 
 @singledispatch
@@ -87,12 +91,14 @@ def pipeline_seconds(
     passes = (steps - stages[-1].times) * (0.3 if machine.has_device else 3)
     multiplying = steps * (one_product + machine.operation_latency)
     multiplying = multiplying + passes * tile_elements * problem.precision.sums.size / machine.memory_bandwidth
-    transfers, uploads, downloads, operations = (
-        sum(each.times * each[field] for each in stages) for field in range(1, 5)
+    transfers, uploads, downloads, operations, queued = (
+        sum(each.times * each[field] for each in stages) for field in range(1, 6)
     )
     moving, launching = transfers + uploads + downloads, operations * machine.operation_latency
     if not schedule.overlap:
-        return PipelineSeconds(multiplying + moving + launching, multiplying, moving)
+        # The host's time for a call is no part of the model, and that includes queueing one transfer.
+        queueing = (queued - 1) * machine.transfer_overhead + one_product
+        return PipelineSeconds(np.maximum(multiplying + moving + launching, queueing), multiplying, moving)
 
     # A chunk of an input can hide behind one product, and a chunk of D behind those of the next chunk.
     covers = [multiplying / steps] * (len(stages) - 1) + [0 if schedule.lone_output else multiplying / stages[-1].times]
@@ -104,6 +110,9 @@ def pipeline_seconds(
     host = np.maximum(uploads, downloads) + np.minimum(uploads, downloads) / (1 if schedule.lone_output else 2)
     # Each operation on a side queue also costs the host an event and a wait.
     busiest = np.maximum(np.maximum(transfers + launching / 2, host), 3 * launching) + multiplying / steps
+    # The products that need the last transfer wait until the host has queued them all, so small ones lose by overlap.
+    queueing = queued * machine.transfer_overhead + multiplying / np.clip(queued, 1, steps)
+    busiest = np.maximum(busiest, queueing)
     return PipelineSeconds(np.maximum(beside, busiest) + launching / steps, multiplying, moving)
 
 

@@ -30,7 +30,8 @@ class Entry(ABC):
     """A kernel in the list, for one plan. Only `bind` may import what needs a GPU."""
 
     name: str
-    needs_strides = False  # whether it applies to so few products that the planner must not count on it
+    needs_strides = False  # it wins by strides, not extents, so the planner does not count on it, and it has no example
+    example: tuple[ElementType, tuple[int, int, int, int]]  # a type and (batch, m, n, k) that it wins, for `check`
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
