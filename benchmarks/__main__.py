@@ -22,6 +22,7 @@ from distgemm.runtime.selection import visible_gpus
 SECTIONS = {
     "cpu": {
         "cpu": ("cpu", "pdgemm", "auto-cpu", "tune-cpu", "basis-cpu", "replicas"),
+        "arrays": ("arrays",),
         "lu_cpu": ("lu-cpu",),
         "planning": ("cube", "planning"),
         "c_call": ("c-call",),
@@ -31,6 +32,7 @@ SECTIONS = {
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
         "first_calls": ("first-small", "first-call"),
+        "contractions": ("einsum",),
         "host": ("host", "streaming"),
         "paced": ("gather-gemm", "gemm-scatter", "auto-paced"),
         "sweep": ("sweep",),

@@ -10,14 +10,19 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.compiler.memory import move_budget
+from distgemm.compiler.result_layout import LARGEST_REPLICATED_BYTES
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.schedule.stationary import is_too_small_to_search
 from distgemm.compiler.target import Target
-from distgemm.ir.operations import ApplyEpilog, Collective, Copy, EpilogTerms, Multiply, Operation, Ref
+from distgemm.ir.operations import ApplyEpilog, Collective, Contract, Copy, EpilogTerms, Multiply, Operation, Ref
 from distgemm.ir.program import Instruction, Program
+from distgemm.layout.distribution import Holding
+from distgemm.layout.indices import lengths
+from distgemm.layout.layouts import Cheapest
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import Order, View
 from distgemm.problem.call import OUT, ROLES, ArraySpec, Call
+from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 
 Specs = Sequence[ArraySpec | None]  # by role
@@ -88,8 +93,14 @@ class Template:
         self.shared_axes = [axis for axis, count in enumerate(schedule.grid) if count == 1]  # whole on every rank
         self.suits_any_order = problem.ranks == 1 and not lowered.buffers  # of the arrays' axes in memory
         self._budget, self._new_array = move_budget(problem, target), problem.result.new_arrays[lowered.rank]
+        self._result_axes = problem.result_axes
         self._operands = {each.name: each for each in (*problem.inputs, *problem.unread, problem.d)}
         self._passed = {role: spec for role, spec in zip(ROLES, call.specs) if spec}
+        has_sizes = any(getattr(call.settings.layout(role), "sizes", None) for role in self._operands)
+        tile = lengths(schedule.tiles.region(lowered.rank))
+        self._stated = [(axis, tile[axis]) for axis, count in enumerate(schedule.grid) if has_sizes and count > 1]
+        is_chosen = isinstance(call.settings.out_layout, Cheapest) and problem.ranks > 1
+        self._is_replicated_by_choice = is_chosen and problem.d.distribution.holding is Holding.REPLICAS
         self._ties = [(ROLES.index(role), self._tied_axes(role)) for role in self._passed]
         # Buffers follow the order of an operand's axes in memory, and a collective uses a dense array in place.
         self._arrangements = [
@@ -113,6 +124,7 @@ class Template:
             and passed <= {operand.name for operand in operands}
             and all(len({ref.view.order for ref in operand.refs if ref}) == 1 for operand in operands)
             and not may_widen
+            and not _has_diagonal(problem)
             and all(_is_whole(instruction.operation) for instruction in lowered.instructions)
         )
         return Template(problem, target, schedule, lowered, calls[lowered.rank]) if is_open else None
@@ -132,7 +144,8 @@ class Template:
         outer, outputs = tuple(range(len(axes))[axes.outer]), tuple(range(len(axes))[axes.outputs])
         match operation:
             case Multiply():
-                factors = (operation.a, (*outer, axes.m, axes.k)), (operation.b, (*outer, axes.k, axes.n))
+                summed = range(len(axes))[axes.summed]
+                factors = (operation.a, (*outer, axes.m, *summed)), (operation.b, (*outer, *summed, axes.n))
                 return [*factors, *((ref, outputs) for ref in operation.results)]
             case ApplyEpilog(sums=Ref() as sums):
                 return [(ref, outputs) for ref in (sums, operation.dest, *operation.epilog.refs.values())]
@@ -147,7 +160,7 @@ class Template:
         operand = self._operands[buffer.id.operand if buffer else ref.buffer]
         own_axes = _or_none(operand.axes)
         if buffer or ref.buffer not in self._passed:
-            source = _Source(None, own_axes, operand.order if buffer else tuple(range(len(own_axes))))
+            source = _Source(None, own_axes, operand.order if buffer else _passed_order(operand))
             origins: Sequence[int] = range(len(own_axes))
         else:
             origins = _or_none(operand.passed_axes)
@@ -173,7 +186,7 @@ class Template:
         if any(_arrangement(specs[place].view) != known for place, known in self._arrangements):  # type: ignore[union-attr]
             return None
         tile = problem.ranks > 1 and problem.axes.by_group(extents)
-        if tile and not is_too_small_to_search(problem, self.target.machine, tile):
+        if tile and not (is_too_small_to_search(problem, self.target.machine, tile) and self._keeps_layouts(extents)):
             return None
 
         program, buffers = Program(self._lowered.rank), self._lowered.buffers
@@ -188,6 +201,13 @@ class Template:
             return None
         return Filled(program, extents[:-1], self._new_array and self._resized(self._new_array, extents))
 
+    def _keeps_layouts(self, extents: list[int]) -> bool:
+        """Whether shards have the sizes that their layouts state, and the planner would choose the same layout."""
+        nbytes = self._is_replicated_by_choice and prod(extents[self.problem.axes.outputs]) * self.problem.d.type.size
+        if nbytes > LARGEST_REPLICATED_BYTES:
+            return False
+        return all(extents[axis] == size for axis, size in self._stated)
+
     def whole(self, role: str, specs: Specs, filled: Filled) -> Ref:
         """The ref to all of this rank's piece of an input."""
         ref = self._operands[role].refs[self._lowered.rank]
@@ -195,12 +215,24 @@ class Template:
         return self._opened(ref, None).filled(specs, [*filled.extents, 1])
 
     def _resized(self, result: ArraySpec, extents: list[int]) -> ArraySpec:
-        shape = tuple(extents[self.problem.axes.outputs][-len(result.view.shape) :])
+        shape = tuple([extents[axis] for axis in self._result_axes])
         return ArraySpec(result.dtype, result.itemsize, View.dense(shape), result.library, result.device)
 
 
 def _or_none(axes: Sequence[int | None]) -> tuple[int, ...]:
     return tuple(_NONE if axis is None else axis for axis in axes)
+
+
+def _passed_order(operand: Operand) -> Order:
+    """The order in memory of a row-major array as the caller sees it. The axes that were added come first."""
+    origins = _or_none(operand.passed_axes)
+    return tuple(sorted(range(len(origins)), key=origins.__getitem__))
+
+
+def _has_diagonal(problem: Problem) -> bool:
+    """A diagonal's stride is none of the caller's array's."""
+    terms = (problem.contraction.a, problem.contraction.b or "") if problem.contraction else ()
+    return any(len(set(term)) < len(term) for term in terms)
 
 
 def _arrangement(view: View) -> tuple[Order, bool]:
@@ -219,7 +251,8 @@ def _with_refs(operation: Operation | None, refs: list[Ref]) -> Operation:
     """The refs are in the order of `Template._labelled_refs`."""
     match operation:
         case Multiply():
-            return Multiply(refs[0], refs[1], refs[2], _with_terms(operation.epilog, refs[3:]), operation.accumulate)
+            fields = refs[0], refs[1], refs[2], _with_terms(operation.epilog, refs[3:]), operation.accumulate
+            return Contract(*fields, operation.b_is_one) if type(operation) is Contract else Multiply(*fields)
         case ApplyEpilog():
             return ApplyEpilog(refs[0], refs[1], _with_terms(operation.epilog, refs[2:]), operation.accumulate)
         case Collective():

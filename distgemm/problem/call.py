@@ -9,6 +9,7 @@ from distgemm.errors import ArgumentError
 from distgemm.layout.layouts import AXIS_NAMES, Layout, Replicated, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.options import MatmulOptions
+from distgemm.problem.subscripts import Contraction
 
 _Value = TypeVar("_Value")
 
@@ -58,6 +59,7 @@ class Settings:
     out_layout: Layout = field(default_factory=Replicated)
     options: MatmulOptions = field(default_factory=MatmulOptions)
     split: Split = "auto"
+    contraction: Contraction | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -68,7 +70,8 @@ class Settings:
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Without the hash, which holds for one process only."""
-        return Settings, (self.a_layout, self.b_layout, self.c_layout, self.out_layout, self.options, self.split)
+        layouts = self.a_layout, self.b_layout, self.c_layout, self.out_layout
+        return Settings, (*layouts, self.options, self.split, self.contraction)
 
     def layout(self, role: str) -> Layout:
         layout: Layout = getattr(self, f"{role}_layout", _WHOLE)
@@ -111,7 +114,7 @@ def checked_settings(a: Any, b: Any, c: Any, out: Any, options: Any, split: Any)
         raise ArgumentError(f"options is {options!r}; pass a MatmulOptions")
     layouts = {"a_layout": a, "b_layout": b, "out_layout": out, "c_layout": out if c is None else c}
     checked = {keyword: checked_layout(layout, keyword) for keyword, layout in layouts.items()}
-    return Settings(**checked, options=options, split=checked_split(split))
+    return Settings(**checked, options=options, split=checked_split(split), contraction=None)
 
 
 def checked_split(split: Any) -> Split:

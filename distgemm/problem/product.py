@@ -10,9 +10,9 @@ from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.ir.operations import EpilogTerms
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import AXIS_NAMES, Box, Layout, Partial, Sharded
+from distgemm.layout.layouts import AXIS_NAMES, Box, Cheapest, Layout, Partial, Replicated, Sharded
 from distgemm.problem import elements as el
-from distgemm.problem.axes import axis_names, matmul_axes
+from distgemm.problem.axes import Axes, axis_names, matmul_axes
 from distgemm.problem.call import Call, ScalarKinds, Split
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.operands import (
@@ -29,17 +29,23 @@ from distgemm.problem.operands import (
 from distgemm.problem.options import Epilog, MatmulOptions
 from distgemm.problem.precision import Precision, addend_type, resolve_precision
 from distgemm.problem.problem import Problem
-from distgemm.problem.result import PinnedResult, completed_by_out, place_result
+from distgemm.problem.result import PinnedResult, completed_by_out, inherited_shards, place_result, without_axes
 
 
 def build_problem(calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None = None) -> Problem:
     """`has_device` says whether the engine computes outside host memory."""
-    return _Reader(calls, has_device).problem(pinned)
+    if any(call.settings.contraction for call in calls):
+        from distgemm.problem.contraction import ContractionReader
+
+        return ContractionReader(calls, has_device, pinned).problem()
+    return ProductReader(calls, has_device, pinned).problem()
 
 
-class _Reader:
-    def __init__(self, calls: Sequence[Call], has_device: bool) -> None:
-        self.calls, self.has_device = calls, has_device
+class ProductReader:
+    """Reads a product of matrices. A contraction's reader differs in how it ties arrays to the product's axes."""
+
+    def __init__(self, calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None) -> None:
+        self.calls, self.has_device, self.pinned = calls, has_device, pinned
         everyone = [call.settings.options for call in calls]
         if len(set(everyone)) > 1:
             for field in fields(MatmulOptions):
@@ -49,17 +55,26 @@ class _Reader:
         unanimous([call.stated_sizes for call in calls], "the descriptor's m, n, k and batch_count")
         self.options = everyone[0]
         self.scalars = _common_scalars(calls)
+        self._count_axes()
+
+    def _count_axes(self) -> None:
         self.ndims = {role: self._matrix_axes(role) for role in "ab"}
-        self.ndim = max(self.ndims.values())  # of the result as returned
-        self.inner_ndim = max(self.ndim, 3)
+        self.inner_ndim = inner = max(*self.ndims.values(), 3)
+        # As in numpy.matmul, the result lacks m if A is a vector, and n if B is. Two vectors give one element.
+        lacking = [axis for axis, role in ((inner - 2, "a"), (inner - 1, "b")) if self.ndims[role] == 1]
+        self.is_scalar, self.missing = len(lacking) == 2, lacking[0] if lacking else None
+        self.result_axes = [axis for axis in range(inner - max(*self.ndims.values(), 2), inner) if axis != self.missing]
+        self.ndim = len(self.result_axes)  # of the result as returned
+        names = axis_names("m", "n", inner, False, False)
+        if max(self.ndims.values()) > 2:
+            names = {"batch": self.result_axes[0], **names}
+        self.names = {name: self.result_axes.index(axis) for name, axis in names.items() if axis in self.result_axes}
 
     def _matrix_axes(self, role: str) -> int:
         with about(role):
             ndim = axis_count([call.spec(role) for call in self.calls])
             if ndim is None:
                 raise ArgumentError("every rank passed None; pass an array")
-            if ndim < 2:
-                raise ArgumentError(f"it has {ndim} axes, but needs two or more; a vector v can be v[:, None]")
             return ndim
 
     def _is_passed(self, role: str) -> bool:
@@ -72,7 +87,10 @@ class _Reader:
         return element_type(unanimous(names, "the type"), "its type")
 
     def _layouts(self, role: str, ndim: int, names: Mapping[str, int]) -> list[Layout]:
-        return numbered([call.settings.layout(role) for call in self.calls], ndim, names)
+        layouts = [call.settings.layout(role) for call in self.calls]
+        if self.pinned and all(isinstance(layout, Cheapest) for layout in layouts):
+            layouts = list(self.pinned.layouts)
+        return numbered(layouts, ndim, names)
 
     def _input(self, role: str, ndim: int, names: Mapping[str, int], declared: object = None) -> Operand:
         """The operand in the shape in which it was passed, with the type to which it is rounded."""
@@ -90,7 +108,9 @@ class _Reader:
         conjugate = getattr(self.options, f"conjugate_transpose_{role}")
         transposed = conjugate or getattr(self.options, f"transpose_{role}")
         ndim = self.ndims[role]
-        names = axis_names(rows, columns, ndim, transposed, ndim == self.ndim > 2)
+        names = axis_names(rows, columns, ndim, transposed, ndim == max(self.ndims.values()) > 2)
+        if ndim == 1:
+            names, transposed = {"k": 0}, role == "b"
         with about(role):
             operand = self._input(role, ndim, names, getattr(self.options, f"type_{role}"))
         conjugate = conjugate and operand.stored.is_complex
@@ -98,33 +118,38 @@ class _Reader:
 
     def _extents(self, a: Operand, b: Operand) -> Shape:
         (*a_batch, m, k), (*b_batch, b_rows, n) = a.distribution.shape, b.distribution.shape
-        shapes = (
-            f"op(a) is {a.distribution.shape[-self.ndims['a'] :]} and "
-            f"op(b) is {b.distribution.shape[-self.ndims['b'] :]} over all ranks"
-        )
+        b_shape = b.distribution.shape[-self.ndims["b"] :] if self.ndims["b"] > 1 else (b_rows,)
+        shapes = f"op(a) is {a.distribution.shape[-self.ndims['a'] :]} and op(b) is {b_shape} over all ranks"
         if k != b_rows:
             raise ArgumentError(f"{shapes}: k is {k} in a but {b_rows} in b; check transposes and layouts")
         if any(x != y and 1 not in (x, y) for x, y in zip(a_batch, b_batch)):
             raise ArgumentError(f"{shapes}: their batch axes must be equal or 1")
         return (*(y if x == 1 else x for x, y in zip(a_batch, b_batch)), m, n, k)
 
-    def problem(self, pinned: PinnedResult | None) -> Problem:
+    def _factors(self) -> tuple[Axes, Shape, Operand, Operand]:
+        """The product's axes and their extents, and A and B tied to them."""
         a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
         extents = self._extents(a, b)
         axes = matmul_axes(self.inner_ndim - 2)
         batch = range(len(axes))[axes.outer]
         a = a.without_repeats().along([*batch, axes.m, axes.k], extents)
         b = b.without_repeats().along([*batch, axes.k, axes.n], extents)
+        return axes, extents, a, b
 
-        shape = extents[axes.outputs][-self.ndim :]
-        names = axis_names("m", "n", self.ndim, False, self.ndim > 2)
+    def _as_result(self, operand: Operand, extents: Shape) -> Operand:
+        """An array of the result's shape, tied to the product's axes."""
+        return operand.reshaped(self.inner_ndim, missing=self.missing).along(range(self.inner_ndim), extents)
+
+    def problem(self) -> Problem:
+        axes, extents, a, b = self._factors()
+        shape, pinned, k = tuple(extents[axis] for axis in self.result_axes), self.pinned, prod(extents[axes.summed])
         with about("out"):
-            layouts = self._layouts("out", self.ndim, names)
+            layouts = self._layouts("out", 0, {}) if self.is_scalar else self._layouts("out", self.ndim, self.names)
             out_type = self._stored_type("out", self.options.type_d) if self._is_passed("out") else None
         if pinned and out_type is None:
             out_type = pinned.type
         epilog = self._epilog(isinstance(layouts[0], Partial))
-        precision = self._precision(a, b, out_type, isinstance(layouts[0], Partial), epilog)
+        precision = self._precision(a, b, k, out_type, isinstance(layouts[0], Partial), epilog)
 
         passed, unread = self._extras(shape, extents, precision), self._unread_roles(extents)
         extras = {role: operand for role, operand in passed.items() if role not in unread}
@@ -133,7 +158,9 @@ class _Reader:
             if pinned and not self._is_passed("out"):
                 layouts = list(pinned.layouts)
             result = place_result(self.calls, layouts, shape, precision.d, self.has_device)
-        d = result.operand.reshaped(self.inner_ndim).along([*batch, axes.m, axes.n], extents)
+        if self.is_scalar:
+            result = without_axes(result)
+        d = self._as_result(result.operand, extents)
 
         if self.options.reproducible:
             _refuse_addends([a, b, d, *extras.values()], self.calls[0])
@@ -145,11 +172,13 @@ class _Reader:
             # Under one name, it is plain to see which operations read and write the same memory.
             refs = tuple((d if rank in c_is_out else extras["c"]).refs[rank] for rank in range(len(self.calls)))
             extras["c"] = replace(extras["c"], refs=refs)
+        if self.scalars.alpha_is_zero or not k:
+            extents = (*extents[axes.outputs], *(0 for _ in extents[axes.summed]))
         return Problem(
             axes,
-            (*extents[axes.outputs], 0) if self.scalars.alpha_is_zero else extents,
-            _travelling(a, precision.a),
-            _travelling(b, precision.b),
+            extents,
+            travelling(a, precision.a),
+            travelling(b, precision.b),
             replace(result, operand=d),
             extras,
             epilog,
@@ -161,7 +190,7 @@ class _Reader:
         )
 
     def _precision(
-        self, a: Operand, b: Operand, out: ElementType | None, partial_result: bool, epilog: EpilogTerms
+        self, a: Operand, b: Operand, k: int, out: ElementType | None, partial_result: bool, epilog: EpilogTerms
     ) -> Precision:
         has_scales = self.scalars.has_scales or any(self._is_passed(f"{role}_scale") for role in "abd")
         needs_fractions, may_wrap = has_scales or epilog.activation == "gelu", False
@@ -170,14 +199,14 @@ class _Reader:
             needs_fractions |= any("int" not in str(name) for name in (*addends, self.options.type_c or "int"))
             # The addends of a Partial operand may add up to more than its type holds.
             counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
-            may_wrap = a.distribution.shape[-1] * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
+            may_wrap = k * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
         has_terms = not self.scalars.alpha_is_zero and 0 not in (*a.distribution.shape, *b.distribution.shape)
         return resolve_precision(
             a.type,
             b.type,
             out,
             self.options,
-            k=a.distribution.shape[-1] * has_terms,
+            k=k * has_terms,
             partial_result=partial_result,
             needs_fractions=needs_fractions,
             may_wrap=may_wrap,
@@ -205,7 +234,7 @@ class _Reader:
         for role in ("c", "bias", "a_scale", "b_scale", "d_scale"):
             if self._is_passed(role):
                 with about(role):
-                    operand = self._addend(shape) if role == "c" else self._vector(role, shape, precision)
+                    operand = self._addend(shape) if role == "c" else self._vector(role, extents[:-1], precision)
                     if operand.stored.is_complex and not precision.d.is_complex:
                         raise ArgumentError(
                             f"it is {operand.stored}, but the result is {precision.d}; set type_d to "
@@ -222,7 +251,7 @@ class _Reader:
 
     def _addend(self, shape: Shape) -> Operand:
         ndim = axis_count([call.spec("c") for call in self.calls]) or 0
-        names = axis_names("m", "n", ndim, False, ndim == self.ndim > 2) if ndim > 1 else {}
+        names = self.names if ndim == self.ndim else axis_names("m", "n", ndim, False, False) if ndim > 1 else {}
         c = self._input("c", ndim, names, self.options.type_c)
         own = c.distribution.shape
         broadcasts = ndim <= self.ndim and all(x in (1, y) for x, y in zip(own[::-1], shape[::-1]))
@@ -230,7 +259,7 @@ class _Reader:
             raise ArgumentError(
                 f"it is {own} over all ranks, but the result is {shape}; only a Replicated c broadcasts"
             )
-        c = _travelling(c.reshaped(self.inner_ndim), c.type)
+        c = travelling(c.reshaped(self.inner_ndim, missing=self.missing), c.type)
         return c.without_repeats() if c.distribution.holding is Holding.REPLICAS else c
 
     def _vector(self, role: str, shape: Shape, precision: Precision) -> Operand:
@@ -254,19 +283,22 @@ class _Reader:
     def _result_layouts(self, layouts: list[Layout], a: Operand, b: Operand) -> list[Layout]:
         """The layouts with what they leave open taken from `out`, from c, or from an input."""
         layout = layouts[0]
+        if isinstance(layout, Cheapest):
+            shards = inherited_shards([a, b], [] if self.is_scalar else self.result_axes)
+            return [next(shards, Replicated())] * len(layouts)  # the planner may find a cheaper one
         if isinstance(layout, Sharded) and layout.sizes is not None:
             return layouts
         if self._is_passed("out"):
             return completed_by_out(self.calls, layouts, self.ndim)
         c_specs = [call.spec("c") for call in self.calls]
         if axis_count(c_specs) == self.ndim:
-            c_layouts = self._layouts("c", self.ndim, axis_names("m", "n", self.ndim, False, self.ndim > 2))
+            c_layouts = self._layouts("c", self.ndim, self.names)
             both = (layout, c_layouts[0])
             same_axis = all(isinstance(each, Sharded) and each.axis == getattr(layout, "axis", 0) for each in both)
             if same_axis or all(isinstance(each, Box) for each in both):
                 return completed(layouts, c_specs)
         if isinstance(layout, Sharded):
-            axis = int(layout.axis) + self.inner_ndim - self.ndim
+            axis = self.result_axes[int(layout.axis)]
             for operand in (a, b):
                 if axis in operand.axes and isinstance(self.calls[0].settings.layout(operand.name), Sharded):
                     sizes = operand.distribution.lengths[operand.axes.index(axis)]
@@ -291,7 +323,7 @@ def _refuse_addends(operands: list[Operand], call: Call) -> None:
             )
 
 
-def _travelling(operand: Operand, rounded_to: ElementType) -> Operand:
+def travelling(operand: Operand, rounded_to: ElementType) -> Operand:
     """The operand with the narrowest type that keeps its values, and no rounding of a sum unasked."""
     if not rounded_to.holds(operand.stored):
         return replace(operand, type=rounded_to)

@@ -36,7 +36,9 @@ def test_every_addend_counts():
     assert np.array_equal(sum(addends), table) and all(each.any() for each in addends)
 
 
-@pytest.mark.parametrize("entry", OWN_KERNELS, ids=lambda entry: entry.name)
+@pytest.mark.parametrize(
+    "entry", [each for each in OWN_KERNELS if not each.needs_strides], ids=lambda entry: entry.name
+)
 def test_each_kernel_wins_its_example(entry):
     type_, extents = entry.example
     assert GeneratedProduct(extents, type_).dry_run(1, H100_NODES, None).stats.kernel == entry.name
