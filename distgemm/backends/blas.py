@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distgemm.ir.operations import Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
+from distgemm.problem.refs import Ref
 from distgemm.quantities import round_up
 
 LARGEST_DIMENSION = 2**31 - 1

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm.backends.protocols import Launch
-from distgemm.ir.operations import Ref
 from distgemm.layout.indices import Region, lengths, whole
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.layout.view import Order, View, blocks, merge_axes
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import Ref
 
 Array = NDArray[Any]
 BLOCK_ELEMENTS = 16384  # temporaries of this size stay in cache

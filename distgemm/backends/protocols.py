@@ -9,9 +9,10 @@ from distgemm.backends.rules import Alignments, Rules
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import Machine
 from distgemm.ir.buffers import KERNEL
-from distgemm.ir.operations import Local, Queue, Ref, Transfer
+from distgemm.ir.operations import Local, Queue, Transfer
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import Precision
+from distgemm.problem.refs import Ref
 
 KERNEL_BUFFER = KERNEL.name  # the workspace that an engine's kernels share on the compute queue
 

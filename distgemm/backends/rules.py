@@ -8,11 +8,12 @@ import numpy as np
 
 from distgemm.backends.blas import blas_calls
 from distgemm.cluster.machine import CPU_CORES, Machine
-from distgemm.ir.operations import BUFFER_ALIGNMENT, PLAIN, Multiply, Ref
+from distgemm.ir.operations import BUFFER_ALIGNMENT, Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType, narrowest_holding
 from distgemm.problem.options import ComputeType
 from distgemm.problem.precision import FAST_MODES, Precision
+from distgemm.problem.refs import PLAIN, Ref
 
 if TYPE_CHECKING:
     from distgemm.backends.workload import Workload

@@ -9,9 +9,9 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from distgemm.backends.rules import VECTOR_BYTES, Alignments, Figure, alignment
-from distgemm.ir.operations import Ref
 from distgemm.layout.view import View
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import Ref
 
 # A thin product with a long k is folded even if its result must then be copied into place.
 THIN_SIDE, LONG_K = 64, 256

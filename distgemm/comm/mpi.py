@@ -14,7 +14,8 @@ import numpy as np
 from distgemm.backends.host import Array, array_maker
 from distgemm.backends.protocols import Frame, Launch, WaitCheck
 from distgemm.comm.team import Team
-from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer
+from distgemm.ir.operations import Collective, Exchange, Queue, Transfer
+from distgemm.problem.refs import Ref
 
 MESSAGE_BYTES = 1 << 30  # some MPI libraries refuse counts from 2³¹ on
 _INBOX_BYTES = 1 << 20  # small enough that arriving addends are still in cache when they are added

@@ -17,8 +17,9 @@ from distgemm.backends.protocols import Frame, Launch, WaitCheck
 from distgemm.comm.groups import GroupUse
 from distgemm.comm.team import Team
 from distgemm.errors import UnsupportedError
-from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer, accesses
+from distgemm.ir.operations import Collective, Exchange, Queue, Transfer, accesses
 from distgemm.problem import elements as el
+from distgemm.problem.refs import Ref
 from distgemm.quantities import format_bytes
 
 _SUMMED_AS = {

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from distgemm.backends.protocols import Frame, Launch, Transport, WaitCheck
-from distgemm.ir.operations import Exchange, Queue, Ref, Transfer, accesses, aligned
+from distgemm.ir.operations import Exchange, Queue, Transfer, accesses, aligned
 from distgemm.layout.view import View
+from distgemm.problem.refs import Ref
 
 
 class Device(Protocol):

@@ -14,7 +14,7 @@ from distgemm.compiler.result_layout import LARGEST_REPLICATED_BYTES
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.schedule.stationary import is_too_small_to_search
 from distgemm.compiler.target import Target
-from distgemm.ir.operations import ApplyEpilog, Collective, Contract, Copy, EpilogTerms, Multiply, Operation, Ref
+from distgemm.ir.operations import ApplyEpilog, Collective, Contract, Copy, Multiply, Operation
 from distgemm.ir.program import Instruction, Program
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import lengths
@@ -24,6 +24,7 @@ from distgemm.layout.view import Order, View
 from distgemm.problem.call import OUT, ROLES, ArraySpec, Call
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
+from distgemm.problem.refs import EpilogTerms, Ref
 
 Specs = Sequence[ArraySpec | None]  # by role
 _NONE = -1  # as an axis: the lists that it indexes end with an extent of 1, or a stride of 0

@@ -15,13 +15,14 @@ from distgemm.emulation.preparation import RANGES, divided
 from distgemm.emulation.problem import EmulatedProblem
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import Builder, LocalTile
-from distgemm.ir.operations import ApplyEpilog, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Queue
 from distgemm.ir.program import Program
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import IndexSet, Region, Shape, intersect, volume, whole
 from distgemm.layout.view import View, blocks
 from distgemm.problem.elements import FLOAT64, opaque_type
 from distgemm.problem.operands import Operand
+from distgemm.problem.refs import Ref
 
 TABLE = BufferId(Use.TABLE)
 _WORD = opaque_type(np.dtype(np.int64))

@@ -14,9 +14,10 @@ from distgemm.emulation.tiling import Tiling
 from distgemm.errors import UnsupportedError
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import LocalTile
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Queue
 from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, lengths, volume
+from distgemm.problem.refs import PLAIN, Ref
 
 
 @lower.register

@@ -7,8 +7,8 @@ from math import prod
 from distgemm.compiler.memory import MOST_STEPS
 from distgemm.emulation.operations import ExactMultiply
 from distgemm.errors import UnsupportedError
-from distgemm.ir.operations import Ref
 from distgemm.layout.view import View, merge_axes
+from distgemm.problem.refs import Ref
 
 
 def with_one_summed_axis(refs: Sequence[Ref], count: int) -> list[list[Ref]]:

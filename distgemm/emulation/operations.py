@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distgemm.emulation.moduli import CrtBasis, Exactness, Pass
-from distgemm.ir.operations import PLAIN, Accesses, CustomOperation, EpilogTerms, Ref
+from distgemm.ir.operations import Accesses, CustomOperation
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
 
 
 @dataclass(frozen=True)

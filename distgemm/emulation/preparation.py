@@ -12,7 +12,6 @@ from distgemm.compiler.target import Target
 from distgemm.emulation.error_bound import RangeStats, usual_width
 from distgemm.emulation.moduli import Exactness
 from distgemm.emulation.problem import EmulatedProblem, norms_of
-from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Axis, Distribution, Holding
 from distgemm.layout.indices import EMPTY, IndexSet, Region, Shape, lengths, whole
 from distgemm.layout.view import View
@@ -20,6 +19,7 @@ from distgemm.problem.elements import FLOAT64
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 from distgemm.problem.redistribution import Redistribution
+from distgemm.problem.refs import Ref
 from distgemm.problem.result import Result
 from distgemm.quantities import ceil_div
 

@@ -16,7 +16,6 @@ from distgemm.compiler.pipeline import kernel_config
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.target import Target
 from distgemm.emulation.moduli import Exactness, Pass, passes
-from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Counts, Distribution, Holding
 from distgemm.layout.view import View
 from distgemm.problem.elements import FLOAT32, FLOAT64, INT8, INT32, narrowest_holding
@@ -24,6 +23,7 @@ from distgemm.problem.operands import Operand
 from distgemm.problem.options import ComputeType
 from distgemm.problem.precision import Precision
 from distgemm.problem.problem import PartialSums, Problem
+from distgemm.problem.refs import Ref
 
 # By back end: the extent at which a product of residues runs at half its rate, and the memory traffic that making a
 # residue is worth. NumPy takes several passes over it.

@@ -12,10 +12,11 @@ from distgemm.compiler.legalize.packing import matrix_order, packed_array
 from distgemm.emulation.moduli import Pass, passes
 from distgemm.emulation.operations import CrtReconstruct, Encode, ExactMultiply, Rounding
 from distgemm.errors import UnsupportedError
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Multiply, Operation, Ref
+from distgemm.ir.operations import ApplyEpilog, Multiply, Operation
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View, boxes
 from distgemm.problem.elements import FLOAT64, INT8, ElementType, narrowest_holding
+from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import ceil_div, round_up
 
 _LARGEST_TERM = 128 * 128

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from distgemm.ir.buffers import BufferId
-from distgemm.ir.operations import Copy, Exchange, Operation, Queue, Ref
+from distgemm.ir.operations import Copy, Exchange, Operation, Queue
 from distgemm.ir.program import Instruction, Program
 from distgemm.layout.indices import IndexSet, Region, intersect, lengths, volume
 from distgemm.layout.view import Order, View
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import Ref
 
 
 class LocalTile(NamedTuple):

@@ -2,18 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum, auto
-from functools import cached_property
-from typing import NamedTuple
 
 from distgemm.layout.indices import Region
 from distgemm.layout.view import View
-from distgemm.problem.elements import ElementType
 from distgemm.problem.options import ComputeType
+from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
 from distgemm.quantities import round_up
 
-EPILOG_OPERANDS = ("c", "bias", "a_scale", "b_scale", "d_scale")
 BUFFER_ALIGNMENT = 256  # of every workspace buffer, and the most that any kernel asks for
 
 
@@ -26,56 +23,6 @@ class Queue(StrEnum):
     TRANSFER = auto()
     UPLOAD = auto()
     DOWNLOAD = auto()
-
-
-class Ref(NamedTuple):
-    """A typed view of a named buffer: one of the caller's arrays, or workspace."""
-
-    buffer: str
-    type: ElementType
-    view: View
-    conjugated: bool = False  # the values are the conjugates of what is stored
-    on_host: bool = False  # in host memory while the engine computes elsewhere
-    zone: int = 0  # refs into different zones of a buffer never share an element
-    is_packed: bool = False  # a copy that the legalizer made in the form that the kernels asked for
-
-    def seen_as(self, view: View) -> "Ref":
-        return Ref(self.buffer, self.type, view, self.conjugated, self.on_host, self.zone, self.is_packed)
-
-    @property
-    def byte_offset(self) -> int:
-        return self.view.offset * self.type.size
-
-    @property
-    def nbytes(self) -> int:
-        return self.view.size * self.type.size
-
-
-@dataclass(frozen=True)
-class EpilogTerms:
-    """gain · d_scale · activation(alpha · a_scale · b_scale · sums + beta · c + bias).
-
-    Alpha, beta and gain are the scalars of the call. Every ref has the destination's shape.
-    """
-
-    scaled: bool = False  # whether alpha may differ from 1
-    gained: bool = False  # whether gain may differ from 1
-    activation: str | None = None  # "relu" or "gelu"
-    c: Ref | None = None
-    bias: Ref | None = None
-    a_scale: Ref | None = None
-    b_scale: Ref | None = None
-    d_scale: Ref | None = None
-
-    @cached_property
-    def refs(self) -> dict[str, Ref]:
-        return {name: ref for name in EPILOG_OPERANDS if (ref := getattr(self, name))}
-
-    def with_refs(self, refs: dict[str, Ref]) -> "EpilogTerms":
-        return replace(self, **refs) if refs else self  # type: ignore[arg-type]
-
-
-PLAIN = EpilogTerms()
 
 
 @dataclass(frozen=True)

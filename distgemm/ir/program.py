@@ -4,16 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distgemm.ir.buffers import Buffer, BufferId
-from distgemm.ir.operations import (
-    Collective,
-    Operation,
-    Queue,
-    Ref,
-    Transfer,
-    accesses,
-    aligned,
-    received_bytes,
-)
+from distgemm.ir.operations import Collective, Operation, Queue, Transfer, accesses, aligned, received_bytes
+from distgemm.problem.refs import Ref
 
 
 class Instruction(NamedTuple):

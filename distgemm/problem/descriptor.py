@@ -14,7 +14,7 @@ from distgemm.problem.call import ArraySpec, ByRole, Settings
 from distgemm.problem.operands import about
 
 MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
-C_LIBRARY = "c"  # of a form that stands for a pointer
+C_LIBRARY = "c"  # of a spec that stands for a pointer
 # For each role, the fields that may give its leading dimension, its offset and its stride. D's follow C's.
 _FIELDS = {
     role: [tuple(map(pattern.format, letters)) for pattern in ("ld{}", "{}_offset", "{}_stride")]

@@ -11,13 +11,13 @@ from typing import TypeVar
 import numpy as np
 
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Axis, Distribution, Holding, Mask
 from distgemm.layout.indices import EMPTY, IndexSet, Shape
 from distgemm.layout.layouts import Layout, Root
 from distgemm.layout.view import Order, View
 from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import Ref
 
 Specs = Sequence[ArraySpec | None]  # by rank
 _Value = TypeVar("_Value")

@@ -6,13 +6,13 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from distgemm.ir.operations import EpilogTerms
 from distgemm.layout.indices import Shape
 from distgemm.problem.axes import Axes
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import Precision
+from distgemm.problem.refs import EpilogTerms
 from distgemm.problem.result import Result
 from distgemm.problem.subscripts import Contraction
 

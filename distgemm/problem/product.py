@@ -7,7 +7,6 @@ from math import prod
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
-from distgemm.ir.operations import EpilogTerms
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, Box, Cheapest, Layout, Partial, Replicated, Sharded
@@ -29,6 +28,7 @@ from distgemm.problem.operands import (
 from distgemm.problem.options import Epilog, MatmulOptions
 from distgemm.problem.precision import Precision, addend_type, resolve_precision
 from distgemm.problem.problem import Problem
+from distgemm.problem.refs import EpilogTerms
 from distgemm.problem.result import PinnedResult, completed_by_out, inherited_shards, place_result, without_axes
 
 

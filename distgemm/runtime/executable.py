@@ -10,11 +10,11 @@ import numpy as np
 
 from distgemm.compiler.explain import Stats
 from distgemm.errors import ArgumentError
-from distgemm.ir.operations import Ref
 from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import Precision
 from distgemm.problem.problem import Problem
+from distgemm.problem.refs import Ref
 from distgemm.problem.result import Result
 from distgemm.runtime.arguments import as_scalar
 from distgemm.runtime.executor import Executor

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from distgemm.backends.protocols import Engine, Frame
 from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError
-from distgemm.ir.operations import Ref
 from distgemm.layout.indices import Shape
 from distgemm.problem.elements import NARROWEST_FIRST
 from distgemm.problem.operands import name_ranks
+from distgemm.problem.refs import Ref
 
 SAMPLE_ELEMENTS = 4096
 _SWEEP = 1536  # elements in each of the two sweeps; the rest lie in the band

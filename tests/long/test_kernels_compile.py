@@ -22,11 +22,12 @@ from distgemm.emulation.operations import Emulating, ExactMultiply, RowScales, R
 from distgemm.emulation.problem import residue_precision
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
-from distgemm.ir.operations import EpilogTerms, Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import addend_type, resolve_precision
+from distgemm.problem.refs import EpilogTerms, Ref
 
 
 @pytest.fixture

@@ -12,11 +12,12 @@ from support.scenarios import BF16
 import distgemm as dg
 from distgemm.backends.cuda.jit import background
 from distgemm.backends.protocols import Frame
-from distgemm.ir.operations import ApplyEpilog, Copy, Multiply, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Copy, Multiply, Queue
 from distgemm.layout.indices import IndexSet, whole
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.precision import resolve_precision
+from distgemm.problem.refs import Ref
 
 pytestmark = [pytest.mark.mpi, pytest.mark.gpu]
 TYPES = [(each, each) for each in (np.float32, np.float64, np.complex64, np.complex128, np.float16, BF16)]

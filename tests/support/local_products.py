@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from distgemm.ir.operations import EpilogTerms, Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem.elements import element_type
+from distgemm.problem.refs import EpilogTerms, Ref
 from support.memory import poisoned
 
 

@@ -20,20 +20,11 @@ from distgemm.compiler.target import Target
 from distgemm.emulation.kernels.binder import bind_emulating
 from distgemm.emulation.preparation import prepare
 from distgemm.emulation.problem import EmulatedProblem
-from distgemm.ir.operations import (
-    ApplyEpilog,
-    Collective,
-    Copy,
-    CustomOperation,
-    Exchange,
-    Multiply,
-    Queue,
-    Ref,
-    accesses,
-)
+from distgemm.ir.operations import ApplyEpilog, Collective, Copy, CustomOperation, Exchange, Multiply, Queue, accesses
 from distgemm.layout.view import View
 from distgemm.problem.call import ROLES, ByRole
 from distgemm.problem.product import build_problem
+from distgemm.problem.refs import Ref
 from distgemm.runtime.arguments import Arguments, Keywords
 from distgemm.runtime.cached_call import CachedCall, settings_of
 from support.memory import poisoned

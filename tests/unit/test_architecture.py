@@ -7,7 +7,15 @@ from support.jobs import ROOT
 
 import distgemm
 
-LAYERS = ["errors", "model", "partition", "runtime", "api", "quda", "capi", "files", "cli", "__main__"]
+PACKAGE = ROOT / "distgemm"
+MODULES = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+
+
+def layers():
+    """The packages in the order of the architecture page's table."""
+    table = (ROOT / "docs/architecture.md").read_text().split("| Package |")[1].split("\n\n")[0]
+    listed = re.findall(r"`(\w+)`", "".join(line.split("|")[1] for line in table.splitlines()[2:]))
+    return ["errors", "quantities", "atomic_files", *listed, "__main__"]
 
 
 def imports(path):
@@ -17,18 +25,17 @@ def imports(path):
 
 
 def test_imports_run_one_way():
-    modules = [path for path in (ROOT / "distgemm").rglob("*.py") if path != ROOT / "distgemm" / "__init__.py"]
-    assert len(modules) > 50
-    for path in modules:
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for module in imports(path):
-            target = module.split(".")[1]
-            if layer == "backends":
-                assert re.match(r"distgemm\.(errors|model|backends|runtime\.(protocols|team)$)", module), (path, module)
-            elif target == "backends":
-                assert layer == "cli" and "cuda" not in module, (path, module)
-            else:
-                assert LAYERS.index(target) <= LAYERS.index(layer), (path, module)
+    order = layers()
+    assert len(MODULES) > 50
+    for path in MODULES:
+        layer = order.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        assert [each for each in imports(path) if order.index(each.split(".")[1]) > layer] == [], path
+
+
+def test_the_command_line_only_parses_and_prints():
+    for path in MODULES:
+        forbidden = r"\._(dispatcher|cache)\b" if path.parent.name == "cli" else "argparse"
+        assert not re.search(forbidden, path.read_text()), path
 
 
 def test_every_public_name_is_in_the_manual():

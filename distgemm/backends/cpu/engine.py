@@ -16,7 +16,8 @@ from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, Me
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.cluster.machine import CPU_CORES
 from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
-from distgemm.ir.operations import BUFFER_ALIGNMENT, Queue, Ref
+from distgemm.ir.operations import BUFFER_ALIGNMENT, Queue
+from distgemm.problem.refs import Ref
 from distgemm.quantities import round_up
 
 _TEMPORARIES = 2 << 20

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from distgemm.backends.epilog import epilog_arithmetic, is_strict, wraps_sums
 from distgemm.backends.host import BLOCK_ELEMENTS, Array, array_maker, block_indices, clearer, components, copier, store
 from distgemm.backends.protocols import Frame, KernelConfig, Launch
 from distgemm.backends.rules import NumpyRules, Rules
-from distgemm.ir.operations import ApplyEpilog, Copy, Local, Multiply, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Copy, Local, Multiply, Queue
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import merge_axes
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import ComputeType, GemmAlgo
-from distgemm.problem.precision import epilog_arithmetic, is_strict, wraps_sums
+from distgemm.problem.refs import Ref
 
 _BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilog has up to six temporaries alive
 

@@ -23,7 +23,8 @@ from distgemm.backends.kernel_list import default_workspace
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, WaitCheck
 from distgemm.cluster.machine import machine_of
 from distgemm.errors import ArgumentError
-from distgemm.ir.operations import Queue, Ref
+from distgemm.ir.operations import Queue
+from distgemm.problem.refs import Ref
 
 _RESERVE_BYTES = 768 << 20  # for kernels that load later, and the caller
 _BUSY_POLLING_SECONDS = 0.005

@@ -15,9 +15,10 @@ from distgemm.backends.cuda.driver import Event, PinnedMemory, libcuda
 from distgemm.backends.host import array_maker, copier
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.errors import DistGemmError
-from distgemm.ir.operations import Copy, Queue, Ref
+from distgemm.ir.operations import Copy, Queue
 from distgemm.layout.indices import Region, Shape
 from distgemm.layout.view import View, blocks
+from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div
 
 # A chunk costs up to 160 us of waiting for the interpreter lock, so small ones cannot fill the link.

@@ -8,11 +8,11 @@ from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import NumpyRules
 from distgemm.backends.workload import workload
 from distgemm.cluster.machine import Machine
-from distgemm.ir.operations import Ref
 from distgemm.layout.distribution import Counts
 from distgemm.layout.view import View
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
+from distgemm.problem.refs import Ref
 
 # A rule of thumb: at about this many rows, columns or terms the library's kernels run at half their rate.
 HALF_RATE_EXTENT = {"cuda": 48, "cpu": NumpyRules.half_rate_extent}

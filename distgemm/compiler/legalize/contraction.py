@@ -13,10 +13,11 @@ from typing import NamedTuple
 from distgemm.backends.rules import Rules
 from distgemm.compiler.legalize.folding import merge_batch
 from distgemm.compiler.legalize.packing import packed_array
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Contract, Copy, Multiply, Operation, Ref
+from distgemm.ir.operations import ApplyEpilog, Contract, Copy, Multiply, Operation
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import PLAIN, Ref
 
 Run = tuple[int, ...]  # axes, from the slowest to the fastest
 _NO_PACKING = False, False, False

@@ -20,9 +20,10 @@ from distgemm.compiler.legalize.packing import (
 from distgemm.compiler.memory import MOST_STEPS
 from distgemm.errors import UnsupportedError
 from distgemm.ir.buffers import PACKED
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Contract, CustomOperation, Multiply, Operation, Ref
+from distgemm.ir.operations import ApplyEpilog, Contract, CustomOperation, Multiply, Operation
 from distgemm.ir.program import Instruction, Program, add_waits
 from distgemm.layout.view import View
+from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import ceil_div
 
 _LARGEST_EXTENT = 2**30  # BLAS dimensions are 32-bit

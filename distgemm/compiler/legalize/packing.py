@@ -10,10 +10,11 @@ from typing import NamedTuple
 from distgemm.backends.rules import Packing
 from distgemm.compiler.legalize.folding import simplify
 from distgemm.ir.buffers import PACKED
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Copy, Multiply, Operation, Ref, aligned
+from distgemm.ir.operations import ApplyEpilog, Copy, Multiply, Operation, aligned
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import Order, View
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import round_up
 
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle

@@ -13,12 +13,13 @@ from distgemm.compiler.schedule.moves import Move
 from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, StepPlanner
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import Builder, LocalTile
-from distgemm.ir.operations import PLAIN, ApplyEpilog, Contract, EpilogTerms, Multiply, Operation, Queue, Ref, Transfer
+from distgemm.ir.operations import ApplyEpilog, Contract, Multiply, Operation, Queue, Transfer
 from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, Shape, lengths, volume
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
+from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
 
 
 @dataclass

@@ -3,10 +3,11 @@
 from math import prod
 
 from distgemm.ir.builder import LocalTile
-from distgemm.ir.operations import EpilogTerms, Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.indices import Region, intersect, lengths
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.layout.view import View
+from distgemm.problem.refs import EpilogTerms, Ref
 
 NARROWEST_STRIPE = 64
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, Shares
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import Builder, LocalTile, run_of
-from distgemm.ir.operations import Collective, Exchange, Queue, Ref
+from distgemm.ir.operations import Collective, Exchange, Queue
 from distgemm.layout.distribution import Distribution
 from distgemm.layout.indices import Region, intersect, lengths, volume
 from distgemm.layout.view import Order, View
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.precision import addend_type
+from distgemm.problem.refs import Ref
 
 # These are used on the transfer queue alone, so all arrays share them.
 _SEND, _RECEIVE, _GATHER = BufferId(Use.SEND), BufferId(Use.RECEIVE), BufferId(Use.GATHER)

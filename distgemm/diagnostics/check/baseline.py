@@ -9,11 +9,12 @@ import numpy as np
 from distgemm.backends.cpu.engine import CpuEngine
 from distgemm.backends.protocols import Frame
 from distgemm.diagnostics.benchmark import to_device
-from distgemm.ir.operations import Collective, Exchange, Queue, Ref, Transfer
+from distgemm.ir.operations import Collective, Exchange, Queue, Transfer
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div
 from distgemm.runtime.context import Context
 from distgemm.runtime.resources import Resources

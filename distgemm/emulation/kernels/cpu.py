@@ -18,7 +18,7 @@ from distgemm.emulation.error_bound import (
 )
 from distgemm.emulation.moduli import HALF_BITS, LIMB_BITS, NONFINITE_MARK, CrtBasis, Exactness, Part, Pass
 from distgemm.emulation.operations import CrtReconstruct, Emulating, Encode, Rounding, RowScales, RowStats
-from distgemm.ir.operations import Ref
+from distgemm.problem.refs import Ref
 
 _LIMB_MASK = (1 << LIMB_BITS) - 1
 _WINDOW_BITS = 62  # enough beyond a float64's 53 to round once

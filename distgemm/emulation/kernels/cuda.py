@@ -14,9 +14,9 @@ from distgemm.emulation import error_bound as guard
 from distgemm.emulation import moduli as exact
 from distgemm.emulation.moduli import HALF_BITS, CrtBasis, Part
 from distgemm.emulation.operations import CrtReconstruct, Emulating, Encode, Rounding, RowScales, RowStats
-from distgemm.ir.operations import Ref
 from distgemm.layout.view import View, merge_axes
 from distgemm.problem.elements import COMPLEX64, FLOAT64, ElementType, narrowest_holding
+from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div
 
 _THREADS, _WARP = 256, 32

@@ -17,11 +17,12 @@ from distgemm.cluster.cards import H100, typical_card
 from distgemm.cluster.machine import H100_NODES, load_machine, machine_of
 from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import dry_run, imagined_calls
-from distgemm.ir.operations import Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.call import ScalarKinds, checked_settings
 from distgemm.problem.precision import resolve_precision
+from distgemm.problem.refs import Ref
 
 A100 = machine_of(typical_card((8, 0)))
 

@@ -8,9 +8,10 @@ from support.contractions import random_values
 from support.host_cuda import host_library
 
 from distgemm.backends.cuda.entries.shallow import design
-from distgemm.ir.operations import EpilogTerms, Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem.elements import element_type
+from distgemm.problem.refs import EpilogTerms, Ref
 
 THREADED = """
 #include <pthread.h>

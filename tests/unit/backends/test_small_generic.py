@@ -9,10 +9,11 @@ from support.local_products import LocalProduct, random_view, small_integers
 from support.scenarios import BF16
 
 from distgemm.backends.cuda.kernels import small, small_generic
-from distgemm.ir.operations import Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.precision import addend_type
+from distgemm.problem.refs import Ref
 
 SHARED_MEMORY = """
 #define __shared__

@@ -22,11 +22,12 @@ from distgemm.emulation.moduli import NONFINITE_MARK, Exactness
 from distgemm.emulation.operations import CrtReconstruct, ExactMultiply, Rounding, RowScales, RowStats
 from distgemm.emulation.problem import residue_precision
 from distgemm.emulation.tiling import Tiling
-from distgemm.ir.operations import Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import resolve_precision
+from distgemm.problem.refs import Ref
 
 GRID = """
 extern "C" void run(const Arguments* args, unsigned blocks) {

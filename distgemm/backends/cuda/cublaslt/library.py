@@ -11,8 +11,9 @@ from distgemm.backends.cuda.cublaslt.signature import Signature, operand_refs, s
 from distgemm.backends.cuda.kernels.elementwise import in_turn
 from distgemm.backends.protocols import KERNEL_BUFFER, Frame, KernelConfig, Launch
 from distgemm.cluster.cards import CardSpec
-from distgemm.ir.operations import Multiply, Queue, Ref
+from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem.options import GemmAlgo
+from distgemm.problem.refs import Ref
 
 # Some of cuBLAS's kernels map the batch to a grid dimension of 16 bits.
 _LARGEST_BATCH = 65280

@@ -9,11 +9,12 @@ from distgemm.cluster.capabilities import TensorCoreCapabilities, capabilities_o
 from distgemm.cluster.cards import CardSpec
 from distgemm.cluster.cublas_bugs import Bug, usable_capabilities
 from distgemm.errors import UnsupportedError
-from distgemm.ir.operations import PLAIN, Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType, narrowest_holding
 from distgemm.problem.options import ComputeType
 from distgemm.problem.precision import FAST_MODES, Precision
+from distgemm.problem.refs import PLAIN, Ref
 
 
 @lru_cache(maxsize=256)

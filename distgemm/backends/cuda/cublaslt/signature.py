@@ -7,10 +7,11 @@ from distgemm.backends.cuda.cublaslt.rules import CublasRules
 from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Alignments, alignment, batch_strides
 from distgemm.cluster.cards import CardSpec
-from distgemm.ir.operations import Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import ComputeType
+from distgemm.problem.refs import Ref
 
 # Values of cublasComputeType_t.
 _COMPUTE_TYPES = {

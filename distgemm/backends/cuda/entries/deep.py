@@ -9,10 +9,11 @@ from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload, overlapped
 from distgemm.cluster.machine import Machine
-from distgemm.ir.operations import PLAIN, Multiply
+from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import FAST_MODES
+from distgemm.problem.refs import PLAIN
 from distgemm.quantities import ceil_div, round_up
 
 if TYPE_CHECKING:

@@ -11,10 +11,11 @@ from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload, overlapped
 from distgemm.cluster.machine import Machine
-from distgemm.ir.operations import EpilogTerms, Multiply, Queue, Ref
+from distgemm.ir.operations import Multiply, Queue
 from distgemm.layout.view import View, merge_axes
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
+from distgemm.problem.refs import EpilogTerms, Ref
 from distgemm.quantities import ceil_div
 
 if TYPE_CHECKING:

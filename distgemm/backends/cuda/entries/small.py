@@ -7,10 +7,11 @@ from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload, overlapped
 from distgemm.cluster.machine import Machine
-from distgemm.ir.operations import EpilogTerms, Multiply
+from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import addend_type
+from distgemm.problem.refs import EpilogTerms
 
 if TYPE_CHECKING:
     from distgemm.backends.cuda.card import Card

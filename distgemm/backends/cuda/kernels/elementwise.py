@@ -12,13 +12,15 @@ from distgemm.backends.cuda.card import Card
 from distgemm.backends.cuda.driver import KernelCall, PinnedMemory, compiled
 from distgemm.backends.cuda.kernels import elementwise_design as design
 from distgemm.backends.cuda.kernels.elementwise_design import AXES, THREADS, Elementwise, Traversal, Walk
+from distgemm.backends.epilog import epilog_arithmetic, is_strict, wraps_sums
 from distgemm.backends.host import Array
 from distgemm.backends.protocols import Frame, Launch
-from distgemm.ir.operations import ApplyEpilog, Copy, Queue, Ref
+from distgemm.ir.operations import ApplyEpilog, Copy, Queue
 from distgemm.layout.indices import Region, lengths, whole
 from distgemm.layout.strided_copies import strided_pieces
 from distgemm.problem.elements import ElementType, opaque_type
-from distgemm.problem.precision import Precision, epilog_arithmetic, is_strict, wraps_sums
+from distgemm.problem.precision import Precision
+from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div
 
 _MOST_BLOCKS = 2**30  # the kernel loops over any further items

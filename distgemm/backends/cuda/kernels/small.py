@@ -10,10 +10,11 @@ from typing import NamedTuple
 from distgemm.backends.cuda.jit.background import yield_to_callers
 from distgemm.backends.cuda.jit.sources import KERNELS, Design, Source, specialised
 from distgemm.backends.rules import VECTOR_BYTES, Alignments, alignment
-from distgemm.ir.operations import Multiply, Ref
+from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import addend_type
+from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div, round_up
 
 THREADS = 128
