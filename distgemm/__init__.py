@@ -10,7 +10,8 @@ from distgemm.api.contractions import einsum, plan_einsum, tensordot
 from distgemm.api.contractions import transpose as transpose  # for opt_einsum alone
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError, UnsupportedError
-from distgemm.layout.layouts import BlockCyclic, Box, Partial, Replicated, Root, Sharded
+from distgemm.layout.block_cyclic import BlockCyclic
+from distgemm.layout.layouts import Box, Partial, Replicated, Root, Sharded
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.options import ComputeType, Epilog, GemmAlgo, MatmulOptions
 from distgemm.runtime.context import Context

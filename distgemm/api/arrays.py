@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 import distgemm  # for `matmul`, whose module imports this one
 from distgemm.api.communicators import rank_and_size, refuse, refusing
 from distgemm.errors import ArgumentError
+from distgemm.layout.block_cyclic import Cyclic
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import Box, Cyclic, Layout, Replicated, Root, checked_shape, whole_number
+from distgemm.layout.layouts import Box, Layout, Replicated, Root, checked_shape, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.call import ArraySpec, checked_layout
 from distgemm.problem.operands import about, completed, numbered, read_distribution, unanimous

@@ -10,8 +10,9 @@ import numpy as np
 from distgemm.api.arrays import Array
 from distgemm.api.communicators import refuse
 from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.layout.block_cyclic import Cyclic
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import Cyclic, Partial, Sharded, whole_number
+from distgemm.layout.layouts import Partial, Sharded, whole_number
 from distgemm.layout.view import View
 from distgemm.problem.call import ArraySpec
 from distgemm.problem.descriptor import C_LIBRARY

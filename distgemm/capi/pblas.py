@@ -11,9 +11,10 @@ from distgemm.api import gemm
 from distgemm.capi import host, structs
 from distgemm.capi.products import Pointers
 from distgemm.errors import UnsupportedError
+from distgemm.layout.block_cyclic import cyclic
 from distgemm.layout.cyclic_axis import CyclicAxis
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import Layout, Replicated, cyclic
+from distgemm.layout.layouts import Layout, Replicated
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.quantities import ceil_div

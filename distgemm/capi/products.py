@@ -13,8 +13,9 @@ from typing import Any
 from distgemm.capi import structs
 from distgemm.capi.structs import UNSET, choice, unless_unset
 from distgemm.errors import ArgumentError
+from distgemm.layout.block_cyclic import BlockCyclic
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import BlockCyclic, Box, Layout, Partial, Replicated, Root, Sharded, whole_number
+from distgemm.layout.layouts import Box, Layout, Partial, Replicated, Root, Sharded, whole_number
 from distgemm.problem.call import checked_settings
 from distgemm.problem.descriptor import GemmDesc, local_shape, stored_shape
 from distgemm.problem.operands import about

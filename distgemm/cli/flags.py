@@ -11,7 +11,8 @@ from distgemm.cluster.cards import PRESETS
 from distgemm.cluster.launcher import is_first_rank
 from distgemm.diagnostics.generated import GeneratedProduct
 from distgemm.errors import ArgumentError, DistGemmError
-from distgemm.layout.layouts import AXIS_NAMES, BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.layout.block_cyclic import BlockCyclic
+from distgemm.layout.layouts import AXIS_NAMES, Layout, Partial, Replicated, Root, Sharded
 from distgemm.outofcore.files.arrays import checked_shape
 from distgemm.problem.elements import element_type
 from distgemm.problem.options import TYPE_FIELDS, ComputeType, Epilog, MatmulOptions

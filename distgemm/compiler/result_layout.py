@@ -9,9 +9,10 @@ from distgemm.compiler.schedule.search import PricedSchedule, choose
 from distgemm.compiler.schedule.stationary import stationary_schedule
 from distgemm.compiler.target import Target
 from distgemm.errors import ArgumentError, MemoryLimitError, UnsupportedError
+from distgemm.layout.block_cyclic import Cyclic, cyclic
 from distgemm.layout.distribution import Distribution, Holding
 from distgemm.layout.indices import even_sizes, lengths
-from distgemm.layout.layouts import Box, Cyclic, Layout, Root, Sharded, cyclic
+from distgemm.layout.layouts import Box, Layout, Root, Sharded
 from distgemm.problem.call import Settings
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem

@@ -125,6 +125,7 @@ class Template:
             and passed <= {operand.name for operand in operands}
             and all(len({ref.view.order for ref in operand.refs if ref}) == 1 for operand in operands)
             and not may_widen
+            and not (problem.ranks > 1 and any(map(_repeats, calls)))
             and not _has_diagonal(problem)
             and all(_is_whole(instruction.operation) for instruction in lowered.instructions)
         )
@@ -218,6 +219,11 @@ class Template:
     def _resized(self, result: ArraySpec, extents: list[int]) -> ArraySpec:
         shape = tuple([extents[axis] for axis in self._result_axes])
         return ArraySpec(result.dtype, result.itemsize, View.dense(shape), result.library, result.device)
+
+
+def _repeats(call: Call) -> bool:
+    """Whether an array repeats along an axis. It may then span all ranks' extent there, and not its own rank's."""
+    return any(spec and spec.view.distinct().shape != spec.view.shape for spec in call.specs)
 
 
 def _or_none(axes: Sequence[int | None]) -> tuple[int, ...]:

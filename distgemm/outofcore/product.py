@@ -18,9 +18,10 @@ from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import distribution_of, imagined_calls
 from distgemm.compiler.explain import Stats
 from distgemm.errors import MemoryLimitError
+from distgemm.layout.block_cyclic import BlockCyclic
 from distgemm.layout.distribution import Distribution, Holding
 from distgemm.layout.indices import Region, Shape, lengths
-from distgemm.layout.layouts import BlockCyclic, Layout, Partial, Replicated, Root, Sharded
+from distgemm.layout.layouts import Layout, Partial, Replicated, Root, Sharded
 from distgemm.outofcore.files.arrays import BLOCK_ELEMENTS, Array, Block, Window, checked_shape, slices, writing
 from distgemm.outofcore.inputs import Input
 from distgemm.outofcore.parts import (

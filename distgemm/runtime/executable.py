@@ -55,8 +55,9 @@ class Executable:
         if self.precision:
             frame, scale = self.executor.frame, self.precision.scale
             alpha, beta, gain = scalars
-            frame.alpha, frame.beta = _rounded(alpha, "alpha", scale), _rounded(beta, "beta", scale)
-            frame.gain = _rounded(gain, "d_scale", self.precision.finish)
+            gain = _rounded(gain, "d_scale", self.precision.finish)
+            # In one statement, so that a refusal leaves the frame as `self.scalars` says.
+            frame.alpha, frame.beta, frame.gain = _rounded(alpha, "alpha", scale), _rounded(beta, "beta", scale), gain
         self.scalars = scalars
 
 

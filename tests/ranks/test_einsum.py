@@ -255,5 +255,5 @@ def test_the_kernel_for_a_short_k(world, dtype):
         old = values(21, 7, 25, 9, 13, 23, dtype=dtype)
         A, B, out = dg.Array(world.put(a), dg.Replicated()), world.put(b), world.put(old if beta else old * np.nan)
         with dg.plan_einsum(subscripts, A, B, out=out, alpha=2, beta=beta) as plan:
-            world.equal(plan(A, B, out=out), 2 * np.einsum(subscripts, a, b, optimize=True) + beta * old)
+            world.equal(plan(A, B, out=out).local, 2 * np.einsum(subscripts, a, b, optimize=True) + beta * old)
             assert plan.stats.kernel == "shallow"

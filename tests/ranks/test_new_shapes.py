@@ -101,3 +101,22 @@ def test_bits_do_not_depend_on_earlier_calls(world, shape, dtype):
     for more in range(SLOTS + 1 if world.size < 3 else 0):
         digest(*shape[:-2], shape[-2] + 1 + more % 9, shape[-1] + more // 9)
     assert digest(*shape) == first  # after eviction
+
+
+@pytest.mark.parametrize("local", [1, 3])
+def test_a_repeated_operand_spans_the_batch_of_all_ranks(world, local):
+    layouts = {"a_layout": dg.Sharded("batch"), "out_layout": dg.Sharded("batch")}
+    for n in (5, 9):
+        b, c = np.broadcast_to(np.ones((4, n)), (local * world.size, 4, n)), np.ones((local, n, n))
+        assert dg.matmul(np.ones((local, n, 4)), b, **layouts).shape == c.shape
+        world.equal(dg.matmul(np.ones((local, n, 4)), b, c, out=c, **layouts), 5)
+    if world.size > 1 and local > 1:
+        world.refuses(dg.ArgumentError, "batch axes", dg.matmul, np.ones((local, n, 4)), b[:local], **layouts)
+
+
+def test_a_refused_scalar_leaves_no_trace(world):
+    a = world.put(np.ones((2, 2), np.float32))
+    for wrong in ({"alpha": 5, "d_scale": 1j}, {"alpha": 1j, "d_scale": 7}):
+        world.equal(dg.matmul(a, a, alpha=2, d_scale=3), 12)
+        world.refuses(dg.ArgumentError, "real", dg.matmul, a, a, **wrong)
+    world.equal(dg.matmul(a, a, alpha=2, d_scale=3), 12)

@@ -153,4 +153,7 @@ def check_dtensors(random, mesh, placements):
     expected.square().sum().backward()
     for dtensor, whole in zip((a, b), wholes):
         assert_close(dtensor.grad.full_tensor(), whole.grad)
-        assert all(old == new for old, new in zip(dtensor.placements, dtensor.grad.placements) if not old.is_partial())
+        for old, new, count in zip(dtensor.placements, dtensor.grad.placements, mesh.shape):
+            # Older PyTorch replicates an uneven shard whenever it copies a gradient to other strides.
+            may_change = torch.__version__ < "2.13" and old.is_shard() and whole.shape[old.dim] % count
+            assert old == new or old.is_partial() or may_change, (placements, whole.shape, dtensor.grad.placements)

@@ -18,7 +18,7 @@ from distgemm.compiler.legalize.packing import (
     packing_plans,
 )
 from distgemm.compiler.memory import MOST_STEPS
-from distgemm.errors import UnsupportedError
+from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.ir.buffers import PACKED
 from distgemm.ir.operations import ApplyEpilog, Contract, CustomOperation, Multiply, Operation
 from distgemm.ir.program import Instruction, Program, add_waits
@@ -192,6 +192,11 @@ class _Legalizer:
             axes = [axis for axis in (*batch_axes, *matrix_axes) if product.extents[axis] > 1]
             if axes and not self._has_too_many_tiles():
                 return max(axes, key=lambda axis: product.extents[axis] * weights[axis])
+        if self.room == self.rules.staging_cap:
+            raise MemoryLimitError(
+                f"a rank would have to pack its operands in more than {MOST_STEPS} tiles, whatever the memory_limit; "
+                "use more ranks, or multiply in parts"
+            )
         raise self._refusal()
 
     def _has_too_many_tiles(self) -> bool:

@@ -56,7 +56,7 @@ def choose(problem: Problem, target: Target) -> PricedSchedule:
         )
         if exact.memory <= budget:
             return exact
-        if best.memory > search.budget:
+        if not 0 < best.memory <= search.budget:  # a lower budget would find nothing leaner
             raise _refusal(problem, exact, target)
         # A later step is larger than the first, by which the search went.
         search.budget = best.memory * budget // exact.memory

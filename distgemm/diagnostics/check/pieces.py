@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distgemm.diagnostics.check.oracle import Indices
+from distgemm.layout.block_cyclic import BlockCyclic
 from distgemm.layout.indices import Shape
-from distgemm.layout.layouts import BlockCyclic, Box, Layout, Partial, Replicated, Root, Sharded
+from distgemm.layout.layouts import Box, Layout, Partial, Replicated, Root, Sharded
 
 _BLOCK = 48, 40
 

@@ -201,10 +201,27 @@ def test_tiles_that_no_memory_could_spare_are_not_too_many(monkeypatch):
 
 
 def test_blocks_of_one_element():
-    run = planned(16, [(20_000, 20_000)] * 2, [dg.BlockCyclic((4, 4), (1, 1))] * 3, machine=CPU_CORES)
-    assert run.stats.bytes_received <= 2 * 20_000**2 * (4 - 1) / 16 * 8
+    run = planned(16, [(20_000, 20_000)] * 2, [dg.BlockCyclic((4, 4), (1, 1))] * 3, {"m": 4, "n": 4}, machine=CPU_CORES)
+    assert run.stats.bytes_received == 2 * 20_000**2 * (4 - 1) / 16 * 8
 
 
 def test_too_many_parts_of_one_axis_are_refused():
     with pytest.raises(dg.UnsupportedError, match="100000 parts along one axis"):
         planned(100_000, [(64, 10**7), (10**7, 64)], [dg.Sharded("k"), dg.Sharded("k"), dg.Replicated()])
+
+
+@pytest.mark.parametrize(
+    ("flags", "refusal"),
+    [
+        (
+            "--ranks 2 --dtype float16 --m 50 --n 8 --k 1 --alpha 2 --a-layout sharded:m --b-layout sharded:k "
+            "--out-layout sharded:m --memory-limit 100",
+            "but the limit is",
+        ),
+        ("--ranks 1 --dtype float16 --m 1000 --n 1000 --k 1000 --memory-limit 20000", "but the limit is"),
+        ("--ranks 1 --dtype int8 --batch 64 --m 45141 --n 12713 --k 35856", "whatever the memory_limit"),
+    ],
+)
+def test_hopeless_products_are_refused(capsys, flags, refusal):
+    assert main(["plan", "--backend=cpu", *flags.split()]) != 0
+    assert refusal in capsys.readouterr().err
