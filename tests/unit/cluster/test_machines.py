@@ -72,7 +72,7 @@ def test_a_file_wins_over_a_preset_but_a_folder_does_not(tmp_path, monkeypatch):
     (tmp_path / "a100").write_text(CPU_CORES.to_json())
     (tmp_path / "h100").mkdir()
     assert (find_machine("a100"), find_machine("h100"), find_machine("B200")) == (CPU_CORES, H100_NODES, preset("b200"))
-    with pytest.raises(dg.ArgumentError, match="v100, .*h100, .*b200"):
+    with pytest.raises(dg.ArgumentError, match=r"v100, .*h100, .*b200"):
         find_machine("h300")
 
 
