@@ -1,5 +1,7 @@
 """Planned calls captured into CUDA graphs, and small host operands that stay on the CPU."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,7 @@ def integers(seed, *shape):
 
 def capture(cupy, work):
     """In CUDA's strictest mode, which forbids an allocation."""
+    gc.collect()  # CuPy spoils a capture if it destroys an earlier graph meanwhile
     stream = cupy.cuda.Stream(non_blocking=True)
     with stream:
         stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
