@@ -34,8 +34,8 @@ class CyclicAxis(NamedTuple):
             return IndexSet.span(0, extent)
         turn = (place - self.source) % self.owners
         starts = range(self.first + (turn - 1) % self.owners * self.block, extent, self.owners * self.block)
-        blocks = [(start, min(start + self.block, extent)) for start in starts]
-        return IndexSet.of(blocks if turn else [(0, min(self.first, extent)), *blocks])
+        blocks = IndexSet.blocks(starts, self.block, extent)
+        return blocks if turn else IndexSet.union([IndexSet.span(0, min(self.first, extent)), blocks])
 
     def starting_at(self, start: int) -> "CyclicAxis":
         """The axis of a slice. On one process it stays as it is, so that all slices share their plans."""

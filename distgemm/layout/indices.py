@@ -77,15 +77,12 @@ class IndexSet:
         return IndexSet.of(sorted(chain.from_iterable(each.intervals() for each in sets)))
 
     @staticmethod
-    def cyclic(extent: int, block: int, owners: int, turn: int) -> "IndexSet":
-        """Every `owners`-th block of an axis, beginning with block `turn`."""
-        if owners == 1:
-            return IndexSet.span(0, extent)
-        starts = range(turn * block, extent, owners * block)
+    def blocks(starts: range, length: int, extent: int) -> "IndexSet":
+        """Blocks of one length, of which the last is cut off at `extent`."""
         if len(starts) > _MANY_EDGES:
             many = np.arange(starts.start, starts.stop, starts.step)
-            return IndexSet._between(many, np.minimum(many + block, extent))
-        return IndexSet.of((start, min(start + block, extent)) for start in starts)
+            return IndexSet._between(many, np.minimum(many + length, extent))
+        return IndexSet.of((start, min(start + length, extent)) for start in starts)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, IndexSet) or self._hash != other._hash:
@@ -139,10 +136,8 @@ class IndexSet:
             return many
         if len(few.edges) > _MANY_EDGES:
             return _large_intersection(few, many)
-        if few.is_interval:
-            clipped = many._clip(*few.edges)
-            size = many.position(clipped[-1] - 1) + 1 - many.position(clipped[0]) if clipped else 0
-            return IndexSet(clipped, size)
+        if few.is_interval and len(many.edges) > _MANY_EDGES:
+            return _large_window(many, *few.edges)
         edges: list[int] = []
         for start, stop in few.intervals():
             edges += many._clip(start, stop)
@@ -222,6 +217,12 @@ def _large_intersection(few: IndexSet, many: IndexSet) -> IndexSet:
     other = np.arange(len(own)) + (last - np.cumsum(counts))[own]
     starts, stops = np.maximum(x[::2][own], y[::2][other]), np.minimum(x[1::2][own], y[1::2][other])
     return few if (stops - starts).sum() == few.size else IndexSet._between(starts, stops)
+
+
+@lru_cache(maxsize=256)
+def _large_window(many: IndexSet, start: int, stop: int) -> IndexSet:
+    edges = many._clip(start, stop)
+    return IndexSet(edges, many.position(edges[-1] - 1) + 1 - many.position(edges[0])) if edges else EMPTY
 
 
 @lru_cache(maxsize=32)

@@ -33,7 +33,7 @@ def test_large_pieces_begin_on_tensor_core_boundaries():
 
 
 def test_block_cyclic_picks_become_a_few_strided_copies():
-    own, other = IndexSet.cyclic(100_000, 32, 2, 1), IndexSet.cyclic(100_000, 256, 3, 2)
+    own, other = IndexSet.blocks(range(32, 10**5, 64), 32, 10**5), IndexSet.blocks(range(512, 10**5, 768), 256, 10**5)
     common = own & other & IndexSet.span(777, 99_000)
     picks = own.positions(common), other.positions(common)
     pieces = strided_pieces(View.dense((own.size,)), picks[:1], View.dense((other.size,)), picks[1:])
