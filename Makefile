@@ -1,5 +1,6 @@
 # make run         a verified product with each split, on RANKS ranks
 # make test        the tests; with a GPU, on the GPU
+# make test-ranks  all of tests/ranks on each count in TEST_RANKS
 # make test-long   faults, killed jobs, leaks and fuzzing at full length, and the kernels under NVRTC
 # make test-gpu    the GPU tests over NCCL and over MPI, in the environment that is active
 # make lint        ruff, mypy and shellcheck
@@ -25,12 +26,15 @@ tools := $(VENV)/.tools
 # Installs the checkout with a list of extras, which may be empty.
 install = $(VENV)/bin/python -m pip install --quiet --editable ".$(if $(strip $1),[$(subst $(space),$(comma),$(strip $1))])"
 in_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
+on_ranks := python -m pytest -q --only-mpi
+# The tests in which the number of ranks matters most.
+distributing := $(foreach name,random_products arrays einsum,tests/ranks/test_$(name).py)
 
 # Open MPI refuses more ranks than cores unless told. These are its settings for versions 4 and 5.
 export OMPI_MCA_rmaps_base_oversubscribe ?= 1
 export PRTE_MCA_rmaps_default_mapping_policy ?= :oversubscribe
 
-.PHONY: run dev test test-long test-gpu lint clean
+.PHONY: run dev test test-ranks test-long test-gpu lint clean
 
 run: $(ready)
 	$(in_venv) mpirun -n $(RANKS) python -m distgemm
@@ -39,7 +43,13 @@ dev: $(tools)
 
 test: $(tools)
 	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/cluster tests/release tests/native/test_hosts.py
-	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n python -m pytest -q --only-mpi tests/ranks || exit; done
+	$(in_venv) mpirun -n 1 $(on_ranks) tests/ranks
+	$(in_venv) mpirun -n 2 $(on_ranks) tests/ranks/test_gradients.py $(distributing)
+	$(in_venv) mpirun -n 3 $(on_ranks) tests/ranks
+	$(in_venv) mpirun -n 8 $(on_ranks) $(distributing)
+
+test-ranks: $(tools)
+	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n $(on_ranks) tests/ranks || exit; done
 
 test-long: $(tools)
 	$(in_venv) python -m pytest -q -n 2 tests/long

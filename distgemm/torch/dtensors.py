@@ -122,9 +122,13 @@ def _box(axes: Sequence[int | None], counts: Shape, shape: Shape, rank: int) -> 
 def as_array(dtensor: Any, comm: Any, rank: int) -> Array:
     """Collective. PyTorch brings the DTensor to its nearest sharding, and its gradient back."""
     mesh, shape, sharding = dtensor.device_mesh, tuple(dtensor.shape), sharding_of(dtensor)
-    if list(dtensor.placements) != (placements := _placements(sharding, mesh)):
+    # Along a mesh dimension of one rank all placements are alike, but PyTorch refuses to turn some into others.
+    choices = zip(dtensor.placements, _placements(sharding, mesh), mesh.shape)
+    placements = [own if size == 1 else wanted for own, wanted, size in choices]
+    if list(dtensor.placements) != placements:
         dtensor = dtensor.redistribute(placements=placements)
-    local = dtensor.to_local(grad_placements=_placements(Replicated(), mesh) if sharding == Partial() else None)
+    of_gradient = [_library().Replicate() if each.is_partial() else each for each in placements]
+    local = dtensor.to_local(grad_placements=tuple(of_gradient))
     layout = layout_of(sharding, mesh, shape, rank)
     due = layout._held_below(shape, shape, rank, mesh.size())
     return assembled(local.reshape(due), layout, shape, comm, rank, mesh.size())

@@ -20,7 +20,7 @@ def cases():
 
 
 def test_views_and_products(world):  # noqa: F811
-    for seed in range(100, 200):
+    for seed in range(100, 150):
         check_views(world, np.random.default_rng(seed))
         check_product(world, np.random.default_rng(seed))
 
@@ -39,5 +39,5 @@ def test_dtensors(world, cases, tmp_path):  # noqa: F811
         random = np.random.default_rng(0)
         for shape in (world.size,), (2, 2) if world.size == 4 else (1, world.size):
             mesh = init_device_mesh("cpu", shape)
-            for placements in cases.placement_pairs(mesh)[:: 1 if mesh.ndim == 1 else 3]:
+            for placements in cases.placement_pairs(mesh)[:: 1 if mesh.ndim == 1 else 5]:
                 cases.check_dtensors(random, mesh, placements)

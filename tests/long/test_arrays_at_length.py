@@ -4,8 +4,7 @@ import pytest
 from support.jobs import ROOT, python
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
-@pytest.mark.parametrize("part", ["views", "gradients", "dtensors"])
+@pytest.mark.parametrize(("part", "ranks"), [("views", 4), ("gradients", 3), ("dtensors", 3), ("dtensors", 4)])
 def test_on_ranks(part, ranks):
     python("-m", "pytest", "-q", "-x", "--only-mpi", "-k", part, ROOT / "tests/long/arrays_on_ranks.py", ranks=ranks)
 

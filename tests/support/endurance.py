@@ -83,7 +83,7 @@ def open_and_close(case):
 def new_shape(case):
     """Every call has a shape of its own. Each rank has a stripe of k."""
     m, n, k = (1 + case * 7919 % 32**3 // 32**power % 32 for power in range(3))
-    a, b = A[:m, :k], B[:k, :n]
+    a, b = A[:m, : 32 + k], B[: 32 + k, :n]
     product = dg.matmul(a, b, a_layout=dg.Sharded("k"), b_layout=dg.Sharded("k"))
     assert (product == WORLD.size * a @ b).all()
 
