@@ -167,8 +167,6 @@ def _check_constants(constants: Mapping[str, Any], options: Any, is_recorded: bo
             raise UnsupportedError(f"{name} is a DTensor; pass its full_tensor()")
         if is_recorded and name.endswith("_scale") and value is not None and not is_host_scalar(value):
             raise UnsupportedError(f"{name} is an array, which has no backward pass; pass a number, or scale a tensor")
-    if is_recorded and getattr(options, "fill", "full") != "full":
-        raise UnsupportedError("a triangular fill has no backward pass; use torch.tril or torch.triu on the result")
 
 
 def _check_differentiable(result: Array) -> None:
