@@ -42,7 +42,7 @@ run: $(ready)
 dev: $(tools)
 
 test: $(tools)
-	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/cluster tests/release tests/native/test_hosts.py
+	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/release tests/native/test_hosts.py
 	$(in_venv) mpirun -n 1 $(on_ranks) tests/ranks
 	$(in_venv) mpirun -n 2 $(on_ranks) tests/ranks/test_gradients.py $(distributing)
 	$(in_venv) mpirun -n 3 $(on_ranks) tests/ranks

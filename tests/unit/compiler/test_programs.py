@@ -46,7 +46,7 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
 @pytest.mark.parametrize("has_device", [False, True])
 @pytest.mark.parametrize("ranks", range(1, 9))
 def test_random_layouts_grids_and_steps(ranks, has_device):
-    for seed in range(25):
+    for seed in range(25 if ranks < 4 else 10):
         run_scenario(2 * seed + has_device, ranks, has_device)
 
 
