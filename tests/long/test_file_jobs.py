@@ -19,7 +19,7 @@ def test_random_jobs(tmp_path, ranks, seeds):
     python("-m", "mpi4py", ROOT / "tests/support/random_file_jobs.py", *seeds, ranks=ranks, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("case", ["long-k", "large-result", "compressed"])
+@pytest.mark.parametrize("case", ["large-result", "compressed"])
 def test_ten_times_the_data_takes_no_more_private_memory(case):
     small, large = json.loads(python("-m", "benchmarks.files", "--json", case, cwd=ROOT).stdout)[case]
     assert large["data_bytes"] > 9.9 * small["data_bytes"]

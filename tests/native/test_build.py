@@ -39,6 +39,7 @@ def test_the_constants_mean_what_they_are_named():
     failures |= {"MEMORY": errors.MemoryLimitError, "COMMUNICATION": errors.CommunicationError}
     meant |= {f"DISTGEMM_ERROR_{name}": entry.failure(kind("why"))[0] for name, kind in failures.items()}
     meant |= {"DISTGEMM_SUCCESS": 0, "DISTGEMM_ERROR_ENVIRONMENT": 5, "DISTGEMM_NO_COMM": structs.NO_COMM}
+    meant |= {"DISTGEMM_SPLIT_TUNE": structs.SPLIT_TUNE}
     declared = sources.constants() | sources.constants("distgemm_quda.h")
     assert len(declared) > 60 and declared == {name: meant.get(name) for name in declared}
 
