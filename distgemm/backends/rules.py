@@ -65,6 +65,10 @@ class Rules(Protocol):
         """Into how many parts k is best split, so that a small result still fills the device."""
         return 1
 
+    def halves_itself(self, gram: Multiply) -> bool:
+        """Whether the kernel sees a Gram product for what it is."""
+        return False
+
 
 def alignment(ref: Ref, alignments: Alignments, *strides: int) -> int:
     """The power of two that divides the ref's address, and that address plus any of `strides`."""
@@ -109,6 +113,10 @@ class NumpyRules(Rules):
             and a.type is b.type is dest.type is self.packing(a.type, b.type).sums
             and any(blas_calls(product))
         )
+
+    def halves_itself(self, gram: Multiply) -> bool:
+        """NumPy calls SYRK for an array and its transpose."""
+        return not (gram.a.conjugated or gram.b.conjugated) and gram.a.type is self.packing(gram.a.type, gram.b.type).a
 
     def product_seconds(self, product: Multiply) -> float:
         from distgemm.backends.workload import workload

@@ -76,7 +76,9 @@ def fit(
     def refusal(buffers: int) -> Exception:
         return need_of(problem, tuple(tile), target).refusal(buffers)
 
-    return legalize(lowered, rules, target.memory_limit, config.workspace + others, refusal)
+    shared = (problem.a, problem.b) if lowered.rank in problem.shared_factors else ()
+    origins = {ref.buffer: ref.view.offset for each in shared if (ref := each.refs[lowered.rank])}
+    return legalize(lowered, rules, target.memory_limit, config.workspace + others, refusal, origins)
 
 
 @singledispatch

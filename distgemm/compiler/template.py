@@ -39,6 +39,7 @@ def template_key(call: Call, any_order: bool = False) -> Hashable:
         call.scalars,
         call.overlapping,
         call.c_is_out,
+        call.shares_factors,
         call.is_redistribution,
     ]
     for spec in call.specs:
@@ -124,7 +125,7 @@ class Template:
             and all(layout._fits_any_shape(problem.ranks) for layout in layouts)
             and passed <= {operand.name for operand in operands}
             and all(len({ref.view.order for ref in operand.refs if ref}) == 1 for operand in operands)
-            and not may_widen
+            and not (may_widen or problem.triangle or problem.block_scales)
             and not (problem.ranks > 1 and any(map(_repeats, calls)))
             and not _has_diagonal(problem)
             and all(_is_whole(instruction.operation) for instruction in lowered.instructions)

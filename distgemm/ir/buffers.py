@@ -15,11 +15,13 @@ class Use(StrEnum):
     RECEIVE = auto()
     GATHER = auto()  # what an all-gather or a broadcast fills, where that has to be unpacked
     TILE = auto()  # an operand's chunk as a product reads it
+    SCALED = auto()  # that chunk times its block scales
     SUMS = auto()
     ROUTED_SUMS = auto()  # whole sums that were sent to the rank which holds C and D
     ROUNDED = auto()  # values rounded to a narrower type
     FINISHED = auto()  # a chunk of D after the epilog, before it moves
-    DOWNLOAD = auto()  # a chunk of a host result on the device
+    UNMASKED = auto()  # a chunk of D of which only a triangle goes on to the result
+    DOWNLOAD = auto()  # a chunk of the result that is then copied there, as that of a host result is
     PACKED = auto()  # the legalizer's tiles
     KERNEL = auto()  # what kernels use for themselves
     TABLE = auto()  # statistics of an operand's rows

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from distgemm.layout.indices import Region
+from distgemm.layout.triangle import Staircase
 from distgemm.layout.view import View
 from distgemm.problem.options import ComputeType
 from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
@@ -94,6 +95,19 @@ class Contract(Multiply):
     def with_views(self, a: View, b: View, results: Sequence[View]) -> "Contract":
         plain = super().with_views(a, b, results)
         return Contract(plain.a, plain.b, plain.dest, plain.epilog, self.accumulate, self.b_is_one)
+
+
+@dataclass(frozen=True)
+class MultiplyTriangle(Multiply):
+    """A `Multiply` of which only a triangle is wanted, until the legalizer makes it plain ones and copies."""
+
+    staircase: Staircase = field(kw_only=True)
+    is_masked: bool = field(kw_only=True)  # the rest of the destination keeps its bytes, or else may get any
+
+    @staticmethod
+    def of(product: Multiply, staircase: Staircase, is_masked: bool) -> "MultiplyTriangle":
+        parts = product.a, product.b, product.dest, product.epilog, product.accumulate
+        return MultiplyTriangle(*parts, staircase=staircase, is_masked=is_masked)
 
 
 Accesses = tuple[list[Ref], list[Ref]]  # the refs that an operation reads, and those that it writes

@@ -194,6 +194,10 @@ class IndexSet:
             return IndexSet((self.first + start, self.first + stop))
         return IndexSet(self._clip(self.member(start), self.member(stop - 1) + 1), stop - start)
 
+    def coarsened(self, length: int) -> "IndexSet":
+        """The numbers of the blocks of this length that have a member."""
+        return IndexSet.of((start // length, ceil_div(stop, length)) for start, stop in self.intervals())
+
     def piece(self, index: int, count: int, granule: int = 1) -> "IndexSet":
         """One of `count` near-equal pieces. Cuts fall on multiples of `granule` if balance allows it."""
         length = self.size // count

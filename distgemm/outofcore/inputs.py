@@ -11,13 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from distgemm.errors import ArgumentError, UnsupportedError
+from distgemm.layout.indices import Shape
 from distgemm.outofcore.files.arrays import Array, Block, Contiguous, FileArray, described, slices, writing
-from distgemm.outofcore.files.decoding import transposed
+from distgemm.outofcore.files.decoding import repeated, transposed
 from distgemm.outofcore.files.registry import Locator, open_array
 from distgemm.outofcore.settings import JobSettings
 from distgemm.outofcore.shared_file import SharedFile, reserve
 from distgemm.outofcore.supervisor import Supervisor
 from distgemm.problem import elements as el
+from distgemm.problem.block_scales import BLOCK, block_shapes
 from distgemm.problem.elements import ElementType, element_type
 
 _ROUND_SECONDS = 0.2  # between two looks at the other ranks and at signals
@@ -145,10 +147,19 @@ def _is_array_of(given: Input, other: Input, name: str) -> bool:
 
 
 def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> Input:
-    """A row or a column of scales as the library takes it. Files lay it along the matrix as that is stored."""
-    shape = scale.stored.shape
-    if len(shape) != 2 or shape.count(1) != 1:
+    """Scales with two axes as the library takes them. Files lay them along the matrix as that is stored."""
+    shape, way = scale.stored.shape, -1 if is_transposed else 1
+    lines, k = matrix.stored.shape[-2:][:: way if role == "a" else -way]
+    if len(shape) != 2 or shape == (1, 1):
         return scale
+    blocks = {own[::way]: block for own, block in block_shapes(f"{role}_scale", lines, k).items()}
+    if shape in blocks and shape not in ((lines, 1), (1, lines)):
+        return _for_each_line(scale, blocks[shape], int(role == "b"), lines, is_transposed)
+    if 1 not in shape or (shape[::way] in blocks and lines not in shape):
+        raise ArgumentError(
+            f"{scale.locator} has the shape {shape}, but scales for blocks of {BLOCK} lie along {matrix.locator} as it "
+            f"is stored, and need the shape {' or '.join(map(str, blocks))}; check --trans-{role}"
+        )
     axis, library_axis = int(shape[0] == 1), int(role == "b")
     is_along_k = axis != library_axis ^ is_transposed and shape[axis] == matrix.stored.shape[axis - 2]
     is_its_own = any(_is_array_of(scale, matrix, name) for name in matrix.stored.scales)
@@ -161,6 +172,12 @@ def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> In
     if axis == library_axis:
         return scale
     return replace(scale, stored=described(transposed(scale.stored), "transposed"))
+
+
+def _for_each_line(scale: Input, block: Shape, axis: int, lines: int, is_transposed: bool) -> Input:
+    """Block scales for each row of op(A) or column of op(B), since a part of the result may begin inside a block."""
+    stored = described(transposed(scale.stored), "transposed") if is_transposed else scale.stored
+    return replace(scale, stored=repeated(stored, axis, BLOCK, lines) if block[axis] > 1 else stored)
 
 
 def notes_on(inputs: dict[str, Input]) -> list[str]:

@@ -36,8 +36,10 @@ def axes_followed(role: str, own: Shape, result: Shape, transposed: bool) -> tup
     axes: list[int | None] = list(range(len(result) - len(own), len(result)))
     if role in ("a", "b"):
         axes[-2:] = ([m, None] if role == "a" else [None, n])[:: -1 if transposed else 1]
-    elif role == "a_scale" and len(own) == 1:
-        axes = [m]
+    elif role == "a_scale":
+        axes = [m, None][: len(own)]
+    elif role == "b_scale":
+        axes = [None, n][2 - len(own) :]
     return tuple(axis if axis is not None and extent == result[axis] else None for axis, extent in zip(axes, own))
 
 

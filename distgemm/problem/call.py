@@ -94,6 +94,7 @@ class Call(NamedTuple):
     scalars: ScalarKinds = ScalarKinds()
     overlapping: tuple[str, ...] = ()  # inputs that share memory with `out`
     c_is_out: bool = False  # the same elements in the same places
+    shares_factors: bool = False  # A and B start at one address, and may make a Gram product
     stated_sizes: tuple[int, ...] | None = None  # a descriptor's global ones
     alignments: tuple[tuple[str, int], ...] = ()  # in bytes, by the role of each array on a device
     is_redistribution: bool = False

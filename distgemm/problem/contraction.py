@@ -31,7 +31,7 @@ def check_options(options: MatmulOptions) -> None:
         raise UnsupportedError(
             f"a contraction has no bias for epilog '{options.epilog}'; put it in `out`, and set beta"
         )
-    if getattr(options, "fill", "full") != "full":
+    if options.fill != "full":
         raise UnsupportedError("a contraction computes its whole result; use matmul for a triangle")
 
 

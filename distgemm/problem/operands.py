@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import TypeVar
 
@@ -38,12 +38,17 @@ class Operand:
     snapshots: frozenset[int] = frozenset()  # ranks whose output would overwrite their piece
     scales: tuple["Operand", ...] = ()  # that go wherever its tiles do
     passed_axes: tuple[int | None, ...] = ()  # the caller's axis for each of its own; None where it was added
+    block: Shape = ()  # of a block scale: the indices of the product that one element spans, along each axis
 
     @cached_property
     def order(self) -> Order:
         """The order of axes in every message and buffer: that of the largest piece, to spare transposes."""
         largest = self.refs[int(self.distribution.sizes.argmax())]
         return largest.view.order if largest else tuple(range(len(self.distribution.shape)))
+
+    @property
+    def block_scale(self) -> "Operand | None":
+        return next((each for each in self.scales if each.block), None)
 
     @cached_property
     def on_host(self) -> Mask:
@@ -96,6 +101,8 @@ class Operand:
     def wanted_by(self, tiles: Distribution) -> Distribution:
         """The part of this operand that each rank's tile of the product reads."""
         axes = [Axis.same(_ONE, tiles.ranks) if axis is None else tiles.axes[axis] for axis in self.axes]
+        if self.block:
+            axes = [axis.map(partial(IndexSet.coarsened, length=length)) for axis, length in zip(axes, self.block)]
         return Distribution(self.distribution.shape, axes).only(tiles.sizes > 0)
 
 

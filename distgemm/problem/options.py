@@ -67,6 +67,14 @@ class GemmAlgo(StrEnum):
     AUTOTUNE = auto()
 
 
+class Fill(StrEnum):
+    """The part of a square result that is computed and written."""
+
+    FULL = auto()
+    LOWER = auto()
+    UPPER = auto()
+
+
 def _member(choices: type[_Choice], value: Any, field: str) -> _Choice:
     # Names only: other bindings number the same members in different ways.
     for member in choices:
@@ -108,11 +116,13 @@ class MatmulOptions:
     blocking: bool = True
     algo: GemmAlgo | str = GemmAlgo.DEFAULT
     reproducible: bool = False
+    fill: str = Fill.FULL
 
     def __post_init__(self) -> None:
         settled: dict[str, Any] = {
             "epilog": _member(Epilog, self.epilog, "epilog"),
             "algo": _member(GemmAlgo, self.algo, "algo"),
+            "fill": _member(Fill, self.fill, "fill"),
         }
         if self.compute_type is not None:
             settled["compute_type"] = _member(ComputeType, self.compute_type, "compute_type")

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.layout.indices import Shape
+from distgemm.layout.triangle import Triangle
 from distgemm.problem.axes import Axes
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
@@ -41,6 +42,8 @@ class Problem:
     c_is_out: frozenset[int]  # ranks that update C in place
     unread: tuple[Operand, ...]  # that were passed, and whose shapes had to fit
     contraction: Contraction | None = field(default=None, kw_only=True)  # an einsum's subscripts
+    # The ranks whose A and B start at one address.
+    shared_factors: frozenset[int] = field(default=frozenset(), kw_only=True)
 
     @property
     def d(self) -> Operand:
@@ -59,6 +62,11 @@ class Problem:
     def output_shape(self) -> Shape:
         return self.extents[self.axes.outputs]
 
+    @cached_property
+    def triangle(self) -> Triangle | None:
+        """The part of D that is computed and written, unless all of it is."""
+        return None if self.options.fill == "full" else Triangle(self.options.fill)
+
     @property
     def result_axes(self) -> list[int]:
         """The product's axis for each of the result's, as the caller sees it."""
@@ -67,7 +75,11 @@ class Problem:
     @property
     def inputs(self) -> list[Operand]:
         """The caller's operands that are read."""
-        return [*([self.a, self.b] if self.k else []), *self.extras.values()]
+        return [*([self.a, self.b, *self.block_scales] if self.k else []), *self.extras.values()]
+
+    @property
+    def block_scales(self) -> list[Operand]:
+        return [scale for factor in (self.a, self.b) if (scale := factor.block_scale)]
 
     @property
     def factors(self) -> list[Operand]:

@@ -12,6 +12,7 @@ from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import AXIS_NAMES, Box, Cheapest, Layout, Partial, Replicated, Sharded
 from distgemm.problem import elements as el
 from distgemm.problem.axes import Axes, axis_names, matmul_axes
+from distgemm.problem.block_scales import block_shapes, scaled_types, tied_to
 from distgemm.problem.call import Call, ScalarKinds, Split
 from distgemm.problem.elements import ElementType, element_type
 from distgemm.problem.operands import (
@@ -55,6 +56,7 @@ class ProductReader:
         unanimous([call.stated_sizes for call in calls], "the descriptor's m, n, k and batch_count")
         self.options = everyone[0]
         self.scalars = _common_scalars(calls)
+        self.block_scaled: set[str] = set()  # the roles of the scales that go with a factor
         self._count_axes()
 
     def _count_axes(self) -> None:
@@ -131,10 +133,32 @@ class ProductReader:
         a, b = self._factor("a", "m", "k"), self._factor("b", "k", "n")
         extents = self._extents(a, b)
         axes = matmul_axes(self.inner_ndim - 2)
+        if self.options.fill != "full" and (self.missing is not None or extents[axes.m] != extents[axes.n]):
+            shape = () if self.is_scalar else tuple(extents[axis] for axis in self.result_axes)
+            raise ArgumentError(f"fill is '{self.options.fill}', but the result of shape {shape} is no square matrix")
         batch = range(len(axes))[axes.outer]
         a = a.without_repeats().along([*batch, axes.m, axes.k], extents)
         b = b.without_repeats().along([*batch, axes.k, axes.n], extents)
-        return axes, extents, a, b
+        return axes, extents, self._with_block_scale(a, extents[axes.m]), self._with_block_scale(b, extents[axes.n])
+
+    def _with_block_scale(self, factor: Operand, lines: int) -> Operand:
+        """A scale that is constant along k stays with the epilog, whichever way its shape can be read."""
+        role = f"{factor.name}_scale"
+        if not self._is_passed(role):
+            return factor
+        with about(role):
+            scale = self._input(role, axis_count([call.spec(role) for call in self.calls]) or 0, {})
+            own, k = scale.distribution.shape, factor.distribution.shape[-1 if factor.name == "a" else -2]
+            if own in _vector_shapes(role, lines):
+                return factor
+            if own not in (shapes := block_shapes(role, lines, k)):
+                name, blocks = "m" if factor.name == "a" else "n", " or ".join(map(str, shapes))
+                raise ArgumentError(
+                    f"it has shape {own}, but needs one value, or {name} = {lines} values, or for blocks of 128 the "
+                    f"shape {blocks}, whole on every rank"
+                )
+            self.block_scaled.add(role)
+            return replace(factor, scales=(tied_to(scale, factor, shapes[own]),))
 
     def _as_result(self, operand: Operand, extents: Shape) -> Operand:
         """An array of the result's shape, tied to the product's axes."""
@@ -177,8 +201,8 @@ class ProductReader:
         return Problem(
             axes,
             extents,
-            travelling(a, precision.a),
-            travelling(b, precision.b),
+            travelling(a, a.type if a.block_scale else precision.a),
+            travelling(b, b.type if b.block_scale else precision.b),
             replace(result, operand=d),
             extras,
             epilog,
@@ -187,6 +211,7 @@ class ProductReader:
             _forced_grid(self.calls[0].settings.split, len(self.calls)),
             c_is_out if "c" in extras else frozenset(),
             tuple(operand for role, operand in passed.items() if role in unread),
+            shared_factors=frozenset(rank for rank, call in enumerate(self.calls) if call.shares_factors),
         )
 
     def _precision(
@@ -201,10 +226,11 @@ class ProductReader:
             counts = (len(self.calls) if each.distribution.holding is Holding.ADDENDS else 1 for each in (a, b))
             may_wrap = k * prod(counts) * (a.type.largest + 1) * (b.type.largest + 1) >= 2**31
         has_terms = not self.scalars.alpha_is_zero and 0 not in (*a.distribution.shape, *b.distribution.shape)
+        types = a.type, b.type, out
+        if self.block_scaled:
+            types, may_wrap = scaled_types(a, b, out, self.options, partial_result), False
         return resolve_precision(
-            a.type,
-            b.type,
-            out,
+            *types,
             self.options,
             k=k * has_terms,
             partial_result=partial_result,
@@ -232,7 +258,7 @@ class ProductReader:
             )
         extras = {}
         for role in ("c", "bias", "a_scale", "b_scale", "d_scale"):
-            if self._is_passed(role):
+            if self._is_passed(role) and role not in self.block_scaled:
                 with about(role):
                     operand = self._addend(shape) if role == "c" else self._vector(role, extents[:-1], precision)
                     if operand.stored.is_complex and not precision.d.is_complex:
@@ -266,16 +292,9 @@ class ProductReader:
         """The bias or a scale, as a matrix that broadcasts over the result."""
         operand = self._input(role, axis_count([call.spec(role) for call in self.calls]) or 0, {})
         own, (m, n) = operand.distribution.shape, shape[-2:]
-        allowed = {
-            "bias": [(n,), (1, n)],
-            "a_scale": [(m,), (m, 1), (1,), (1, 1)],
-            "b_scale": [(n,), (1, n), (1,), (1, 1)],
-            "d_scale": [(1,), (1, 1)],
-        }[role]
-        if own not in allowed:
-            due = {"bias": f"length n = {n}", "a_scale": f"one value, or m = {m} values"}
-            due |= {"b_scale": f"one value, or n = {n} values", "d_scale": "one value"}
-            raise ArgumentError(f"it has shape {own}, but needs {due[role]}, whole on every rank")
+        if own not in _vector_shapes(role, m if role == "a_scale" else n):
+            due = f"length n = {n}" if role == "bias" else "one value"
+            raise ArgumentError(f"it has shape {own}, but needs {due}, whole on every rank")
         if role != "bias" and not operand.stored.is_complex:
             operand = replace(operand, type=precision.finish.real)
         return operand.reshaped(self.inner_ndim, transpose=role == "a_scale" and len(own) == 1)
@@ -305,6 +324,11 @@ class ProductReader:
                     if np.sum(sizes) == operand.distribution.shape[operand.axes.index(axis)]:
                         return [replace(layout, sizes=sizes.tolist())] * len(layouts)
         return layouts
+
+
+def _vector_shapes(role: str, length: int) -> list[Shape]:
+    line: list[Shape] = [(length,), (length, 1) if role == "a_scale" else (1, length)]
+    return line * (role != "d_scale") + [(1,), (1, 1)] * (role != "bias")
 
 
 def _common_scalars(calls: Sequence[Call]) -> ScalarKinds:

@@ -19,8 +19,10 @@ from distgemm.runtime.adapters.dlpack_arrays import DLPACK
 from distgemm.runtime.arguments import Arguments, Keywords
 
 Specs = Sequence[ArraySpec | None]  # by role
-Aliasing = tuple[tuple[str, ...], bool]  # the inputs that share memory with `out`, and whether C is `out` itself
-APART: Aliasing = (), False
+# The inputs that share memory with `out`, whether C is `out` itself, and whether A and B start at one address.
+Aliasing = tuple[tuple[str, ...], bool, bool]
+APART: Aliasing = (), False, False
+_SMALLEST_GRAM = 128 * 128  # elements of a factor; no smaller product gains by being halved
 _C = ROLES.index("c")
 _geometry_of = attrgetter(*(field.name for field in fields(GemmDesc) if field.name not in ("alpha", "beta")))
 
@@ -99,6 +101,7 @@ class CachedCall:
             is_redistribution=keywords.is_redistribution,
         )
         self.windows = _overlap_windows(specs, arguments.places)
+        self.gram_distance = _gram_distance(specs[0], specs[1], settings)
         self.blocking = settings.options.blocking
         self.plans: dict[Aliasing, Any] = {}  # the plan cache's entries
         self._libraries = libraries if engine.device is not None else None  # whether each has an array on the device
@@ -131,7 +134,21 @@ class CachedCall:
                     c_is_out = True
                 elif share_memory(out.view, out.itemsize, spec.view, spec.itemsize, distance):
                     overlapping.append(ROLES[place])
-        return (tuple(overlapping), c_is_out) if overlapping or c_is_out else APART
+        is_gram = addresses[1] - addresses[0] == self.gram_distance
+        return (tuple(overlapping), c_is_out, is_gram) if overlapping or c_is_out or is_gram else APART
+
+
+def _gram_distance(a: ArraySpec | None, b: ArraySpec | None, settings: Settings) -> int | None:
+    """How many bytes after A's buffer B's would start in a Gram product. None if they cannot make one."""
+    if not (a and b) or (size := a.view.size) < _SMALLEST_GRAM or size != b.view.size or a.device != b.device:
+        return None
+    options = settings.options
+    flips = (options.transpose_a or options.conjugate_transpose_a) != (
+        options.transpose_b or options.conjugate_transpose_b
+    )
+    if not settings.contraction and (a.view.strides == b.view.strides) != flips:
+        return None
+    return a.view.offset * a.itemsize - b.view.offset * b.itemsize
 
 
 def _is_same_array(c: ArraySpec, out: ArraySpec, distance: int) -> bool:

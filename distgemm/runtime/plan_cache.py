@@ -96,7 +96,7 @@ class PlanCache:
         if entry is None or not entry.slots:
             call = cached.call
             if aliasing is not APART:
-                call = call._replace(overlapping=aliasing[0], c_is_out=aliasing[1])
+                call = call._replace(overlapping=aliasing[0], c_is_out=aliasing[1], shares_factors=aliasing[2])
             entry = cached.plans[aliasing] = self._entries.get(call) or Entry(call)
         return entry
 

@@ -158,6 +158,8 @@ def _check_constants(constants: Mapping[str, Any], options: Any, is_recorded: bo
     """Refuses whatever would be left out of the gradients."""
     if not isinstance(options, MatmulOptions):
         raise ArgumentError(f"options is {options!r}; pass a MatmulOptions")
+    if is_recorded and options.fill != "full":
+        raise UnsupportedError(f"fill '{options.fill}' has no backward pass; apply tril or triu to the whole result")
     for name, value in constants.items():
         if requires_grad(value):
             raise UnsupportedError(

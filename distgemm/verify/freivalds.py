@@ -33,7 +33,8 @@ class FreivaldsCheck:
     def __init__(self, team: Team, problem: Problem, inputs: Mapping[str, Shard], scalars: Mapping[str, Any]) -> None:
         self._team, self._problem, self._inputs, self._scalars = team, problem, inputs, scalars
         self._precision = precision = problem.precision
-        self._projector = Projector(team, problem)
+        self._block_scales = {each.name: inputs[each.name].array for each in problem.block_scales}
+        self._projector = Projector(team, problem, self._block_scales)
         self._own_roundoff = float(np.spacing(np.ones(1, self._projector.real))[0])
         self._epilog_roundoff = 8 * max(precision.finish.roundoff, precision.scale.roundoff, self._own_roundoff)
         self._may_wrap = precision.d is el.INT32 and self._integer_bound() >= 2**31
@@ -65,8 +66,9 @@ class FreivaldsCheck:
         return Probe(vectors, np.abs(x).max(axis=1, initial=0) ** 2)
 
     def _factor(self, role: str, default: complex = 1) -> Array:
-        """A scalar, scale or bias, as a vector."""
-        given = self._inputs[role].array.ravel() if role in self._inputs else self._scalars.get(role)
+        """A scalar, a scale of the epilog or the bias, as a vector."""
+        is_array = role in self._inputs and role not in self._block_scales
+        given = self._inputs[role].array.ravel() if is_array else self._scalars.get(role)
         dtype = np.complex128 if self._precision.d.is_complex else float
         return np.atleast_1d(default if given is None else given).astype(dtype)
 

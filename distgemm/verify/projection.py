@@ -1,7 +1,9 @@
 """A distributed matrix times a few vectors, on the host and in higher precision, a block at a time."""
 
 import os
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -50,12 +52,14 @@ class _Elements(NamedTuple):
     shape: Shape  # of the whole
     rounded_to: ElementType | None = None  # before they are multiplied, as the product rounds them
     conjugate: bool = False
+    scaled: Callable[[Array, Array, Array], Array] | None = None  # applies block scales, by rows and columns
 
 
 class Projector:
     """Projects the arrays of one problem. Collective throughout."""
 
-    def __init__(self, team: Team, problem: Problem) -> None:
+    def __init__(self, team: Team, problem: Problem, block_scales: Mapping[str, Array]) -> None:
+        self._block_scales = block_scales
         self._team, self._problem, precision = team, problem, problem.precision
         needs_long_double = {el.FLOAT64, el.INT32} & {precision.d.real, precision.sums.real}
         self.real = np.dtype(np.longdouble if needs_long_double else np.float64)
@@ -92,7 +96,18 @@ class Projector:
             shape = list(np.broadcast_shapes(tuple(shape), matrix))
             array, indices = np.broadcast_to(array, shape), [np.arange(extent) for extent in shape]
         rounded_to = None if operand.type.holds(operand.stored) else operand.type
-        return _Elements(array, indices, tuple(shape), rounded_to, operand.conjugate)
+        scaled = partial(self._scaled, operand, terms.first if terms else 0) if operand.block_scale else None
+        return _Elements(array, indices, tuple(shape), rounded_to, operand.conjugate, scaled)
+
+    def _scaled(self, factor: Operand, first_term: int, block: Array, rows: Array, columns: Array) -> Array:
+        """A block of a factor times its block scales, rounded as the product rounds it."""
+        scale, type_ = factor.block_scale, getattr(self._problem.precision, factor.name)
+        assert scale is not None
+        indices = (rows, columns + first_term) if factor.name == "a" else (rows + first_term, columns)
+        scales = self._block_scales[scale.name][np.ix_(*map(np.floor_divide, indices, scale.block[-2:]))]
+        rounded = np.empty(block.shape, type_.dtype)
+        store(rounded, type_, block * scales.astype(float))
+        return (rounded if type_.size > 2 else rounded.astype(float)).astype(self.wide)
 
     def _part_of_replica(self, elements: _Elements) -> _Elements:
         """This rank's part of the work: consecutive memory, along the slowest axis that has enough for all."""
@@ -125,6 +140,7 @@ class Projector:
             picked = [own if extent > 1 else np.zeros(1, int) for own, extent in zip(batch, vectors.shape)]
             block = self._widened(np.asarray(array[index]), elements)
             with np.errstate(all="ignore"):
+                block = elements.scaled(block, own_rows, columns) if elements.scaled else block
                 values = block @ vectors[np.ix_(*picked, columns)]
                 return np.ix_(*batch, own_rows), values, (block * block.conj()).real @ probe.weights[columns]
 

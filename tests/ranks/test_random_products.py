@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.memory import Embedded, poisoned, to_host
 from support.pieces import piece, pieces, random_layouts, random_split
-from support.scenarios import BF16, Scenario, exact, integers
+from support.scenarios import BF16, VARIANTS, Scenario, exact, integers, use_small_blocks
 
 import distgemm as dg
 
@@ -39,6 +39,16 @@ def test_emulation(world, force_steps, seed):
     if seed % 2:
         force_steps(np.random.default_rng(seed).choice([1, 1, 2, 3], 4).tolist(), overlap=seed % 4 > 1)
     run(world, Scenario(seed, world.size, emulated=True))
+
+
+@pytest.mark.parametrize("seed", range(300, 304))
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_triangles_gram_products_and_block_scales(world, force_steps, monkeypatch, variant, seed):
+    use_small_blocks(monkeypatch)
+    random = np.random.default_rng([seed, len(variant)])
+    if seed % 2:
+        force_steps(random.choice([1, 1, 2, 3], 4).tolist(), overlap=seed % 4 > 1)
+    run(world, Scenario(int(random.integers(1 << 30)), world.size, **VARIANTS[variant]))
 
 
 def index_loop(desc, a, b, c, d):

@@ -45,7 +45,7 @@ class Embedded:
         if values is not None:
             select(self._before)[...] = values
         self._parent = to_device(self._before) if on_device else self._before.copy()
-        self.array = select(self._parent)
+        self.array, self.written = select(self._parent), np.ones(shape, bool)
 
     def values(self):
         return self._select(to_host(self._parent, self.dtype))
@@ -55,5 +55,5 @@ class Embedded:
 
     def surroundings_are_untouched(self):
         after = to_host(self._parent, self.dtype).copy()
-        self._select(after)[...] = self._select(self._before)
+        self._select(after)[self.written] = self._select(self._before)[self.written]
         return after.tobytes() == self._before.tobytes()

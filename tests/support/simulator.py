@@ -45,8 +45,8 @@ def read_calls(everyone, random=None):
         arguments = Arguments(arrays, *scalars, None, host, keywords.options)
         team = SimpleNamespace(rank=rank, size=len(everyone))
         cached = CachedCall(keywords, settings_of(keywords), arguments, host, team, is_planned=True)
-        overlapping, c_is_out = cached.aliasing(arguments.addresses)
-        call = cached.call._replace(overlapping=overlapping, c_is_out=c_is_out)
+        overlapping, c_is_out, shares_factors = cached.aliasing(arguments.addresses)
+        call = cached.call._replace(overlapping=overlapping, c_is_out=c_is_out, shares_factors=shares_factors)
         if random:
             places = {id(array): 0 if random.random() < 0.6 else None for array in arrays}
             forms = [form and form._replace(device=places[id(array)]) for form, array in zip(call.specs, arrays)]
@@ -73,7 +73,7 @@ class Rank:
         for name, size in self.sizes.items():
             self.memory.append(poisoned((size,), np.uint8))
             addresses[name] = self.memory[-1].ctypes.data
-        for number, norms in enumerate((*problem.a.scales, *problem.b.scales)):
+        for number, norms in enumerate(each for each in (*problem.a.scales, *problem.b.scales) if not each.block):
             # Any bound will do for small integers, and unequal ones show a norm that is read for the wrong line.
             self.memory.append(np.random.default_rng(number).integers(20, 23, norms.distribution.shape).astype(float))
             addresses[norms.name], self.sizes[norms.name] = self.memory[-1].ctypes.data, self.memory[-1].nbytes

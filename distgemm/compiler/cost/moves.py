@@ -174,6 +174,18 @@ class MoveCost:
                 slots,
             )
 
+    def keep_other_triangle(self, result: Operand, delivery: Delivery, slots: int, is_in_place: bool) -> None:
+        """A chunk is put together beside the result, and one that is no view on the device is loaded first."""
+        wanted, itemsize = delivery.wanted, result.type.size
+        is_loaded = result.on_host | ~result.distribution.offers_view(wanted)
+        self.hold(BufferId(Use.DOWNLOAD, result.name), wanted.sizes * itemsize * is_loaded, slots)
+        self._host_copy("upload", wanted.sizes * itemsize * result.on_host)
+        if not is_in_place:
+            self.hold(
+                BufferId(Use.UNMASKED, result.name), padded_elements(wanted, delivery.replication) * itemsize, slots
+            )
+            self.copy(wanted.sizes * itemsize, int(wanted.lengths[-2:].min(axis=0).max()).bit_length())
+
 
 def _node_counts(groups: Counts, nodes: Counts) -> Counts:
     """For each rank, the number of nodes over which its group is spread."""

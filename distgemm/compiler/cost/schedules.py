@@ -118,7 +118,7 @@ def pipeline_seconds(
 
 def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = False) -> Cost:
     """The first step stands for all of them, unless `exact`."""
-    planner, stages = StepPlanner(problem, schedule), []
+    planner, stages = StepPlanner(problem, schedule, trims=exact), []
     total = snapshot_cost(planner, target)
     if not prod(problem.output_shape):
         return Cost(0.0, 0.0, 0.0, total.received, total.workspace, ())
@@ -133,7 +133,7 @@ def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = Fa
 
     lengths = planner.tiles((0,) * len(schedule.steps)).lengths
     one_product, tile_elements = (
-        tile_seconds(problem, target.machine, lengths).max(),
+        (tile_seconds(problem, target.machine, lengths) * multiplied_shares(planner)).max(),
         lengths[problem.axes.outputs].prod(axis=0).max(),
     )
     seconds, multiplying, moving = map(
@@ -143,11 +143,29 @@ def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = Fa
     return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
 
 
+def multiplied_shares(planner: StepPlanner) -> Any:
+    """For each rank, about what part of its tile is multiplied. Exact products take trimmed chunks whole."""
+    problem, schedule, axes = planner.problem, planner.schedule, planner.problem.axes
+    if not problem.triangle:
+        return 1
+    if problem.partial_sums.are_plain:
+        rows, columns = schedule.tiles.axes[axes.m], schedule.tiles.axes[axes.n]
+        return problem.triangle.shares(rows, columns, problem.extents[axes.m])
+    if not planner.trims:
+        return 1
+    computed = sum(planner.computed(step).sizes for step in product(*map(range, schedule.steps[axes.outputs])))
+    return computed / np.maximum(schedule.tiles.lengths[axes.outputs].prod(axis=0), 1)
+
+
 def chunk_cost(planner: StepPlanner, operand: Operand, step: Step, target: Target, slots: int) -> MoveCost:
     if operand is planner.problem.d:
         return _output_cost(planner, planner.output_plan(step), target, slots)
-    cost = MoveCost(target)
-    cost.fetch(operand, planner.move(operand, step), slots)
+    cost, move = MoveCost(target), planner.move(operand, step)
+    cost.fetch(operand, move, slots)
+    if operand.block_scale:
+        scaled = move.delivery.wanted.sizes * getattr(planner.problem.precision, operand.name).size
+        cost.hold(BufferId(Use.SCALED, operand.name), scaled)
+        cost.copy(scaled)
     return cost
 
 
@@ -178,7 +196,7 @@ def _output_cost(planner: StepPlanner, plan: OutputPlan, target: Target, slots: 
     for name, move in plan.operand_moves.items():
         cost.fetch(problem.output_operands[name], move, operand_slots)
 
-    store: Distribution = wanted.where(d.on_host, d.distribution)
+    store: Distribution = wanted if problem.triangle else wanted.where(d.on_host, d.distribution)
     apart = ~store.offers_view(plan.finished)
     cost.hold(BufferId(Use.FINISHED, d.name), plan.finished.sizes * d.type.size * apart, slots)
     # A chunk woven from the slices of an input's owners is multiplied straight into D's stripes.
@@ -187,6 +205,8 @@ def _output_cost(planner: StepPlanner, plan: OutputPlan, target: Target, slots: 
     cost.copy(plan.delivery.kept * d.type.size * (apart & (not is_striped)))
     cost.deliver(plan.delivery, d, d.type.size)
     cost.download(d, wanted, slots, plan.delivery.replication)
+    if problem.triangle:
+        cost.keep_other_triangle(d, plan.delivery, slots, planner.multiplies_in_place(plan))
     return cost
 
 

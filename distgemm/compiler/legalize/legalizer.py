@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import singledispatch
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -17,11 +18,13 @@ from distgemm.compiler.legalize.packing import (
     packed_array,
     packing_plans,
 )
+from distgemm.compiler.legalize.triangles import Halved, gram_blocks, is_gram, is_hermitian, triangle_blocks
 from distgemm.compiler.memory import MOST_STEPS
 from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.ir.buffers import PACKED
-from distgemm.ir.operations import ApplyEpilog, Contract, CustomOperation, Multiply, Operation
+from distgemm.ir.operations import ApplyEpilog, Contract, CustomOperation, Multiply, MultiplyTriangle, Operation
 from distgemm.ir.program import Instruction, Program, add_waits
+from distgemm.layout.triangle import Staircase
 from distgemm.layout.view import View
 from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import ceil_div
@@ -48,10 +51,15 @@ def expand(operation: CustomOperation, rules: Rules, room: int) -> Expansion:
     return Expansion(0, 0, lambda: [operation])
 
 
-def legalize(lowered: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal) -> Program:
-    """The program with its waits, and only products that `rules` accept. Its buffers leave `set_aside` of `limit`."""
+def legalize(
+    lowered: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal, origins: dict[str, int]
+) -> Program:
+    """The program with its waits, and only products that `rules` accept. Its buffers leave `set_aside` of `limit`.
+
+    `origins` names A and B if they share their first element, with its offset in each.
+    """
     program = Program(lowered.rank, [], dict(lowered.buffers))
-    legalizer = _Legalizer(lowered, program, rules, limit, set_aside, refusal)
+    legalizer = _Legalizer(lowered, program, rules, limit, set_aside, refusal, origins)
     for instruction in lowered.instructions:
         for operation in legalizer.fitted(instruction.operation):
             is_same = operation is instruction.operation
@@ -64,8 +72,16 @@ class _Legalizer:
     """All packed tiles lie in one buffer, which only the compute queue uses."""
 
     def __init__(
-        self, lowered: Program, program: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal
+        self,
+        lowered: Program,
+        program: Program,
+        rules: Rules,
+        limit: int,
+        set_aside: int,
+        refusal: Refusal,
+        origins: dict[str, int],
     ) -> None:
+        self._origins = origins
         self._lowered, self.program, self.rules, self._refuse = lowered, program, rules, refusal
         self.taken = program.workspace_bytes + set_aside
         self.room = min(limit - self.taken, rules.staging_cap)
@@ -93,7 +109,16 @@ class _Legalizer:
         """`start` is the first free byte of the packing buffer."""
         if type(product) is Contract:
             return self._contraction(product, start)
-        product, rules = merge_batch(product), self.rules
+        if type(product) is MultiplyTriangle:
+            return self._triangle(product, start)
+        product = merge_batch(product)
+        if self._origins and is_gram(product, self._origins) and (halved := self._gram(product, start)):
+            return halved
+        return self._whole(product, start)
+
+    def _whole(self, product: Multiply, start: int) -> list[Operation]:
+        """A product with merged batch axes."""
+        rules = self.rules
         if product.dest.view.shape[0] > 1:
             if rules.keeps_batch(product):
                 return [product]
@@ -145,6 +170,47 @@ class _Legalizer:
         products = [each for product in arranged.products() for each in self.rewrite(product, arranged.end)]
         self.terms_done = terms_done
         return [*arranged.copies, *products, *arranged.finish]
+
+    def _triangle(self, product: MultiplyTriangle, start: int) -> list[Operation]:
+        """Its diagonal blocks take at most half the room, since they may have to be packed in turn."""
+        halved = triangle_blocks(product, self.rules, start)
+        if not halved.scratch or 2 * (halved.end - start) <= self.room - start:
+            return self._blocks(halved)
+        self.splits += 1
+        shape, stairs = product.dest.view.shape, product.staircase
+        axis = max(range(len(shape)), key=lambda axis: (shape[axis] > 1, axis < len(shape) - 2, shape[axis]))
+        if shape[axis] == 1 or self.splits > MOST_STEPS:
+            raise self._refusal()
+        operations = []
+        for first, stop in pairwise((0, shape[axis] // 2, shape[axis])):
+            sides = enumerate((stairs.rows, stairs.columns), len(shape) - 2)
+            part = Staircase(stairs.triangle, *(side.take(first, stop) if at == axis else side for at, side in sides))
+            half = MultiplyTriangle.of(_window(product, axis, first, stop - first), part, product.is_masked)
+            operations += self._triangle(half, start)
+        return operations
+
+    def _gram(self, product: Multiply, start: int) -> list[Operation]:
+        """Half of the product, and its mirror image. Empty if that is not wanted or cannot be."""
+        dest, epilog, sums, end = product.dest, product.epilog, None, start
+        if self.rules.halves_itself(product):
+            return []
+        # The sums are symmetric, but what the epilog adds to them need not be, and alpha may be complex.
+        if product.accumulate or epilog.refs or (is_hermitian(product) and epilog != PLAIN):
+            packing = self.rules.packing(product.a.type, product.b.type)
+            sums, end = packed_array(packing.sums, dest.view.shape, matrix_order(dest.view), start, packing.line)
+            if 2 * (end - start) > self.room - start:
+                return []
+        halved = gram_blocks(Multiply(product.a, product.b, sums) if sums else product, self.rules)
+        if halved is None:
+            return []
+        finish = [ApplyEpilog(sums, dest, epilog, product.accumulate)] if sums else []
+        return [*self._blocks(halved._replace(scratch=sums, end=end)), *finish]
+
+    def _blocks(self, halved: Halved) -> list[Operation]:
+        if halved.scratch:
+            self.program.reserve(PACKED, halved.scratch)
+        products = (each for product in halved.products for each in self._whole(merge_batch(product), halved.end))
+        return [*products, *halved.copies]
 
     def _in_parts(self, product: Multiply, wanted: int, packing: Packing, start: int) -> list[Operation]:
         """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""

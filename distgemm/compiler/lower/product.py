@@ -7,15 +7,24 @@ from dataclasses import dataclass, field
 from functools import singledispatch
 from math import prod
 
+from distgemm.compiler.lower.block_scales import scaled_copies
 from distgemm.compiler.lower.stripes import into_stripes, stripes
-from distgemm.compiler.lower.transfers import MoveEmitter, fetch, own_piece, result_store, write_back
+from distgemm.compiler.lower.transfers import (
+    MoveEmitter,
+    fetch,
+    loaded_result_store,
+    own_piece,
+    result_store,
+    write_back,
+)
 from distgemm.compiler.schedule.moves import Move
 from distgemm.compiler.schedule.schedule import OutputPlan, Schedule, Step, StepPlanner
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import Builder, LocalTile
-from distgemm.ir.operations import ApplyEpilog, Contract, Multiply, Operation, Queue, Transfer
+from distgemm.ir.operations import ApplyEpilog, Contract, Copy, Multiply, MultiplyTriangle, Operation, Queue, Transfer
 from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, Shape, lengths, volume
+from distgemm.layout.triangle import Staircase
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
@@ -29,7 +38,8 @@ class OutputChunk:
     plan: OutputPlan
     zone: int
     slot: int
-    store: LocalTile | None  # holds the part of the chunk that this rank ends up with
+    result: LocalTile | None  # holds the part of the chunk that this rank ends up with
+    store: LocalTile | None  # where that part is put together: there, unless only a triangle of it is kept
     finished: LocalTile | None  # holds the part that this rank applies the epilog to
     sums: LocalTile | None = None
     has_sums: bool = False
@@ -68,7 +78,7 @@ class Lowering:
         self.builder = Builder(rank, schedule.overlap)
         self._own: dict[str, LocalTile | None] = {}
         self._fetches: dict[str, int] = {}
-        self._resident: dict[str, tuple[Step, Ref | None]] = {}
+        self._resident: dict[str, tuple[Step, LocalTile | None]] = {}
         self._outputs = 0
         self._latest_products = range(0)  # their places in the program
         self._has_sent_output = False  # since those
@@ -80,7 +90,7 @@ class Lowering:
         self._prepare()
         # An upload keeps the host busy, so with host inputs the finished chunk is sent off first.
         looks_ahead = self.schedule.overlap and not any(operand.on_host.any() for operand in problem.inputs)
-        steps = self.schedule.each_step()
+        steps = self.planner.each_step()
         inputs = self._gather(next(steps), None)
         for step in steps:
             self._multiply(inputs)
@@ -95,14 +105,26 @@ class Lowering:
         return builder.program
 
     def _prepare(self) -> None:
-        """Takes the snapshots, and clears a Partial result that the rank's tiles do not cover."""
+        """Takes the snapshots, and clears what the rank's tiles do not cover of a new result or a Partial one."""
         problem, builder = self.problem, self.builder
         builder.phase = "prepare"
         for operand in (*problem.factors, *problem.output_operands.values()):
             self._own[operand.name] = own_piece(builder, operand, self.rank in self.planner.snapshots(operand))
-        if self.planner.is_partial and not self.planner.covers_result and (whole := problem.d.refs[self.rank]):
-            builder.emit(ApplyEpilog(None, whole), Queue.COMPUTE)
+        for ref in self._cleared():
+            builder.emit(ApplyEpilog(None, ref), Queue.COMPUTE)
         builder.fork()
+
+    def _cleared(self) -> list[Ref]:
+        problem, whole = self.problem, self.problem.d.refs[self.rank]
+        if whole and problem.triangle and problem.result.new_arrays[self.rank]:
+            return [whole]
+        if not (whole and self.planner.is_partial and not self.planner.covers_result):
+            return []
+        stairs = self._staircase(problem.d.distribution.region(self.rank))
+        return [whole.seen_as(each.of(whole.view)) for each in stairs.exactly()] if stairs else [whole]
+
+    def _staircase(self, region: Region) -> Staircase | None:
+        return self.problem.triangle and Staircase(self.problem.triangle, *region[-2:])
 
     def _fetch(self, operand: Operand, move: Move) -> Ref | None:
         self.builder.phase = f"move {operand.name}"
@@ -111,11 +133,32 @@ class Lowering:
         return strided(tile, move.delivery.wanted.region(self.rank)) if tile else None
 
     def _factor(self, operand: Operand, step: Step) -> Ref | None:
+        tile = self._resident_tile(operand, step)
+        if tile and self.problem.triangle:
+            return tile.view(operand.wanted_by(self.planner.computed(step)).region(self.rank))
+        return tile.ref if tile else None
+
+    def _resident_tile(self, operand: Operand, step: Step) -> LocalTile | None:
+        """The factor's tile as products read it. It is fetched only when its chunk changes."""
         chunk = self.planner.chunk_of(operand, step)
         if operand.name not in self._resident or self._resident[operand.name][0] != chunk:
-            ref = self._fetch(operand, self.planner.move(operand, step))
-            self._resident[operand.name] = chunk, ref and ref._replace(conjugated=ref.conjugated != operand.conjugate)
+            move, tile = self.planner.move(operand, step), None
+            if ref := self._fetch(operand, move):
+                ref = ref._replace(conjugated=ref.conjugated != operand.conjugate)
+                tile = self._scaled(operand, LocalTile(ref, move.delivery.wanted.region(self.rank)), step)
+            self._resident[operand.name] = chunk, tile
         return self._resident[operand.name][1]
+
+    def _scaled(self, operand: Operand, tile: LocalTile, step: Step) -> LocalTile:
+        """The tile times its block scales, if it has any. Those are whole on every rank, so no other takes part."""
+        if not (scale := operand.block_scale):
+            return tile
+        scales, type_ = self._resident_tile(scale, step), getattr(self.problem.precision, operand.name)
+        assert scales is not None
+        scaled = self.builder.scratch(BufferId(Use.SCALED, operand.name), type_, tile.region, operand.order)
+        for operation in scaled_copies(tile.ref, scales.ref, scale.block, scaled):
+            self.builder.emit(operation, Queue.COMPUTE)
+        return scaled
 
     def _gather(self, step: Step, output: OutputChunk | None) -> StepInputs:
         """Moves what a step reads. Its transfers run beside the products before them."""
@@ -141,12 +184,15 @@ class Lowering:
         plan, d = self.planner.output_plan(step), self.problem.d
         self._outputs += 1
         zone, slot = self._outputs, (self._outputs - 1) % self.schedule.slots(2, is_output=True)
-        store = result_store(self.builder, d, plan.delivery.wanted.region(self.rank), zone, slot)
+        wanted, triangle = plan.delivery.wanted.region(self.rank), self.problem.triangle
+        result = store = (loaded_result_store if triangle else result_store)(self.builder, d, wanted, zone, slot)
+        if triangle and result and not self.planner.multiplies_in_place(plan):
+            store = self.scratch(Use.UNMASKED, slot, d.type, wanted)
         finished, here = None, plan.finished.region(self.rank)
         if volume(here):
             in_store = store and (store.view(here) or (self._takes_stripes(plan) and stripes(store, here)))
             finished = store if in_store else self.scratch(Use.FINISHED, slot, d.type, here)
-        return OutputChunk(plan, zone, slot, store, finished)
+        return OutputChunk(plan, zone, slot, result, store, finished)
 
     def scratch(self, use: Use, slot: int, type_: ElementType, region: Region, plane: int = 0) -> LocalTile:
         """A buffer for a region of D."""
@@ -158,7 +204,7 @@ class Lowering:
         return self.schedule.has_whole_k(self.problem) and bool(self.problem.k) and not plan.moves_sums
 
     def _takes_stripes(self, plan: OutputPlan) -> bool:
-        is_gemm = self.problem.partial_sums.are_plain and not self.problem.contraction
+        is_gemm = self.problem.partial_sums.are_plain and not (self.problem.contraction or self.problem.triangle)
         return self.is_direct(plan) and is_gemm and not self.planner.is_partial
 
     def _sums(self, output: OutputChunk) -> LocalTile:
@@ -173,7 +219,7 @@ class Lowering:
 
     def _multiply(self, inputs: StepInputs) -> None:
         builder, output, axes = self.builder, inputs.output, self.problem.axes
-        tile = self.planner.tiles(inputs.step).region(self.rank)
+        tile = self.planner.computed(inputs.step).region(self.rank)
         a, b, *_ = *inputs.factors, None, None
         if not (a and b and volume(tile)):
             return
@@ -197,16 +243,20 @@ class Lowering:
         """The operation that multiplies two tiles into `region` of the step's output."""
         output = inputs.output
         if not self.is_direct(output.plan):
-            return self._operation(a, b, strided(self._sums(output), region), PLAIN, output.has_sums)
+            return self._operation(
+                Multiply(a, b, strided(self._sums(output), region), PLAIN, output.has_sums), output, region
+            )
         assert output.finished is not None
         if dest := output.finished.view(region):
-            return self._operation(a, b, dest, output.epilog, False)
+            return self._operation(Multiply(a, b, dest, output.epilog), output, region)
         return into_stripes(a, b, output.finished, region, output.epilog)
 
-    def _operation(self, a: Ref, b: Ref, dest: Ref, epilog: EpilogTerms, accumulate: bool) -> Multiply:
+    def _operation(self, plain: Multiply, output: OutputChunk, region: Region) -> Multiply:
         if contraction := self.problem.contraction:
-            return Contract(a, b, dest, epilog, accumulate, contraction.b is None)
-        return Multiply(a, b, dest, epilog, accumulate)
+            return Contract(plain.a, plain.b, plain.dest, plain.epilog, plain.accumulate, contraction.b is None)
+        if stairs := self._staircase(region):
+            return MultiplyTriangle.of(plain, stairs, self.planner.multiplies_in_place(output.plan))
+        return plain
 
     def _write_output(self, inputs: StepInputs) -> None:
         """After the last step of k: reduces, applies the epilog and moves. That runs beside the next products."""
@@ -221,7 +271,13 @@ class Lowering:
             builder.emit(epilog, Queue.TRANSFER if plan.moves_sums else Queue.COMPUTE)
         builder.phase = "move result"
         MoveEmitter(builder, d.type, d.order).deliver(plan.delivery, output.finished, output.store)
-        write_back(builder, d, output.store, output.zone)
+        wanted = plan.delivery.wanted.region(self.rank)
+        if output.store is not output.result and (stairs := self._staircase(wanted)):
+            source, dest = strided(output.store, wanted), strided(output.result, wanted)
+            for each in stairs.exactly():
+                copy = Copy(source.seen_as(each.of(source.view)), dest.seen_as(each.of(dest.view)))
+                builder.emit(copy, Queue.TRANSFER)
+        write_back(builder, d, output.result, output.zone)
         self._has_sent_output |= self._has_transfers_since(start)
 
     def whole_sums(self, output: OutputChunk) -> LocalTile | None:

@@ -245,9 +245,24 @@ def result_store(builder: Builder, result: Operand, region: Region, zone: int, s
     return _stored_like(builder.scratch(BufferId(Use.DOWNLOAD, result.name, slot), ref.type, region, result.order), ref)
 
 
-def write_back(builder: Builder, result: Operand, store: LocalTile | None, zone: int) -> None:
-    """Downloads a region of a host result."""
+def loaded_result_store(builder: Builder, result: Operand, region: Region, zone: int, slot: int) -> LocalTile | None:
+    """A store in which `region` is a strided view, and holds what the caller's array does."""
     ref = result.refs[builder.rank]
-    if store and ref and ref.on_host:
+    if ref is None or not volume(region):
+        return None
+    own = LocalTile(ref._replace(zone=zone), result.distribution.region(builder.rank))
+    if not ref.on_host and own.view(region):
+        return own
+    store = _stored_like(
+        builder.scratch(BufferId(Use.DOWNLOAD, result.name, slot), ref.type, region, result.order), ref
+    )
+    builder.copy(own, store, region, Queue.UPLOAD if ref.on_host else Queue.COMPUTE)
+    return store
+
+
+def write_back(builder: Builder, result: Operand, store: LocalTile | None, zone: int) -> None:
+    """Copies a store that lies beside the caller's array into it."""
+    ref = result.refs[builder.rank]
+    if store and ref and store.ref.buffer != ref.buffer:
         dest = LocalTile(ref._replace(zone=zone), result.distribution.region(builder.rank))
-        builder.copy(store, dest, store.region, Queue.DOWNLOAD)
+        builder.copy(store, dest, store.region, Queue.DOWNLOAD if ref.on_host else Queue.COMPUTE)

@@ -14,6 +14,8 @@ from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 from distgemm.quantities import ceil_div
 
+_SHORTEST_DEALT = 32
+
 
 @cache
 def factorisations(number: int, count: int) -> list[Shape]:
@@ -74,6 +76,8 @@ def on_grid(
 def _cuts(problem: Problem, axis: int, count: int, granule: int) -> list[IndexSet]:
     """Near-equal parts, at the edges of an operand's pieces if those are about as even."""
     extent = problem.extents[axis]
+    if problem.triangle and count > 1 and axis in (problem.axes.m, problem.axes.n):
+        return _dealt(extent, count, granule)
     for operand in _largest_first(problem) if count > 1 else ():
         if axis in operand.axes and operand.distribution.is_grid:
             parts = [part for part in operand.distribution.axes[operand.axes.index(axis)].parts if part]
@@ -83,6 +87,13 @@ def _cuts(problem: Problem, axis: int, count: int, granule: int) -> list[IndexSe
                 if max(part.size for part in merged) <= 1.1 * extent / count + 1:
                     return merged
     return [IndexSet.span(0, extent).piece(index, count, granule) for index in range(count)]
+
+
+def _dealt(extent: int, count: int, granule: int) -> list[IndexSet]:
+    """Blocks dealt back and forth, which gives each part an equal share of a triangle, and of each chunk of it."""
+    turns = 8 if extent >= 8 * count * _SHORTEST_DEALT else 2
+    blocks = [IndexSet.span(0, extent).piece(index, turns * count, granule) for index in range(turns * count)]
+    return [IndexSet.union(blocks[part :: 2 * count] + blocks[-1 - part :: -2 * count]) for part in range(count)]
 
 
 def _largest_first(problem: Problem) -> list[Operand]:

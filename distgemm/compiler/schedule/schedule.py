@@ -9,7 +9,7 @@ import numpy as np
 
 from distgemm.compiler.schedule.moves import Delivery, Move, Reduction, plan_delivery, plan_move, plan_reduction
 from distgemm.layout.distribution import Axis, Distribution, Holding, Mask
-from distgemm.layout.indices import IndexSet, Shape
+from distgemm.layout.indices import IndexSet, Shape, whole
 from distgemm.problem.axes import Axes
 from distgemm.problem.operands import Operand
 from distgemm.problem.precision import addend_type
@@ -94,8 +94,9 @@ def move_operand(operand: Operand, source: Distribution, wanted: Distribution) -
 class StepPlanner:
     """The moves of a schedule's steps. Each distinct one is planned once."""
 
-    def __init__(self, problem: Problem, schedule: Schedule) -> None:
-        self.problem, self.schedule = problem, schedule
+    def __init__(self, problem: Problem, schedule: Schedule, trims: bool = True) -> None:
+        """Unless `trims`, a chunk of D keeps what lies outside a triangle, so that any chunk stands for all."""
+        self.problem, self.schedule, self.trims = problem, schedule, problem.triangle if trims else None
         self._chunks: dict[tuple[int, int], Axis] = {}
         self._moves: dict[tuple[str, Step], Move] = {}
         self.is_partial = problem.d.distribution.holding is Holding.ADDENDS
@@ -133,6 +134,8 @@ class StepPlanner:
     def _owners(self, axis: int) -> tuple[IndexSet, ...]:
         """The intervals into which an operand's layout cuts the axis, if more finely than the grid does."""
         problem = self.problem
+        if problem.triangle and axis == problem.axes.m:
+            return ()  # a chunk of neighbouring rows leaves out the most columns
         # The parts of an empty factor need not cover the axis.
         for operand in (problem.d, problem.a, problem.b) if problem.k else (problem.d,):
             if axis in operand.axes:
@@ -150,6 +153,25 @@ class StepPlanner:
         ]
         return Distribution(self.problem.extents[: len(step)], axes)
 
+    def computed(self, step: Step) -> Distribution:
+        """Each rank's tile, less the rows and columns of the chunk of D that lie outside a triangle."""
+        tiles, outputs = self.tiles(step), self.problem.axes.outputs
+        if not self.trims:
+            return tiles
+        kept = self.trims.hull(self.tiles(step[outputs]).hull)
+        return tiles.within((*kept, *whole(tiles.shape[len(kept) :])))
+
+    def each_step(self) -> Iterator[Step]:
+        """Those that have something of D to compute."""
+        steps, outputs = self.schedule.each_step(), self.problem.axes.outputs
+        return (step for step in steps if not self.trims or self.computed(step[outputs]).sizes.any())
+
+    def multiplies_in_place(self, plan: OutputPlan) -> bool:
+        """Whether one native product gives each rank its whole part of a chunk of D, and nothing moves after it."""
+        is_final = not (plan.moves_sums or plan.delivery.routes or plan.delivery.replication)
+        problem = self.problem
+        return is_final and bool(problem.k) and problem.partial_sums.are_plain and self.schedule.has_whole_k(problem)
+
     @staticmethod
     def chunk_of(operand: Operand, step: Step) -> Step:
         return tuple(index if axis in operand.axes else 0 for axis, index in enumerate(step))
@@ -163,7 +185,7 @@ class StepPlanner:
 
     def output_plan(self, step: Step) -> OutputPlan:
         d, partial_sums = self.problem.d, self.problem.partial_sums
-        sums = self.tiles(step[self.problem.axes.outputs])
+        sums = self.computed(step[self.problem.axes.outputs])
         if self.is_partial:
             in_place = Delivery(sums, sums, None, sums)
             return OutputPlan(sums, None, None, sums, self._operand_moves(sums), in_place)

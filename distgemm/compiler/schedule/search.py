@@ -1,6 +1,7 @@
 """The search for the fastest schedule that fits in memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 from math import prod
 from typing import NamedTuple
@@ -27,6 +28,8 @@ _WORTHWHILE = 0.98  # a more elaborate schedule has to win by this factor
 _TRAFFIC_CHARGE = 0.3
 # Stripes that the caller cut unevenly are respected up to this imbalance, rather than sent around.
 _FORGIVEN_IMBALANCE = 4
+_ROW_CHUNKS = 2, 4, 8, 16
+_ABOUT_AS_FAST = 1.1  # of a triangle's schedules within this factor, the one that moves least is taken
 
 
 class PricedSchedule(NamedTuple):
@@ -41,6 +44,32 @@ class PricedSchedule(NamedTuple):
 def choose(problem: Problem, target: Target) -> PricedSchedule:
     """The best schedule whose buffers fit the budget for moves, priced exactly."""
     budget = move_budget(problem, target)
+    choice = _fastest(problem, target, budget)
+    return _in_row_chunks(problem, choice, target, budget) if problem.triangle else choice
+
+
+def _in_row_chunks(problem: Problem, choice: PricedSchedule, target: Target, budget: int) -> PricedSchedule:
+    """A triangle's schedule with more steps along m, since a chunk of rows leaves out the columns beyond it.
+
+    The search goes by one step for all, and cannot see that gain.
+    """
+    schedule, m = choice.schedule, problem.axes.m
+    if not (choice.cost.received.any() or problem.d.on_host.any()) and problem.partial_sums.are_plain:
+        return choice
+    found = [choice]
+    for count in _ROW_CHUNKS:
+        steps = (*schedule.steps[:m], count, *schedule.steps[m + 1 :])
+        if schedule.steps[m] < count <= schedule.largest_tile[m] and prod(steps) <= 2 * _ROW_CHUNKS[-1]:
+            for overlap in {schedule.overlap, target.machine.has_device}:
+                stepped = replace(schedule, steps=steps, overlap=overlap, is_stationary=False)
+                found.append(PricedSchedule(stepped, price(problem, stepped, target, exact=True)))
+    fitting = [each for each in found if each.memory <= budget]
+    bar = _ABOUT_AS_FAST * min(each.cost.seconds for each in fitting)
+    close = (each for each in fitting if each.cost.seconds <= bar)
+    return min(close, key=lambda each: (int(each.cost.received.max()), each.cost.seconds))
+
+
+def _fastest(problem: Problem, target: Target, budget: int) -> PricedSchedule:
     search = _Search(problem, target, budget)
     if stationary := stationary_schedule(problem, target, search.granule):
         closed_form = PricedSchedule(stationary, price(problem, stationary, target))

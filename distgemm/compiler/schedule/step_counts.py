@@ -15,6 +15,7 @@ from distgemm.compiler.cost.schedules import (
     MOVING_CHARGE,
     StageCost,
     chunk_cost,
+    multiplied_shares,
     needs_sums_buffer,
     pipeline_seconds,
     snapshot_cost,
@@ -73,10 +74,12 @@ class StepEstimates:
 
     def __init__(self, problem: Problem, start: Schedule, target: Target, most: int) -> None:
         self._problem, self._start, self._target = problem, start, target
-        self._planner, self._tile = StepPlanner(problem, start), start.tiles.lengths.max(axis=1)
+        self._planner, self._tile = StepPlanner(problem, start, trims=False), start.tiles.lengths.max(axis=1)
         self._steps = _combinations(problem.axes, self._tile.tolist(), most)
         self._lengths = ceil_div(self._tile[:, None], self._steps)
-        self._one_product = tile_seconds(problem, target.machine, self._lengths)
+        self._one_product = tile_seconds(problem, target.machine, self._lengths) * np.max(
+            multiplied_shares(self._planner)
+        )
         self._modes = [start]
         if target.machine.has_device:
             self._modes += replace(start, overlap=True), replace(start, overlap=True, lone_output=True)

@@ -35,6 +35,19 @@ def transposed(stored: FileArray) -> FileArray:
     return turned if isinstance(turned, Contiguous) else replace(turned, blocks=blocks)
 
 
+def repeated(stored: FileArray, axis: int, times: int, extent: int) -> FileArray:
+    """The array with each element repeated along an axis, and cut off at `extent`."""
+
+    def blocks(rank: int, ranks: int) -> Iterator[Block]:
+        for starts, values in stored.blocks(rank, ranks):
+            first = starts[axis] * times
+            taken = np.arange(min(values.shape[axis] * times, extent - first)) // times
+            yield (*starts[:axis], first, *starts[axis + 1 :]), values.take(taken, axis)
+
+    shape = *stored.shape[:axis], extent, *stored.shape[axis + 1 :]
+    return replace(converted(stored, stored.dtype, lambda starts, values: values), shape=shape, blocks=blocks)
+
+
 def noting_pages(stored: FileArray, label: str) -> FileArray:
     """With a note if it is a batch, since column-major languages keep their matrices in the first two axes."""
     if len(stored.shape) <= 2:

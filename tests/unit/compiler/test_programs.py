@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.scenarios import Scenario
+from support.scenarios import VARIANTS, Scenario, use_small_blocks
 from support.simulator import simulate
 
 import distgemm as dg
@@ -37,8 +37,12 @@ def run_scenario(seed, ranks, has_device, limit=None, **shape):
     assert all(map(scenario.kept_other_bytes, embedded)), scenario
 
     cost = price(problem, schedule, target, exact=True)
-    assert [rank.program.bytes_received for rank in finished] == cost.received.tolist(), scenario
-    assert {name for rank in finished for name in rank.program.collectives} == set(cost.collectives), scenario
+    received = [rank.program.bytes_received for rank in finished]
+    if problem.triangle:  # the price includes the factors' moves for steps that are left out
+        assert (received <= cost.received).all(), scenario
+    else:
+        assert received == cost.received.tolist(), scenario
+        assert {name for rank in finished for name in rank.program.collectives} == set(cost.collectives), scenario
     assert all(rank.moving_bytes <= bound for rank, bound in zip(finished, cost.workspace)), scenario
     return schedule, finished
 
@@ -55,6 +59,15 @@ def test_random_layouts_grids_and_steps(ranks, has_device):
 def test_emulated_products(ranks, has_device):
     for seed in range(12):
         run_scenario(2 * seed + has_device, ranks, has_device, emulated=True)
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+@pytest.mark.parametrize("ranks", [1, 4, 7])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_triangles_gram_products_and_block_scales(monkeypatch, ranks, has_device, variant):
+    use_small_blocks(monkeypatch)
+    for seed in range(6 if ranks == 1 else 3):
+        run_scenario(2 * seed + has_device, ranks, has_device, **VARIANTS[variant])
 
 
 @pytest.mark.parametrize("has_device", [False, True])

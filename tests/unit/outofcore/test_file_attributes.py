@@ -181,6 +181,21 @@ def test_a_scale_beside_the_weight(weight, scale):
     refuses(f"{weight} B.npy --trans-a T --a-scale {scale} -o D.npy", "check --trans-a")
 
 
+@pytest.mark.parametrize(("n", "k", "side"), [(300, 260, 128), (256, 256, 128), (130, 100, 128), (5, 257, 1)])
+def test_block_scales_lie_along_the_weight_as_it_is_stored(any_size, monkeypatch, n, k, side):
+    monkeypatch.setattr("distgemm.outofcore.product.economic_part", lambda shape, *rest: (129, 150))
+    w, x = np.fmod(integers(n, k), 8), f4(np.fmod(integers(3, k, seed=1), 16))
+    scales = np.arange(1, 1 + -(-n // side) * -(-k // 128), dtype=f4).reshape(-1, -(-k // 128)) / 4
+    save_file({"weight": w.astype(ml_dtypes.float8_e4m3fn), "weight_scale_inv": scales}, "x.safetensors")
+    np.savez("x", x=x, turned=x.T, other=scales.T)
+    weight, scale = "x.safetensors:weight", "x.safetensors:weight_scale_inv"
+    due = f4(x @ (w * scales.repeat(side, 0).repeat(128, 1)[:n, :k]).T)
+    assert not gives(f"x.npz:x {weight} --trans-b T --b-scale {scale}", due)
+    assert not gives(f"{weight} x.npz:turned --a-scale {scale}", due.T)
+    if n != k and k > 128 and n < 300:
+        refuses(f"x.npz:x {weight} --trans-b T --b-scale x.npz:other -o E.npy", "as it is stored")
+
+
 def test_scales_in_other_files():
     np.savez("x", w=B, w_scale=B[:1].T, row=A[:, :1].T, turned=A.T)
     with h5py.File("x.h5", "w") as file:
