@@ -24,7 +24,7 @@ from distgemm.ir.builder import Builder, LocalTile
 from distgemm.ir.operations import ApplyEpilog, Contract, Copy, Multiply, MultiplyTriangle, Operation, Queue, Transfer
 from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, Shape, lengths, volume
-from distgemm.layout.triangle import Staircase
+from distgemm.layout.triangle import Rectangles, Staircase
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
@@ -71,6 +71,19 @@ def broadcast(ref: Ref, shape: Shape) -> Ref:
     return ref.seen_as(ref.view.broadcast(shape))
 
 
+def _within(stairs: Staircase | None, whole: ApplyEpilog) -> list[ApplyEpilog]:
+    """The operation on the staircase alone, if there is one."""
+
+    def part(rectangles: Rectangles) -> ApplyEpilog:
+        def cut(ref: Ref) -> Ref:
+            return ref.seen_as(rectangles.of(ref.view))
+
+        terms = whole.epilog.with_refs({name: cut(ref) for name, ref in whole.epilog.refs.items()})
+        return ApplyEpilog(whole.sums and cut(whole.sums), cut(whole.dest), terms)
+
+    return [part(each) for each in stairs.exactly()] if stairs else [whole]
+
+
 class Lowering:
     def __init__(self, problem: Problem, schedule: Schedule, rank: int) -> None:
         self.problem, self.schedule, self.rank = problem, schedule, rank
@@ -90,6 +103,8 @@ class Lowering:
         self._prepare()
         # An upload keeps the host busy, so with host inputs the finished chunk is sent off first.
         looks_ahead = self.schedule.overlap and not any(operand.on_host.any() for operand in problem.inputs)
+        # A triangle's chunk of D is loaded as it is opened, and a lone buffer is free only once the last has left.
+        looks_ahead &= not (problem.triangle and self.schedule.lone_output)
         steps = self.planner.each_step()
         inputs = self._gather(next(steps), None)
         for step in steps:
@@ -110,18 +125,18 @@ class Lowering:
         builder.phase = "prepare"
         for operand in (*problem.factors, *problem.output_operands.values()):
             self._own[operand.name] = own_piece(builder, operand, self.rank in self.planner.snapshots(operand))
-        for ref in self._cleared():
-            builder.emit(ApplyEpilog(None, ref), Queue.COMPUTE)
+        for operation in self._clearing():
+            builder.emit(operation, Queue.COMPUTE)
         builder.fork()
 
-    def _cleared(self) -> list[Ref]:
+    def _clearing(self) -> list[ApplyEpilog]:
         problem, whole = self.problem, self.problem.d.refs[self.rank]
         if whole and problem.triangle and problem.result.new_arrays[self.rank]:
-            return [whole]
+            return [ApplyEpilog(None, whole)]
         if not (whole and self.planner.is_partial and not self.planner.covers_result):
             return []
         stairs = self._staircase(problem.d.distribution.region(self.rank))
-        return [whole.seen_as(each.of(whole.view)) for each in stairs.exactly()] if stairs else [whole]
+        return _within(stairs, ApplyEpilog(None, whole))
 
     def _staircase(self, region: Region) -> Staircase | None:
         return self.problem.triangle and Staircase(self.problem.triangle, *region[-2:])
@@ -268,7 +283,9 @@ class Lowering:
         if output.finished and not output.is_finished and (sums != output.finished or output.epilog != PLAIN):
             builder.phase, here = "finish", plan.finished.region(self.rank)
             epilog = ApplyEpilog(sums and strided(sums, here), strided(output.finished, here), output.epilog)
-            builder.emit(epilog, Queue.TRANSFER if plan.moves_sums else Queue.COMPUTE)
+            stairs = self._staircase(here) if output.finished is output.result else None
+            for each in _within(stairs, epilog):
+                builder.emit(each, Queue.TRANSFER if plan.moves_sums else Queue.COMPUTE)
         builder.phase = "move result"
         MoveEmitter(builder, d.type, d.order).deliver(plan.delivery, output.finished, output.store)
         wanted = plan.delivery.wanted.region(self.rank)

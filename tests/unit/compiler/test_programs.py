@@ -70,6 +70,22 @@ def test_triangles_gram_products_and_block_scales(monkeypatch, ranks, has_device
         run_scenario(2 * seed + has_device, ranks, has_device, **VARIANTS[variant])
 
 
+def test_a_triangle_on_the_host_leaves_a_lone_buffer_before_the_next_chunk_enters(monkeypatch):
+    use_small_blocks(monkeypatch)
+    schedule, _ = run_scenario(1014, 1, True, fill="lower")
+    assert schedule.overlap and schedule.lone_output and schedule.output_steps > 1
+
+
+def test_a_rank_without_any_of_k_writes_only_the_triangle_of_its_addend():
+    a, c = np.arange(10.0).reshape(5, 2), np.arange(25.0).reshape(5, 5)
+    outs, target = np.full((2, 5, 5), -7.0), Target(CPU_CORES, np.zeros(2, int), 1 << 30)
+    common = {"c": c, "beta": 1, "out_layout": dg.Partial(), "split": "k", "options": dg.MatmulOptions(fill="upper")}
+    layouts = {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k"), "c_layout": dg.Replicated()}
+    everyone = [{"a": x, "b": x.T, "out": out, **common, **layouts} for x, out in zip(np.hsplit(a, [0]), outs)]
+    simulate(everyone, lambda problem: choose(problem, target).schedule, np.random.default_rng(0), False)
+    np.testing.assert_array_equal(outs.sum(0), np.where(np.tri(5, k=-1), -14, a @ a.T + c))
+
+
 @pytest.mark.parametrize("has_device", [False, True])
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_programs_keep_to_a_memory_limit(ranks, has_device):
