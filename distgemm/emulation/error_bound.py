@@ -5,6 +5,9 @@ Rounding a line to its unit α errs by at most α/2 a value, so an entry errs by
 on the unit square, |a|·|b| ≥ k·τa·τb·(fa + fb − 1). The quotient of the two bounds needs no product of A and B. Where
 it says nothing, as for sparse lines, the width is one at which nothing is rounded at all.
 
+With the last rounding, that makes 1 + √k roundoffs of |a|·|b|, which is below a native product's k from k = 3 on. With
+fewer terms a line's peak is never rounded, which leaves at most k.
+
 Every figure here comes from integers and correctly rounded operations, so all ranks and back ends agree on it.
 Changing one changes users' reproducible results.
 """
@@ -18,6 +21,7 @@ from numpy.typing import NDArray
 
 from distgemm.emulation.moduli import NONFINITE_MARK
 from distgemm.problem.elements import ElementType
+from distgemm.problem.precision import Precision
 
 Table = NDArray[np.int64]  # indexed by field, then line
 KEPT_BITS = 12  # of a magnitude, in the second round's sums
@@ -57,6 +61,16 @@ class RangeStats(NamedTuple):
     emptiness: float = 0.0  # 1 − f
     exact_width: float = 0  # at which nothing is rounded
     has_nonfinite: float = 0
+
+
+def bounds_each_part(precision: Precision) -> bool:
+    """Whether the bound holds for a complex result's real and imaginary parts separately, as a native product's does.
+
+    A bound on the modulus alone lets a small part be rounded away. So the guard takes a line as 2k real values, of
+    which a real operand's imaginary ones are 0. The lower bound holds however two lines' values are paired, and so for
+    both parts. Reproducible products bound only the modulus, since another width would change their bits.
+    """
+    return precision.sums.is_complex and not precision.is_reproducible
 
 
 def row_shifts(table: Table) -> RowShifts:

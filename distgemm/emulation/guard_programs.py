@@ -8,7 +8,7 @@ import numpy as np
 
 from distgemm.compiler.memory import MOST_STEPS, MemoryNeed
 from distgemm.compiler.target import Target
-from distgemm.emulation.error_bound import Field, RangeStats
+from distgemm.emulation.error_bound import Field, RangeStats, bounds_each_part
 from distgemm.emulation.merging import with_one_summed_axis
 from distgemm.emulation.operations import RowScales, RowStats
 from distgemm.emulation.preparation import RANGES, divided
@@ -42,15 +42,15 @@ class Block(NamedTuple):
 
 def guard_blocks(problem: EmulatedProblem, rank: int, target: Target) -> Iterator[Block]:
     """The blocks of A's lines, then of B's. Every rank gets the same."""
-    is_first, outer = True, problem.axes.m
+    is_first, outer, by_parts = True, problem.axes.m, bounds_each_part(problem.precision)
     for side, factor in enumerate((problem.a, problem.b)):
         first_line, ranges = 0, RANGES.seen_as(View.dense(RANGES.view.shape[1:], offset=side * len(RangeStats._fields)))
-        for shape, mine, rounds in _rounds_in_blocks(_by_lines(factor, outer), outer + 1, rank, target):
+        for shape, mine, rounds in _rounds_in_blocks(_by_lines(factor, outer), outer + 1, by_parts, rank, target):
             builder, table = _builder(rank, (prod(shape),))
             if is_first:
                 builder.emit(ApplyEpilog(None, RANGES), Queue.COMPUTE)
             norms = Ref(factor.scales[0].name, FLOAT64, View.dense((prod(shape),), offset=first_line))
-            builder.emit(RowScales(table, norms, ranges, problem.k), Queue.COMPUTE)
+            builder.emit(RowScales(table, norms, ranges, problem.k * (1 + by_parts)), Queue.COMPUTE)
             yield Block(shape, mine, rounds, builder.program)
             first_line, is_first = first_line + prod(shape), False
 
@@ -68,7 +68,7 @@ def _by_lines(factor: Operand, outer: int) -> Operand:
 
 
 def _rounds_in_blocks(
-    factor: Operand, lines: int, rank: int, target: Target
+    factor: Operand, lines: int, by_parts: bool, rank: int, target: Target
 ) -> Iterator[tuple[Shape, Region, list[Program]]]:
     """`lines` is the number of axes before the summed ones."""
     shape, ref = factor.distribution.shape, factor.refs[rank]
@@ -81,12 +81,14 @@ def _rounds_in_blocks(
         else:
             read = intersect(own, region)
         source = LocalTile(ref, own).view(read) if ref and volume(read) else None
-        rounds = [_round(factor, source, lines, rank, target, each) for each in (False, True)] if source else []
+        rounds = [_round(factor, source, lines, by_parts, rank, target, each) for each in (False, True) if source]
         mine = tuple(block.positions(indices) for block, indices in zip(region[:lines], read))
         yield extents, mine, rounds
 
 
-def _round(factor: Operand, source: Ref, lines: int, rank: int, target: Target, is_second: bool) -> Program:
+def _round(
+    factor: Operand, source: Ref, lines: int, by_parts: bool, rank: int, target: Target, is_second: bool
+) -> Program:
     shape = source.view.shape
     builder, table = _builder(rank, shape[:lines])
     if not is_second:
@@ -108,5 +110,13 @@ def _round(factor: Operand, source: Ref, lines: int, rank: int, target: Target, 
             chunk = staging
         sums = table.seen_as(table.view.window((0, *starts[:lines]), (len(Field), *extents[:lines])))
         for (terms,) in with_one_summed_axis([chunk.ref], len(shape) - lines):
-            builder.emit(RowStats(terms, sums, is_second), Queue.COMPUTE)
+            for values in _real_parts(terms) if by_parts and terms.type.is_complex else [terms]:
+                builder.emit(RowStats(values, sums, is_second), Queue.COMPUTE)
     return builder.program
+
+
+def _real_parts(lines: Ref) -> list[Ref]:
+    """The real and imaginary parts of complex lines, as real lines: in one piece where the values are adjacent."""
+    offset, shape, strides = lines.view
+    parts = View(2 * offset, (*shape, 2), (*(2 * stride for stride in strides), 1))
+    return [each for (each,) in with_one_summed_axis([lines._replace(type=lines.type.real, view=parts)], 2)]

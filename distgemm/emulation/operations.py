@@ -26,7 +26,7 @@ class RowStats(CustomOperation):
 
 @dataclass(frozen=True)
 class RowScales(CustomOperation):
-    """Writes the norm of each line of `k` values, and raises the five figures of a `Spread` to the lines' own."""
+    """Writes the norm of each line of `k` values, and raises the figures of a `RangeStats` to the lines' own."""
 
     table: Ref  # both rounds' sums, by field and line
     norms: Ref  # dense

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.exact import correctly_rounded, hard_operands, normal, worst_error
+from support.exact import correctly_rounded, worst_error
+from support.hard_inputs import hard_operands, normal
 from support.memory import poisoned, to_host
 
 import distgemm as dg
@@ -29,17 +30,27 @@ def cases(world, every_case):
 
 
 @pytest.mark.parametrize("dtype", BLAS_TYPES)
-def test_the_error_bound_on_every_kind_of_data(world, dtype):
+def test_the_bound_of_reproducible_products_on_every_kind_of_data(world, dtype):
     for kind, k in cases(world, [(kind, k) for kind in ORDINARY + HARD for k in (3, 301)]):
         a, b = hard_operands(kind, dtype, 4, 3, k, seed=k)
-        emulated, kernel = product(world, a, b, split="k")
-        reproducible, its_kernel = product(world, a, b, REPRODUCIBLE)
-        assert its_kernel == "emulated" and (kernel == "emulated" or kind in HARD), (kind, k)
-        if kernel == "emulated":
-            assert emulated.tobytes() == reproducible.tobytes()
-        if world.rank == 0:
-            assert worst_error(reproducible, a, b) <= 1, (kind, k)
-            assert kernel == "emulated" or worst_error(emulated, a, b) <= 2, (kind, k)
+        d, kernel = product(world, a, b, REPRODUCIBLE)
+        assert kernel == "emulated" and (world.rank or worst_error(d, a, b) <= 1), (kind, k)
+
+
+@pytest.mark.parametrize("dtype", BLAS_TYPES)
+def test_both_options_give_the_same_bits_for_normal_data(world, dtype):
+    a, b = hard_operands("normal", dtype, 4, 3, 301)
+    assert product(world, a, b, split="k")[0].tobytes() == product(world, a, b, REPRODUCIBLE)[0].tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(np.complex64, 2.0**-40), (np.complex128, 2.0**-70)])
+def test_a_tiny_imaginary_part_is_kept(world, dtype, step):
+    """The complex-step derivative of x², with a real factor too. Reproducible products have always rounded it away."""
+    x = np.array([[3, 5]], dtype) + 1j * step
+    for factor, expected in ((x.T, 34 + 16j * step), (x.real.T, 34 + 8j * step)):
+        d, kernel = product(world, x, factor)
+        assert (d.item(), kernel) == (expected, "emulated")
+    world.equal(product(world, x, x.T, REPRODUCIBLE)[0], 34)
 
 
 @pytest.mark.parametrize("dtype", BLAS_TYPES)

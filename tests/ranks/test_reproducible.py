@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from support.exact import scrambled
+from support.hard_inputs import scrambled
 from support.memory import Embedded, to_host
 from support.pieces import piece, random_layouts
 from support.scenarios import BF16, E4M3, integers

@@ -1,86 +1,73 @@
-"""Products in Python's integers, and data that is hard on a fixed-point method."""
+"""Products in Python's integers, and the errors of results as shares of their bounds."""
 
 from fractions import Fraction
 
 import numpy as np
 
-_UNIT_BITS = 1074
+_fractions = np.vectorize(lambda x: Fraction(float(x)), otypes=[object])
 
 
 def _integers(values):
-    return np.vectorize(lambda x: int(Fraction(float(x)) * 2**_UNIT_BITS), otypes=[object])(values)
+    """Integers, and the power of two that scales them to the real values."""
+    fractions, exponents = np.frexp(values.astype(float))
+    least = int(exponents.min())
+    digits = (fractions * 2.0**53).astype(np.int64).astype(object)
+    return digits << (exponents - least).astype(object), Fraction(2) ** (least - 53)
 
 
-def exact_product(a, b):
-    """The real and any imaginary parts of A·B, as fractions."""
-    (ar, ai), (br, bi) = ((_integers(x.real), _integers(x.imag)) for x in (a, b))
-    is_complex = "c" in (a.dtype.kind, b.dtype.kind)
-    parts = [ar @ br - ai @ bi, ar @ bi + ai @ br] if is_complex else [ar @ br]
-    return [part * Fraction(1, 4**_UNIT_BITS) for part in parts]
+def _products(a, b):
+    """A·B and |A|·|B| of real matrices, as fractions."""
+    (x, x_unit), (y, y_unit) = _integers(a), _integers(b)
+    return x @ y * (x_unit * y_unit), abs(x) @ abs(y) * (x_unit * y_unit)
+
+
+def _parts(x):
+    """Each row's real parts, and then its imaginary ones."""
+    return np.hstack([x.real, x.imag])
+
+
+def _real_form(x):
+    """The real matrix by which the `_parts` of another are multiplied."""
+    return np.block([[x.real, x.imag], [-x.imag, x.real]])
 
 
 def worst_error(d, a, b):
-    """The largest error of an entry, as a share of the promised (2 + √k) roundoffs of |A|·|B|."""
-    info, worst = np.finfo(d.dtype), 0.0
-    (magnitudes,) = exact_product(*(np.abs(x.astype(np.complex128)) for x in (a, b)))
+    """The largest error of an entry, in modulus, as a share of (2 + √k) roundoffs of |A|·|B|."""
+    info, n = np.finfo(d.dtype), d.shape[1]
+    magnitudes = _products(*(np.abs(x.astype(np.complex128)) for x in (a, b)))[0]
     allowed = magnitudes * Fraction((2 + np.sqrt(a.shape[-1])) * float(info.eps) / 2)
-    exact = exact_product(a, b)
-    for index in np.ndindex(d.shape):
-        errors = [Fraction(float(x)) - part[index] for x, part in zip((d[index].real, d[index].imag), exact)]
-        bound = allowed[index] + Fraction(float(info.smallest_subnormal))
-        worst = max(worst, float(sum(error**2 for error in errors) / bound**2) ** 0.5)
-    return worst
+    squares = (_fractions(_parts(d)) - _products(_parts(a), _real_form(b))[0]) ** 2
+    bounds = allowed + Fraction(float(info.smallest_subnormal))
+    return float(((squares[:, :n] + squares[:, n:]) / bounds**2).max()) ** 0.5
+
+
+def error_shares(d, a, b, alpha=1, beta=0, c=None):
+    """The largest error of alpha·A·B + beta·C, as a share of the native bound and of an emulated product's.
+
+    These are γ(k) = k·u / (1 − k·u) and (2 + √k)·u times |A|·|B|. The real and imaginary parts of a complex product are
+    held to them separately, as real sums whose 2k terms make the first γ(2k). Each multiplication may also underflow,
+    and an emulated sum only once. Alpha and beta add their own roundings.
+    """
+    info, is_complex = np.finfo(d.dtype), d.dtype.kind == "c"
+    left, right = (_parts, _real_form) if is_complex else (np.asarray, np.asarray)
+    u, underflow = Fraction(float(info.eps)) / 2, Fraction(float(info.smallest_subnormal)) / 2
+    terms, (exact, sizes) = left(a).shape[1], _products(left(a), right(b))
+    roundings = gain = 0
+    if alpha != 1 or beta:
+        x, y = (_fractions(right(np.eye(d.shape[1], dtype=d.dtype) * each)) for each in (alpha, beta))
+        addend = _fractions(left(c if beta else np.zeros_like(d)))
+        exact, sizes = exact @ x + addend @ y, sizes @ abs(x) + abs(addend) @ abs(y)
+        roundings, gain = 2 + is_complex, abs(x).sum(axis=0).max()
+    errors = abs(_fractions(left(d)) - exact)
+
+    def share(roundoffs, underflows):
+        gamma = (roundoffs + roundings) * u / (1 - (roundoffs + roundings) * u)
+        lost = (underflows * max(gain, 1) + 2 * roundings) * underflow * (1 + gamma)
+        return float(min((errors / (gamma * sizes + lost)).max(), 2**1000))
+
+    return share(terms, terms), share(2 + Fraction(a.shape[1] ** 0.5), 1)
 
 
 def correctly_rounded(a, b):
     """A·B for real float64 operands, rounded once."""
-    return np.vectorize(float)(exact_product(a, b)[0])
-
-
-def normal(random, shape, dtype):
-    values = random.standard_normal(shape)
-    return (values + 1j * random.standard_normal(shape) if np.dtype(dtype).kind == "c" else values).astype(dtype)
-
-
-def hard_operands(kind, dtype, m, n, k, seed=0):
-    random, info = np.random.default_rng(seed), np.finfo(dtype)
-    a, b = normal(random, (m, k), dtype), normal(random, (k, n), dtype)
-    if kind == "positive":
-        a, b = (abs(x.real) + 1j * abs(x.imag) if x.dtype.kind == "c" else abs(x) for x in (a, b))
-    elif kind.startswith("range"):
-        a, b = (x * np.exp(float(kind.split()[1]) * random.standard_normal(x.shape)) for x in (a, b))
-    elif kind == "scaled lines":
-        a, b = a * 2.0 ** random.integers(-50, 50, (m, 1)), b * 2.0 ** random.integers(-50, 50, n)
-    elif kind == "scaled terms":
-        factors = 2.0 ** random.integers(-30, 30, k)
-        a, b = a * factors, b / factors[:, None]
-    elif kind == "cancelling":
-        half = k // 2
-        a[:, half : 2 * half], b[half : 2 * half] = a[:, :half], -b[:half]
-        b[-1] *= 1 + 4 * info.eps
-    elif kind == "subnormal":
-        a, b = a * (1000 * float(info.smallest_subnormal)), b * (float(info.max) / 64)
-    elif kind == "near overflow":
-        a, b = a * (float(info.max) / 8), b / k
-    elif kind == "sparse":
-        a, b = (x * (random.random(x.shape) < 0.1) for x in (a, b))
-    elif kind == "zero lines":
-        a[::2], b[:, 1::3] = 0, 0
-    else:
-        assert kind == "normal"
-    return a.astype(dtype), b.astype(dtype)
-
-
-def scrambled(shape, dtype, salt, spread=0):
-    """Full significands from integer arithmetic alone, so that no release of NumPy or libm can change them."""
-
-    def real(salt):
-        words = np.arange(1, np.prod(shape) + 1, dtype=np.uint64) + np.uint64(salt << 32)
-        for multiplier in (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03):
-            words *= np.uint64(multiplier)
-            words ^= words >> np.uint64(29)
-        exponents = (words % np.uint64(2 * spread + 1)).astype(np.int32) - spread
-        return np.ldexp((words.view(np.int64) >> 11).astype(float), exponents - 52).reshape(shape)
-
-    values = real(salt)
-    return (values + 1j * real(salt + 100) if np.dtype(dtype).kind == "c" else values).astype(dtype)
+    return np.vectorize(float)(_products(a, b)[0])

@@ -7,7 +7,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from support.exact import hard_operands
+from support.hard_inputs import hard_operands
 from support.host_cuda import host_library
 from support.memory import poisoned
 
