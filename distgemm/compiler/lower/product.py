@@ -284,8 +284,8 @@ class Lowering:
             builder.phase, here = "finish", plan.finished.region(self.rank)
             epilog = ApplyEpilog(sums and strided(sums, here), strided(output.finished, here), output.epilog)
             stairs = self._staircase(here) if output.finished is output.result else None
-            for each in _within(stairs, epilog):
-                builder.emit(each, Queue.TRANSFER if plan.moves_sums else Queue.COMPUTE)
+            for part in _within(stairs, epilog):
+                builder.emit(part, Queue.TRANSFER if plan.moves_sums else Queue.COMPUTE)
         builder.phase = "move result"
         MoveEmitter(builder, d.type, d.order).deliver(plan.delivery, output.finished, output.store)
         wanted = plan.delivery.wanted.region(self.rank)
