@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,8 +39,7 @@ def watched_job(command, folder, ranks=3, environment=None):
         )
     try:
         yield job
-        with suppress(subprocess.TimeoutExpired):
-            job.wait(PATIENCE)
+        _wait_for_launcher(job, folder)
         job.log = log.read_text()
         assert job.returncode is not None, f"the job hangs\n{job.log}"
         wait_until(lambda: not processes_in(folder), "the job's processes to end")
@@ -48,6 +48,18 @@ def watched_job(command, folder, ranks=3, environment=None):
             with suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
         job.wait()
+
+
+def _wait_for_launcher(job, folder):
+    """Open MPI 4's mpirun may deadlock after it has killed a rank inside MPI_Finalize, also without distgemm."""
+    is_open_mpi_4, was_alone = Path(shutil.which("mpirun")).resolve().name == "orterun", False
+    for _ in range(PATIENCE // 5):
+        with suppress(subprocess.TimeoutExpired):
+            return job.wait(5)
+        is_alone = processes_in(folder) == [job.pid]
+        if is_open_mpi_4 and was_alone and is_alone:
+            job.kill()
+        was_alone = is_alone
 
 
 def wait_until(condition, what):
