@@ -28,7 +28,7 @@ install = $(VENV)/bin/python -m pip install --quiet --editable ".$(if $(strip $1
 in_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 on_ranks := python -m pytest -q --only-mpi
 # The tests in which the number of ranks matters most.
-distributing := $(foreach name,random_products arrays einsum,tests/ranks/test_$(name).py)
+distributing := $(foreach name,random_products arrays einsum grouped,tests/ranks/test_$(name).py)
 
 # Open MPI refuses more ranks than cores unless told. These are its settings for versions 4 and 5.
 export OMPI_MCA_rmaps_base_oversubscribe ?= 1

@@ -8,8 +8,10 @@ from distgemm.api.arrays import Array
 from distgemm.api.constructors import distribute, empty, zeros
 from distgemm.api.contractions import einsum, plan_einsum, tensordot
 from distgemm.api.contractions import transpose as transpose  # for opt_einsum alone
+from distgemm.api.grouped import grouped_matmul
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.errors import ArgumentError, CommunicationError, DistGemmError, MemoryLimitError, UnsupportedError
+from distgemm.grouped.descriptor import GroupedDesc
 from distgemm.layout.block_cyclic import BlockCyclic
 from distgemm.layout.layouts import Box, Partial, Replicated, Root, Sharded
 from distgemm.problem.descriptor import GemmDesc
@@ -29,6 +31,7 @@ __all__ = [
     "Epilog",
     "GemmAlgo",
     "GemmDesc",
+    "GroupedDesc",
     "MatmulOptions",
     "MemoryLimitError",
     "Partial",
@@ -42,6 +45,7 @@ __all__ = [
     "einsum",
     "empty",
     "gemm",
+    "grouped_matmul",
     "matmul",
     "plan",
     "plan_einsum",

@@ -174,7 +174,7 @@ class EinsumPlan:
     def _unset_result(self, plan: Plan, operands: Sequence[Any]) -> Any:
         """An array like the one that a plan's calls return, for planning the product that reads it."""
         executable, local = plan._cache.latest, None
-        assert executable is not None
+        assert executable and executable.report.result
         with refusing(self._context):
             if spec := executable.new_array:
                 local = adapter_for(spec).export(allocate(spec, 0)[0], spec)

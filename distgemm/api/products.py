@@ -16,6 +16,8 @@ from distgemm.api.arrays import Array
 from distgemm.api.communicators import common_comm, refusing
 from distgemm.cluster.capabilities import TensorCoreCapabilities
 from distgemm.compiler.explain import Stats
+from distgemm.grouped.descriptor import GroupedDesc
+from distgemm.grouped.forms import Described
 from distgemm.layout.layouts import CHEAPEST, Layout, Replicated
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.options import MatmulOptions
@@ -23,6 +25,7 @@ from distgemm.runtime import selection
 from distgemm.runtime.adapters.torch_tensors import untraced, warn_of_dropped_gradient
 from distgemm.runtime.arguments import Keywords, as_scalar, is_host_scalar
 from distgemm.runtime.context import context_for, opened_context_for
+from distgemm.runtime.plan_cache import PlanCache
 
 _Split = str | Mapping[str, int]
 
@@ -75,7 +78,7 @@ def matmul(
 
 @untraced
 def gemm(
-    desc: GemmDesc,
+    desc: GemmDesc | GroupedDesc,
     a: Any,
     b: Any,
     c: Any,
@@ -99,7 +102,10 @@ def gemm(
     keywords = Keywords(a_layout, b_layout, c_layout, out_layout, options, split, desc, is_gemm=True)
     alpha, beta = getattr(desc, "alpha", 1), getattr(desc, "beta", 0)
     arrays = a, b, *_c_and_d(c, d, beta), bias, a_scale, b_scale, d_scale
-    dispatcher.call(dispatcher.cache, keywords, arrays, alpha, beta, stream)
+    if isinstance(desc, GroupedDesc):  # its tables are too large for the context's cache
+        dispatcher.call(PlanCache(), keywords._replace(grouping=Described(desc)), arrays, alpha, beta, stream)
+    else:
+        dispatcher.call(dispatcher.cache, keywords, arrays, alpha, beta, stream)
     return c if d is None else d
 
 
@@ -141,8 +147,8 @@ class _Planned:
         self._keywords, self._cache = keywords, self._dispatcher.prepare(keywords, arrays, alpha, beta, stream)
         self._alpha, self._stream = as_scalar(alpha, "alpha"), stream
         self._beta = None if beta is None else as_scalar(beta, "beta")
-        assert self._cache.latest and self._cache.latest.report.problem
-        if beta is None and "c" in self._cache.latest.report.problem.extras:
+        assert self._cache.latest
+        if beta is None and (problem := self._cache.latest.report.problem) and "c" in problem.extras:
             self._beta = 1  # so that a call which forgets c is an error
         self._scales = [complex(scale) if is_host_scalar(scale) else None for scale in arrays[-3:]]
         self._has_scales = any(scale is not None for scale in self._scales)
@@ -273,7 +279,7 @@ def plan(
 
 @untraced
 def plan_gemm(
-    desc: GemmDesc,
+    desc: GemmDesc | GroupedDesc,
     a: Any,
     b: Any,
     c: Any,
@@ -296,6 +302,8 @@ def plan_gemm(
     keywords = Keywords(a_layout, b_layout, c_layout, out_layout, options, split, desc, is_gemm=True)
     alpha, beta = getattr(desc, "alpha", 1), getattr(desc, "beta", 0)
     arrays = a, b, *_c_and_d(c, d, beta), bias, a_scale, b_scale, d_scale
+    if isinstance(desc, GroupedDesc):
+        keywords = keywords._replace(grouping=Described(desc))
     return GemmPlan(comm, keywords, arrays, alpha, beta, stream)
 
 

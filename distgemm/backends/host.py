@@ -41,6 +41,11 @@ def array_maker(view: View, type_: ElementType) -> Callable[[int], Array]:
     return lambda address: np.ndarray(shape, dtype, _ADDRESS_SPACE, address + start, strides)
 
 
+def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]) -> Array:
+    """Its strides are in bytes."""
+    return np.empty(shape, dtype) if 0 in shape else np.ndarray(shape, dtype, _ADDRESS_SPACE, address - 1, strides)
+
+
 def components(values: Array) -> list[Array]:
     """The array itself, or its real and imaginary parts."""
     return [values.real, values.imag] if values.dtype.kind == "c" else [values]
@@ -133,7 +138,7 @@ def clearer(dest: Ref) -> Launch:
 
 def gather_on_host(ref: Ref, offsets: Array, address: int) -> Array:
     """The stored elements at these offsets from the ref's first."""
-    (low, high), size = ref.view.span, ref.type.size
-    elements = np.frombuffer(memory_at(address + low * size, (high - low) * size), ref.type.dtype)
-    gathered: Array = elements[offsets + (ref.view.offset - low)]
+    low, size = int(offsets.min()), ref.type.size
+    elements = array_at(address + (ref.view.offset + low) * size, (2**60 // size,), ref.type.dtype, (size,))
+    gathered: Array = elements[offsets - low]
     return gathered

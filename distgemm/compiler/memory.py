@@ -14,6 +14,7 @@ from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import Shape
 from distgemm.problem.call import ArraySpec
 from distgemm.problem.operands import Operand
+from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import addend_type
 from distgemm.problem.problem import Problem
 from distgemm.quantities import ceil_div, format_bytes, round_up
@@ -33,9 +34,9 @@ def free_limit(available: Sequence[int], new_arrays: Sequence[ArraySpec | None],
     return min(max(room - taken(spec), room // 16) for room, spec in zip(available, new_arrays))
 
 
-def kernel_allowance(problem: Problem, target: Target, default: int | None = None) -> int:
+def kernel_allowance(options: MatmulOptions, target: Target, default: int | None = None) -> int:
     """The workspace that kernels are offered."""
-    asked = problem.options.max_workspace_bytes
+    asked = options.max_workspace_bytes
     if asked is None:
         asked = default or default_workspace(target.machine)
     return min(asked, target.memory_limit // 8)
@@ -44,7 +45,7 @@ def kernel_allowance(problem: Problem, target: Target, default: int | None = Non
 def move_budget(problem: Problem, target: Target) -> int:
     """The part of the limit that moves may take. The rest is kept for the kernels' workspace and packed tiles."""
     limit = target.memory_limit
-    return limit - min(limit // 4, kernel_allowance(problem, target) + problem.packing_reserve)
+    return limit - min(limit // 4, kernel_allowance(problem.options, target) + problem.packing_reserve)
 
 
 class MemoryNeed(NamedTuple):

@@ -83,5 +83,5 @@ def fit(
 
 @singledispatch
 def kernel_config(problem: Problem, target: Target, alignments: Alignments) -> KernelConfig:
-    workspace = kernel_allowance(problem, target)
+    workspace = kernel_allowance(problem.options, target)
     return KernelConfig(problem.precision, problem.options, alignments, workspace, target.memory_limit)

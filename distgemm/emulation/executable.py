@@ -58,7 +58,7 @@ def compile_emulated(planner: Planner, problem: Problem, target: Target, calls: 
 
 def _bind_guard(planner: Planner, prepared: Preparation, summations: list[Executable], call: Call) -> Guard:
     problem, engine = prepared.usual, planner.engine
-    workspace = kernel_allowance(problem, prepared.target, _GUARD_TEMPORARIES)
+    workspace = kernel_allowance(problem.options, prepared.target, _GUARD_TEMPORARIES)
     config = KernelConfig(None, problem.options, dict(call.alignments), workspace)
     kernels = engine.kernels(config)
     custom = partial(bind_emulating, engine.device, kernels, config)

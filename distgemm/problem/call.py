@@ -98,6 +98,7 @@ class Call(NamedTuple):
     stated_sizes: tuple[int, ...] | None = None  # a descriptor's global ones
     alignments: tuple[tuple[str, int], ...] = ()  # in bytes, by the role of each array on a device
     is_redistribution: bool = False
+    grouping: Any = None  # the form of a grouped product; other ranks get only its name
 
     def spec(self, role: str) -> ArraySpec | None:
         spec: ArraySpec | None = getattr(self.specs, role)

@@ -47,14 +47,9 @@ class ProductReader:
 
     def __init__(self, calls: Sequence[Call], has_device: bool, pinned: PinnedResult | None) -> None:
         self.calls, self.has_device, self.pinned = calls, has_device, pinned
-        everyone = [call.settings.options for call in calls]
-        if len(set(everyone)) > 1:
-            for field in fields(MatmulOptions):
-                values = [str(getattr(options, field.name)) for options in everyone]
-                unanimous(values, f"options.{field.name}")
+        self.options = common_options(calls)
         unanimous([call.settings.split for call in calls], "split")
         unanimous([call.stated_sizes for call in calls], "the descriptor's m, n, k and batch_count")
-        self.options = everyone[0]
         self.scalars = _common_scalars(calls)
         self.block_scaled: set[str] = set()  # the roles of the scales that go with a factor
         self._count_axes()
@@ -329,6 +324,14 @@ class ProductReader:
 def _vector_shapes(role: str, length: int) -> list[Shape]:
     line: list[Shape] = [(length,), (length, 1) if role == "a_scale" else (1, length)]
     return line * (role != "d_scale") + [(1,), (1, 1)] * (role != "bias")
+
+
+def common_options(calls: Sequence[Call]) -> MatmulOptions:
+    everyone = [call.settings.options for call in calls]
+    if len(set(everyone)) > 1:
+        for field in fields(MatmulOptions):
+            unanimous([str(getattr(options, field.name)) for options in everyone], f"options.{field.name}")
+    return everyone[0]
 
 
 def _common_scalars(calls: Sequence[Call]) -> ScalarKinds:

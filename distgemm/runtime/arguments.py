@@ -31,6 +31,8 @@ class Keywords(NamedTuple):
     is_gemm: bool = False
     is_redistribution: bool = False
     contraction: Contraction | None = None
+    grouping: Any = None  # the form of a grouped product
+    owners: Any = None  # of memory that it addresses beside the call's arrays
 
 
 class Arguments:
@@ -64,7 +66,7 @@ class Arguments:
             try:
                 specs[place], addresses[place], owners[place] = ADAPTERS[type(array)].read(array)
             except NeedsCopy as irregular:
-                specs[place], addresses[place], owners[place] = _copied(irregular, stream, engine)
+                specs[place], addresses[place], owners[place] = regular_copy(irregular, stream, engine)
                 if place == OUT:
                     self.irregular_out = irregular.array
             except DistGemmError as error:
@@ -98,7 +100,7 @@ class Arguments:
         return self.alpha, 1 if self.beta is None else self.beta, self.gain
 
 
-def _copied(irregular: NeedsCopy, stream: Any, engine: Engine) -> Reading:
+def regular_copy(irregular: NeedsCopy, stream: Any, engine: Engine) -> Reading:
     """A copy that follows the work on the call's stream."""
     handle = None if stream is None else engine.stream_handle(stream)
     if irregular.on_host and engine.device is not None:

@@ -29,7 +29,7 @@ _geometry_of = attrgetter(*(field.name for field in fields(GemmDesc) if field.na
 
 def keywords_key(keywords: Keywords) -> tuple[Hashable, ...]:
     """Of all but the descriptor. It may turn out not to be hashable."""
-    a, b, c, out, options, split, _, is_gemm, is_redistribution, contraction = keywords
+    a, b, c, out, options, split, _, is_gemm, is_redistribution, contraction, _, _ = keywords
     split = tuple(split.items()) if isinstance(split, dict) else split
     return a, b, c, out, options, split, is_gemm, is_redistribution, contraction
 
@@ -65,12 +65,12 @@ class CachedCall:
         specs: Specs = arguments.specs
         _check_locations(specs, arguments.places, engine)
         stated_sizes = None
-        if keywords.is_gemm:
+        if keywords.is_gemm and not keywords.grouping:
             if not isinstance(desc := keywords.desc, GemmDesc):
-                raise ArgumentError(f"desc is {desc!r}; pass a GemmDesc")
+                raise ArgumentError(f"desc is {desc!r}; pass a GemmDesc or a GroupedDesc")
             settings, specs = describe(desc, settings, specs, team.rank, team.size)
             stated_sizes = desc.m, desc.n, desc.k, desc.batch_count
-        elif not (keywords.is_redistribution or keywords.contraction):
+        elif not (keywords.is_redistribution or keywords.contraction or keywords.grouping):
             for role, factor in zip("ab", arguments.owners):
                 if getattr(factor, "ndim", None) == 0:  # whose spec is that of a vector
                     raise ArgumentError(f"{role}: it has no axes, but needs one or more; pass a number as alpha")
@@ -99,6 +99,7 @@ class CachedCall:
             stated_sizes=stated_sizes,
             alignments=tuple(alignments),
             is_redistribution=keywords.is_redistribution,
+            grouping=keywords.grouping,
         )
         self.windows = _overlap_windows(specs, arguments.places)
         self.gram_distance = _gram_distance(specs[0], specs[1], settings)

@@ -59,7 +59,7 @@ class Dispatcher:
 
         def call() -> tuple[Any, Result]:
             local = self._call(cache, keywords, arrays, alpha, beta, stream)
-            assert cache.latest
+            assert cache.latest and cache.latest.report.result
             return local, cache.latest.report.result
 
         return self._collectively("a call", call)
@@ -72,7 +72,7 @@ class Dispatcher:
             cached, executable, *_ = self._find(cache, keywords, arrays, alpha, beta, stream)
             self._plans_made += 1
             cache.serial, cache.planned, result = self._plans_made, cached.passed_specs, executable.report.result
-            if not keywords.is_gemm:
+            if result and not keywords.is_gemm:
                 cache.pinned = PinnedResult(result.layouts, result.operand.type)
             return cache
 
@@ -223,6 +223,8 @@ class Dispatcher:
         if arrays[0] is None and stream is None and (new := executable.new_array) and new.device is not None:
             # A rank that passed no A still gets an array of its kind, which belongs on that library's stream.
             streams = [adapter_for(new).current_stream() or 0, *streams]
+        if keywords.grouping:  # queued work needs its matrices, and the tables of an executable that no cache keeps
+            arguments.owners.append((keywords.owners, executable))
         if cache.serial and team.size == 1 and arguments.lie_on_device_as(arrays):
             cache.keep_quick_key(quick_key(arrays, alpha, beta)[0], cached, aliasing, executable)
         return cached, executable, arguments.owners, arguments.addresses, streams, is_captured, arguments.irregular_out

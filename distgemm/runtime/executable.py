@@ -14,10 +14,10 @@ from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import Precision
 from distgemm.problem.problem import Problem
-from distgemm.problem.refs import Ref
 from distgemm.problem.result import Result
 from distgemm.runtime.arguments import as_scalar
 from distgemm.runtime.executor import Executor
+from distgemm.runtime.replicas import Replica
 
 Scalars = tuple[complex, complex, complex]  # alpha, beta, and the gain after the activation
 Run = Callable[[Executor], None]
@@ -28,8 +28,8 @@ class Report:
     """What a plan tells about itself."""
 
     stats: Stats
-    result: Result
-    problem: Problem | None = None  # None for a redistribution
+    result: Result | None  # None for a grouped product
+    problem: Problem | None = None  # None for that, and for a redistribution
     explain: Callable[[Stats], str] = str
     predict: Callable[[], float] = float  # the modelled seconds of a call
 
@@ -40,7 +40,7 @@ class Executable:
     precision: Precision | None
     new_array: ArraySpec | None  # the result that this rank allocates
     anyone_allocates: bool  # in every call, so that the ranks must agree that it worked
-    replicas: list[tuple[str, Ref | None]]  # each replicated input's role, and this rank's copy
+    replicas: list[Replica]
     operand_bytes: int  # of the arrays that a call on this rank keeps alive
     has_host_operands: bool
     report: Report

@@ -24,7 +24,7 @@ from distgemm.ir.operations import CustomOperation, Queue
 from distgemm.layout.distribution import Counts, Holding
 from distgemm.layout.indices import Shape, lengths
 from distgemm.layout.layouts import Cheapest
-from distgemm.problem.call import Call
+from distgemm.problem.call import ArraySpec, Call
 from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
 from distgemm.problem.redistribution import Redistribution, build_redistribution
@@ -70,11 +70,16 @@ class Planner:
 
     def compile(self, call: Call, purpose: Purpose) -> Executable:
         team, engine, has_device = self.team, self.engine, self.machine.has_device
+        told = call._replace(grouping=call.grouping.name) if call.grouping else call
         calls, available = zip(
-            *team.allgather_checked(lambda: (call, engine.free_bytes() // self.sharers + engine.workspace_bytes))
+            *team.allgather_checked(lambda: (told, engine.free_bytes() // self.sharers + engine.workspace_bytes))
         )
         if self.on_host and not call.is_redistribution and (host := self._host_planner(calls, purpose)):
             return host.compile(call, purpose)
+        if any(each.grouping for each in calls):
+            from distgemm.grouped.executable import compile_grouped
+
+            return compile_grouped(self, call, calls, available)
         job: Problem | Redistribution
         if call.is_redistribution:
             job = build_redistribution(calls, has_device)
@@ -86,9 +91,7 @@ class Planner:
         if purpose.runs_now and max(spec.nbytes if spec else 0 for spec in new_arrays) > min(available):
             # Planning a product whose result cannot exist could take minutes.
             team.check(lambda: (own := new_arrays[team.rank]) and allocate(own, 0), "allocation")
-        limit = free_limit(available, new_arrays, has_device)
-        target = Target(self.machine, self.nodes, limit if self.memory_limit is None else min(limit, self.memory_limit))
-
+        target = self.target(available, new_arrays)
         if isinstance(job, Redistribution):
             return self.compile_redistribution(job, target, call)
         planner = self._with_tuner() if call.settings.split == "tune" else self
@@ -97,6 +100,11 @@ class Planner:
 
             return compile_emulated(planner, job, target, calls)
         return planner.compile_product(job, target, calls, purpose.is_planned)
+
+    def target(self, available: Sequence[int], new_arrays: Sequence[ArraySpec | None]) -> Target:
+        """`available` is each rank's free bytes, before it allocates its new array."""
+        limit = free_limit(available, new_arrays, self.machine.has_device)
+        return Target(self.machine, self.nodes, limit if self.memory_limit is None else min(limit, self.memory_limit))
 
     def _with_tuner(self) -> "Planner":
         neighbours = int((self.nodes == self.nodes[self.team.rank]).sum())
@@ -113,10 +121,12 @@ class Planner:
         return problem if layouts == problem.result.layouts else rebuilt(layouts)
 
     def _host_planner(self, calls: Sequence[Call], purpose: Purpose) -> "Planner | None":
-        """The CPU's, if all arrays are on the hosts and the product is priced faster there."""
+        """The CPU's, if all arrays are on the hosts and the product is grouped or priced faster there."""
         assert self.on_host
         if any(spec and spec.device is not None for call in calls for spec in call.specs):
             return None
+        if any(call.grouping for call in calls):
+            return self.on_host(self)
         host, problem = self.on_host(self), build_problem(calls, False, purpose.pinned)
         tile = _local_tile(problem, Target(host.machine, self.nodes, 0), self.team.rank)
         is_faster = is_faster_on_host(problem, tile, host.machine, self.machine)
@@ -207,7 +217,7 @@ class Planner:
             executable.resizable = Resizable(template, compilations[0].config, replace(executable), self)
         return executable
 
-    def _executable(self, job: Problem | Redistribution, bind: Callable[[], tuple[Executor, str]]) -> Executable:
+    def bind_together(self, bind: Callable[[], tuple[Executor, str]]) -> tuple[Executor, Stats]:
         """`bind` gives this rank's executor and the name of its kernel. If it fails, all ranks raise its error."""
         rank, made = self.team.rank, []
 
@@ -218,17 +228,20 @@ class Planner:
 
         everyone = self.team.allgather_checked(own_stats)
         self.transport.connect(made[0].program.transfers)
-        stats = Stats(
+        return made[0], Stats(
             {},
             list(dict.fromkeys(name for each in everyone for name in each.collectives)),
             max(each.bytes_received for each in everyone),
             max(each.peak_workspace_bytes for each in everyone),
             next((each.kernel for each in (everyone[rank], *everyone) if each.kernel), "none"),
         )
+
+    def _executable(self, job: Problem | Redistribution, bind: Callable[[], tuple[Executor, str]]) -> Executable:
+        rank, (executor, stats) = self.team.rank, self.bind_together(bind)
         replicas = [each for each in job.inputs if each.distribution.holding is Holding.REPLICAS and self.team.size > 1]
         refs = [ref for operand in (*job.inputs, job.result.operand) if (ref := operand.refs[rank])]
         return Executable(
-            made[0],
+            executor,
             precision=job.precision if isinstance(job, Problem) else None,
             new_array=job.result.new_arrays[rank],
             anyone_allocates=any(job.result.new_arrays) or any(each.snapshots for each in job.inputs),

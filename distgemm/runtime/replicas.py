@@ -2,7 +2,7 @@
 
 from functools import cache, lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,16 @@ _SWEEP = 1536  # elements in each of the two sweeps; the rest lie in the band
 _BAND = 2  # diagonals on each side of the main one
 _PHASE = "the check of replicated inputs"
 _Offsets = NDArray[np.int64]
+
+
+class Sample(NamedTuple):
+    """The elements to compare, where not all of a ref counts."""
+
+    ref: Ref
+    offsets: _Offsets
+
+
+Replica = tuple[str, Ref | Sample | None]  # a replicated input's role, and this rank's copy
 
 
 @cache
@@ -64,22 +74,21 @@ def _checksum(sample: NDArray[Any]) -> int:
     return int(np.dot(words, _weights()[: len(words)]))
 
 
-def check_replicas(
-    replicas: list[tuple[str, Ref | None]], frame: Frame, engine: Engine, team: Team, is_exact: bool
-) -> None:
+def check_replicas(replicas: list[Replica], frame: Frame, engine: Engine, team: Team, is_exact: bool) -> None:
     """Unless `is_exact`, differences of rounding size pass."""
 
-    def sample_of(ref: Ref | None) -> NDArray[Any]:
-        if ref is None:
+    def sample_of(copy: Ref | Sample | None) -> NDArray[Any]:
+        if copy is None:
             return np.empty(0)
-        values = engine.gather(ref, sample_offsets(ref.view.shape, ref.view.strides), frame)
+        ref, offsets = copy if isinstance(copy, Sample) else (copy, sample_offsets(*copy.view[1:]))
+        values = engine.gather(ref, offsets, frame)
         return values.conj() if ref.conjugated else values
 
     samples = [sample_of(ref) for _, ref in replicas]
     if team.all_same([*map(_checksum, samples)], _PHASE):
         return
     first_ranks = team.allgather_checked(lambda: samples if team.rank == 0 else [], _PHASE)[0]
-    types = [ref and ref.type for _, ref in replicas]
+    types = [copy and (copy.ref if isinstance(copy, Sample) else copy).type for _, copy in replicas]
     tolerances = [each.roundoff**0.75 if each and each in NARROWEST_FIRST and not is_exact else 0 for each in types]
     verdicts = team.allgather_checked(lambda: [*map(_is_close, samples, first_ranks, tolerances)], _PHASE)
     for (name, _), are_close in zip(replicas, zip(*verdicts)):

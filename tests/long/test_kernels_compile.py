@@ -22,6 +22,9 @@ from distgemm.emulation.operations import Emulating, ExactMultiply, RowScales, R
 from distgemm.emulation.problem import residue_precision
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
+from distgemm.grouped.kernels import cuda as blocks_design
+from distgemm.grouped.operations import MultiplyBlocks
+from distgemm.grouped.tables import Blocks, Products
 from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
@@ -113,6 +116,13 @@ def test_emulation(compiles, type_, exactness):
         compiles(source, (90,) if type_.is_complex else (75,))
     types = type_, precision.sums, type_, *[None] * 4
     compiles(elementwise_source(Elementwise(types, precision.finish, is_strict=True)), (90,))
+
+
+@pytest.mark.parametrize("type_", [el.FLOAT16, el.BFLOAT16, el.FLOAT64, el.COMPLEX64], ids=str)
+def test_tables_of_blocks(compiles, type_):
+    blocks = Blocks.batch(batched(type_, 5, 5, 5).dest)
+    operation = MultiplyBlocks(Products.of(blocks, blocks, blocks), True)
+    compiles(blocks_design.design(operation, resolve_precision(type_, type_, None, MatmulOptions())).source, (75,))
 
 
 HALVING = Source('extern "C" __global__ void halve(float* x) { *x *= 0.5f; }', "halve", 1)

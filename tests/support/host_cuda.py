@@ -34,6 +34,12 @@ template <class T> void atomicAdd(T* sum, T x) { *sum += x; }
 template <class T> void atomicMax(T* most, T x) { *most = max(*most, x); }
 static struct { unsigned x; } blockIdx, threadIdx, gridDim;
 """
+GRID = """
+extern "C" void run(const Arguments* args, unsigned blocks) {
+    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+        for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) KERNEL_NAME(*args);
+}
+"""
 
 
 def host_library(text, path, *flags):
@@ -42,3 +48,16 @@ def host_library(text, path, *flags):
     command = ["g++", "-std=c++17", "-w", "-ffp-contract=off", *flags, "-shared", "-fPIC", "-xc++", "-", "-o", path]
     subprocess.run(command, input=PRELUDE + text, text=True, check=True)
     return ctypes.CDLL(path)
+
+
+def independent_threads(folder):
+    """A function that launches kernels whose threads never wait for each other, as a loop over the grid."""
+    libraries = {}
+
+    def run(source, words, blocks):
+        if source not in libraries:
+            text = source.text + GRID.replace("KERNEL_NAME", source.name)
+            libraries[source] = host_library(text, folder / f"{len(libraries)}.so")
+        libraries[source].run(ctypes.c_void_p(words.ctypes.data), blocks)
+
+    return run

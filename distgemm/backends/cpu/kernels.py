@@ -23,7 +23,7 @@ _BYTES_PER_BLOCK_ELEMENT = 6 * 16  # an epilog has up to six temporaries alive
 
 
 @np.errstate(all="ignore")
-def _quietly(launch: Launch, frame: Frame) -> None:
+def quietly(launch: Launch, frame: Frame) -> None:
     """Overflow and NaN are results, as on the GPU. A warning made an error would strand the other ranks."""
     launch(frame)
 
@@ -33,7 +33,7 @@ class CpuKernels:
 
     def __init__(self, config: KernelConfig, blas: Callable[..., None]) -> None:
         precision, options, workspace = config.precision, config.options, config.workspace
-        self._precision, self._blas = precision, blas
+        self._precision, self.blas = precision, blas
         self._block = min(BLOCK_ELEMENTS, max(64, workspace // _BYTES_PER_BLOCK_ELEMENT)) if precision else 1024
         self._workspace = workspace
         self.names: list[str] = []
@@ -52,7 +52,7 @@ class CpuKernels:
         else:
             launch = self._finish(operation)
 
-        return partial(_quietly, launch)
+        return partial(quietly, launch)
 
     def _uses_temporaries(self, dest: Ref) -> None:
         if self._precision:
@@ -61,7 +61,7 @@ class CpuKernels:
 
     def _multiply(self, product: Multiply) -> Launch:
         self.names = ["numpy"]
-        a, b, dest, blas = product.a, product.b, product.dest, self._blas
+        a, b, dest, blas = product.a, product.b, product.dest, self.blas
         make_a, make_b, make_dest = [array_maker(ref.view, ref.type) for ref in (a, b, dest)]
 
         def launch(frame: Frame) -> None:
@@ -140,16 +140,16 @@ def _times(values: Array, factor: Any, strict: bool) -> Array:
     return product
 
 
+def times_scalar(values: Array, scalar: complex, arithmetic: ElementType, strict: bool = False) -> Array:
+    factor = arithmetic.dtype.type(scalar) if scalar.imag else arithmetic.real.dtype.type(scalar.real)
+    return _times(values, factor, strict)
+
+
 def _evaluate(
     finish: ApplyEpilog, load: Callable[[str], Array], frame: Frame, arithmetic: ElementType, shape: Shape, strict: bool
 ) -> Array:
     """The epilog of one block. Reproducible results rely on its order being that of elementwise.cu."""
-    epilog = finish.epilog
-
-    def times(values: Array, scalar: complex) -> Array:
-        factor = arithmetic.dtype.type(scalar) if scalar.imag else arithmetic.real.dtype.type(scalar.real)
-        return _times(values, factor, strict)
-
+    epilog, times = finish.epilog, partial(times_scalar, arithmetic=arithmetic, strict=strict)
     if finish.accumulate:
         total: Array = load("dest") + load("sums")
         return total

@@ -3,12 +3,10 @@
 The kernels' threads are independent, so a loop can stand for the grid. This says nothing about a GPU or cuBLASLt.
 """
 
-import ctypes
-
 import numpy as np
 import pytest
 from support.hard_inputs import hard_operands
-from support.host_cuda import host_library
+from support.host_cuda import independent_threads
 from support.memory import poisoned
 
 from distgemm.backends.host import array_maker
@@ -29,27 +27,17 @@ from distgemm.problem.options import MatmulOptions
 from distgemm.problem.precision import resolve_precision
 from distgemm.problem.refs import Ref
 
-GRID = """
-extern "C" void run(const Arguments* args, unsigned blocks) {
-    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-        for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) KERNEL_NAME(*args);
-}
-"""
-
 
 @pytest.fixture(scope="module")
 def on_host(tmp_path_factory):
-    folder, libraries = tmp_path_factory.mktemp("kernels"), {}
+    run = independent_threads(tmp_path_factory.mktemp("kernels"))
 
     def launch(operation, frame):
         source, words, blocks, launches = design(operation)
-        if source not in libraries:
-            path = folder / f"{len(libraries)}.so"
-            libraries[source] = host_library(source.text + GRID.replace("KERNEL_NAME", source.name), path)
         for places in launches:
             for word, buffer, offset in places:
                 words[word] = frame.addresses[buffer] + offset
-            libraries[source].run(ctypes.c_void_p(words.ctypes.data), blocks)
+            run(source, words, blocks)
 
     return launch
 

@@ -1,0 +1,119 @@
+"""The collective step from every rank's grouped call to this rank's executable."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from distgemm.backends.protocols import KernelConfig
+from distgemm.comm.team import Team
+from distgemm.compiler.explain import Stats, local_products
+from distgemm.compiler.legalize.legalizer import legalize
+from distgemm.compiler.memory import MemoryNeed, kernel_allowance
+from distgemm.compiler.target import Target
+from distgemm.grouped.kernels.binder import bind_grouped
+from distgemm.grouped.kernels.cpu import TEMPORARIES
+from distgemm.grouped.lowering import GroupedLowering, divide
+from distgemm.grouped.operations import MultiplyBlocks
+from distgemm.grouped.problem import GroupedProblem, read_problem
+from distgemm.grouped.tables import Blocks, Column
+from distgemm.ir.program import Program
+from distgemm.problem.call import Call
+from distgemm.quantities import format_bytes
+from distgemm.runtime.executable import Executable, Report
+from distgemm.runtime.executor import Executor
+from distgemm.runtime.planner import Planner
+from distgemm.runtime.replicas import SAMPLE_ELEMENTS, Replica, Sample
+
+_LARGEST_IN_TABLE = 1 << 16  # elements of a product's three matrices; a larger one is worth a launch of its own
+_SCATTERING = 2654435761  # a prime, whose multiples reach all parts of a block
+
+
+def compile_grouped(planner: Planner, call: Call, calls: Sequence[Call], available: Sequence[int]) -> Executable:
+    """Collective. `calls` are every rank's, with the name of each form in its place."""
+    team, engine = planner.team, planner.engine
+    problem = read_problem(call, calls, team, planner.machine.has_device)
+    target, precision, options = planner.target(available, problem.new_arrays), problem.precision, call.settings.options
+    workspace = kernel_allowance(options, target)
+    small = min(_LARGEST_IN_TABLE, target.memory_limit // 8 // (TEMPORARIES * precision.finish.size))
+    set_aside = max(workspace, TEMPORARIES * small * precision.finish.size)
+    cuts = None
+    if problem.is_divided or (problem.overlaps and not problem.routing):
+        cuts = _cuts(problem, team, target)
+    lowering = GroupedLowering(team.rank if problem.is_shared else 0, precision, target, small, problem.scaled)
+
+    def bind() -> tuple[Executor, str]:
+        if problem.routing:
+            lowering.routed(*problem.routing, options, problem.overlaps)
+        elif cuts is not None:
+            lowering.divided(problem.products, cuts)
+        else:
+            lowering.multiply(problem.products)
+        lowered, refusal = replace(lowering.builder.program, rank=team.rank), MemoryNeed(target).refusal
+        if lowered.workspace_bytes + set_aside > target.memory_limit:
+            raise refusal(lowered.workspace_bytes)
+        kernels = engine.kernels(
+            KernelConfig(precision, options, dict(call.alignments), workspace, target.memory_limit)
+        )
+        program = legalize(lowered, kernels.rules, target.memory_limit, set_aside, refusal, {})
+        custom = partial(bind_grouped, engine.device, kernels, precision, small)
+        executor = Executor(program, engine, kernels, planner.transport, custom)
+        return executor, "grouped" if _in_tables(program) else next(iter(kernels.names), "")
+
+    executor, stats = planner.bind_together(bind)
+    stats = replace(stats, split={"batch": team.size, "m": 1, "n": 1, "k": 1})
+    where = f"{team.size}, {engine.name} back end, {planner.transport.name} transport"
+    return Executable(
+        executor,
+        precision,
+        new_array=problem.new_arrays[team.rank],
+        anyone_allocates=any(problem.new_arrays),
+        replicas=[_replica(each) for each in problem.replicated],
+        operand_bytes=sum(spec.nbytes for spec in call.specs if spec),
+        has_host_operands=False,
+        report=Report(stats, None, explain=partial(_explain, problem, executor.program, where)),
+    )
+
+
+def _cuts(problem: GroupedProblem, team: Team, target: Target) -> Column:
+    """A result that may overwrite an input is made whole in the workspace first."""
+    if not problem.is_divided:
+        return divide(problem.products, 1, target, in_one_step=True)
+    # One rank divides, so that rounding on unlike processors cannot give different shares.
+    return team.on_first_rank(lambda: divide(problem.products, team.size, target, problem.overlaps))
+
+
+def _replica(blocks: Blocks) -> Replica:
+    """Elements of the blocks alone, since ranks need not agree on the gaps between them."""
+    filled = np.flatnonzero(blocks.sizes)
+    if not len(filled):
+        return blocks.buffer.buffer, None
+    numbers = np.arange(SAMPLE_ELEMENTS)
+    offset, rows, columns, down, across, ref = blocks.take(filled[numbers * len(filled) // SAMPLE_ELEMENTS])
+    place = numbers * _SCATTERING % (rows * columns)
+    offsets = offset + place // columns * down + place % columns * across
+    return blocks.buffer.buffer, Sample(ref, offsets.astype(np.int64) - ref.view.offset)
+
+
+def _in_tables(program: Program) -> list[int]:
+    operations = (each.operation for each in program.instructions)
+    return [each.products.a.length for each in operations if isinstance(each, MultiplyBlocks)]
+
+
+def _explain(problem: GroupedProblem, program: Program, where: str, stats: Stats) -> str:
+    precision, tables = problem.precision, _in_tables(program)
+    facts = {
+        "products": f"{problem.products.a.length} with a result, as {problem.name}",
+        "types": f"{precision.a} x {precision.b} -> {precision.d}, compute type {precision.compute}",
+        "ranks": where,
+        "collectives": ", ".join(stats.collectives) or "none",
+        "received": f"at most {format_bytes(stats.bytes_received)} a rank",
+        "kernel": stats.kernel,
+        "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace",
+    }
+    notes = [
+        f"rank {program.rank} has {sum(tables)} small product(s) in {len(tables)} table(s)",
+        *local_products(program),
+    ]
+    return "\n".join(f"{name:<12} {text}" for name, text in [*facts.items(), *(("note", each) for each in notes)])

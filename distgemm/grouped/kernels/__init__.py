@@ -1,0 +1,1 @@
+"""The kernels for tables of blocks: NumPy's, and one CUDA source."""
