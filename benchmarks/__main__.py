@@ -21,7 +21,7 @@ from distgemm.runtime.selection import visible_gpus
 # By section of the manual's page, then by module.
 SECTIONS = {
     "cpu": {
-        "cpu": ("cpu", "pdgemm", "auto-cpu", "tune-cpu", "basis-cpu", "replicas"),
+        "cpu": ("cpu", "pdgemm", "auto-cpu", "tune-cpu", "basis-cpu", "replicas", "syrk-cpu", "grouped-cpu"),
         "arrays": ("arrays",),
         "lu_cpu": ("lu-cpu",),
         "planning": ("cube", "planning"),

@@ -5,6 +5,7 @@ import ctypes.util
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from mpi4py import MPI
@@ -37,12 +38,12 @@ def agree(ours, theirs):
 
 def _stripes(context, m, n, k):
     a, b = random((m, k // COMM.size), 1), random((k // COMM.size, n), 2)
-    d, by_hand, partial = np.full((m // COMM.size, n), np.nan), np.empty((m // COMM.size, n)), np.empty((m, n))
+    d, by_hand, addend = np.full((m // COMM.size, n), np.nan), np.empty((m // COMM.size, n)), np.empty((m, n))
     layouts = {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k"), "out_layout": dg.Sharded("m")}
     with dg.plan(a, b, out=d, comm=context, **layouts) as plan:
         contenders = {
             "distgemm": lambda: plan(a, b, out=d),
-            "peer": lambda: COMM.Reduce_scatter_block(np.matmul(a, b, out=partial), by_hand),
+            "peer": lambda: COMM.Reduce_scatter_block(np.matmul(a, b, out=addend), by_hand),
         }
         times = race_on_ranks(contenders, 9)
     agree(d, by_hand)
@@ -96,6 +97,52 @@ def replicas(size=256):
         agree(contenders[checked](), a @ a)
     goal = times[unchecked] / (times[unchecked] + 2e-4)
     yield Row("replicas", f"float64 {size}³, replicas compared", times[checked], "not compared", times[unchecked], goal)
+
+
+def syrk_cpu(n=3072):
+    """AᴴA beside the same call with a copy of A as its second factor."""
+    with dg.Context(backend="cpu") as context:
+        for dtype, fill in ((float, "lower"), (complex, "full")):
+            a = random((n // COMM.size, n // 2 if dtype is complex else n), 1).astype(dtype)
+            copy, outs = a.copy(), np.zeros((2, a.shape[1], a.shape[1]), dtype)
+            keywords = {"a_layout": dg.Sharded("k"), "b_layout": dg.Sharded("k"), "comm": context}
+            halved, whole = (dg.MatmulOptions(conjugate_transpose_a=True, fill=each) for each in (fill, "full"))
+            with (
+                dg.plan(a, a, out=outs[0], options=halved, **keywords) as ours,
+                dg.plan(a, copy, out=outs[1], options=whole, **keywords) as gemm,
+            ):
+                calls = {"distgemm": partial(ours, a, a, out=outs[0]), "peer": partial(gemm, a, copy, out=outs[1])}
+                times = race_on_ranks(calls, 7)
+            agree(outs[0], np.tril(outs[1]) if fill == "lower" else outs[1])
+            problem = f"{a.dtype} AᴴA of {n:,} × {a.shape[1]:,}, sharded on k, fill `{fill}`"
+            yield Row("syrk-cpu", problem, times["distgemm"], "distgemm's whole GEMM", times["peer"], 1)
+
+
+def _grouped(context, label, count, extents):
+    """Each rank has products of its own. The call plans them too."""
+    m, n, k = np.random.default_rng(0).choice(extents, (3, count))
+    a, b, c, by_hand = random(m @ k, 1), random(k @ n, 2), np.empty(m @ n), np.empty(m @ n)
+
+    def loop():
+        i = j = at = 0
+        for x, y, z in zip(m.tolist(), n.tolist(), k.tolist()):
+            into = by_hand[at : (at := at + x * y)].reshape(x, y)
+            np.matmul(a[i : (i := i + x * z)].reshape(x, z), b[j : (j := j + z * y)].reshape(z, y), out=into)
+
+    times = race_on_ranks(
+        {"distgemm": lambda: dg.gemm(dg.GroupedDesc(m, n, k), a, b, c, comm=context), "peer": loop}, 3
+    )
+    agree(c, by_hand)
+    problem = f"float64, {count:,} products on each rank, extents {label}, planning included"
+    return Row("grouped-cpu", problem, times["distgemm"], "a loop over `numpy.matmul`", times["peer"], 1)
+
+
+def grouped_cpu():
+    with dg.Context(MPI.COMM_SELF, backend="cpu") as context:
+        yield _grouped(context, "1 to 4", 1_000_000, range(1, 5))
+        yield _grouped(context, "5, 13 and 23", 200_000, (5, 13, 23))
+        yield _grouped(context, "1 to 32", 100_000, range(1, 33))
+        yield _grouped(context, "1 to 128", 10_000, range(1, 129))
 
 
 class ScaLapack:
@@ -193,6 +240,8 @@ ROWS = {
     "cpu": cpu,
     "basis-cpu": basis_cpu,
     "replicas": replicas,
+    "syrk-cpu": syrk_cpu,
+    "grouped-cpu": grouped_cpu,
     "pdgemm": pdgemm,
     "auto-cpu": auto_cpu,
     "tune-cpu": tune_cpu,

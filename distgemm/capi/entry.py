@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from distgemm import api, errors
 from distgemm.capi import host, structs
+from distgemm.capi.grouped import GroupedProduct
 from distgemm.capi.host import end_job
 from distgemm.capi.legacy import pgemm
 from distgemm.capi.pblas import multiply_submatrices, open_grid
@@ -36,7 +37,7 @@ class _Plan:
     """What a `distgemm_plan` stands for."""
 
     context: Context
-    product: Product
+    product: Product | GroupedProduct
     planned: api.GemmPlan
     text: ctypes.Array[ctypes.c_char] | None = None  # the caller points into it
 
@@ -124,26 +125,30 @@ def local_shape(key: int, desc: int, operand: int, result: int) -> None:
 
 
 def _call(
-    function: Callable[..., _Object], context: Context, product: Product, pointers: Pointers, stream: int
+    function: Callable[..., _Object],
+    context: Context,
+    product: Product | GroupedProduct,
+    pointers: Pointers,
+    stream: int,
 ) -> _Object:
     """Calls `gemm` or `plan_gemm`, which take the same arguments."""
     operands, queue = product.operands(pointers), host.stream_for(context, stream)
     return function(product.desc, *operands, **product.keywords, **product.vectors, stream=queue, comm=context)
 
 
-def gemm(key: int, desc: int, pointers: Pointers, stream: int) -> None:
+def gemm(key: int, desc: int, pointers: Pointers, stream: int, is_grouped: int = False) -> None:
     context = _contexts[key]
     try:
-        product = Product(desc, context.size)
+        product = GroupedProduct(desc) if is_grouped else Product(desc, context.size)
     except Exception as error:
         context._dispatcher.refuse(error)
     _call(api.gemm, context, product, pointers, stream)
 
 
-def plan_create(key: int, desc: int, pointers: Pointers, result: int) -> None:
+def plan_create(key: int, desc: int, pointers: Pointers, result: int, is_grouped: int = False) -> None:
     context = _contexts[key]
     try:
-        product = Product(desc, context.size)
+        product = GroupedProduct(desc) if is_grouped else Product(desc, context.size)
         not_null(result, "plan")
     except Exception as error:
         context._dispatcher.refuse(error)

@@ -1,13 +1,16 @@
-"""P?GEMM, on arguments that ScaLAPACK has checked and that scalapack.c has routed to distgemm."""
+"""P?GEMM, P?SYRK and P?HERK, on arguments that ScaLAPACK has checked and that scalapack.c has routed to distgemm."""
 
 import ctypes
 import os
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from distgemm.api import gemm
+from distgemm.backends.host import Array, array_at
 from distgemm.capi import host, structs
 from distgemm.capi.products import Pointers
 from distgemm.errors import UnsupportedError
@@ -17,6 +20,7 @@ from distgemm.layout.indices import Shape
 from distgemm.layout.layouts import Layout, Replicated
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.elements import ElementType, element_type
+from distgemm.problem.options import MatmulOptions
 from distgemm.quantities import ceil_div
 from distgemm.runtime.adapters.pointers import Pointer, pointer_to
 from distgemm.runtime.context import Context
@@ -24,9 +28,7 @@ from distgemm.runtime.context import Context
 # pblas.h's structs. A `product` is a `process_grid`, then m, n and k, then three of `submatrix`.
 _GRID = struct.Struct("5i")
 _PRODUCT = struct.Struct("8i 13i 13i 13i")
-_TYPES = {f"P{letter}GEMM": element_type(letter) for letter in "SDCZ"}
-_SCALARS = {"PSGEMM": ctypes.c_float, "PDGEMM": ctypes.c_double}
-_COMPLEX_SCALARS: dict[str, Any] = {"PCGEMM": ctypes.c_float * 2, "PZGEMM": ctypes.c_double * 2}
+_OPTIONS = {"": MatmulOptions(), "L": MatmulOptions(fill="lower"), "U": MatmulOptions(fill="upper")}  # by UPLO
 _REPLICATED = -1  # as a source process: every process along the axis holds all of it
 _UNDIVIDED = CyclicAxis(1, 1, 0, 1)  # any axis on one process, so that all share their plans
 
@@ -121,21 +123,46 @@ class _LocalArray:
                 axes[side] = _all_at(axes[side], self._extents[side], holder)
                 yield self._part(axes, offsets)
 
+    def make_diagonal_real(self) -> None:
+        """In this process's part."""
+        held = [
+            axis.indices(extent, place).members() for axis, extent, place in zip(self._axes, self._extents, self._place)
+        ]
+        _, rows, columns = np.intersect1d(held[0], held[1], assume_unique=True, return_indices=True)
+        if len(rows):
+            _clear(self.part.pointer, self._type.real, 2 * (rows + columns * self._ld) + 1)
 
-def _scalar_at(address: int, routine: str) -> complex:
-    if routine in _COMPLEX_SCALARS:
-        return complex(*_COMPLEX_SCALARS[routine].from_address(address))
-    value: float = _SCALARS[routine].from_address(address).value
+
+def _clear(pointer: Pointer, type_: ElementType, offsets: Array) -> None:
+    """Sets the elements at these ascending offsets to 0."""
+    shape, device = (int(offsets[-1]) + 1,), pointer.spec.device
+    if device is None:
+        array_at(pointer.address, shape, type_.dtype, (type_.size,))[offsets] = 0
+        return
+    import cupy
+
+    with cupy.cuda.Device(device):
+        memory = cupy.cuda.UnownedMemory(pointer.address, shape[0] * type_.size, None, device)
+        cupy.ndarray(shape, type_.dtype, cupy.cuda.MemoryPointer(memory, 0))[cupy.asarray(offsets)] = 0
+        cupy.cuda.get_current_stream().synchronize()
+
+
+def _scalar_at(address: int, type_: ElementType) -> complex:
+    value: complex = array_at(address, (), type_.dtype, ()).item()
     return value
 
 
 def multiply_submatrices(
     routine: str, trans: str, product: int, pointers: Pointers, alpha_address: int, beta_address: int
 ) -> None:
-    """Multiplies the `product` at that address, on a grid that `open_grid` has opened."""
+    """Multiplies the `product` at that address, on a grid that `open_grid` has opened.
+
+    `trans` is TRANSA and TRANSB, and for a triangle its UPLO.
+    """
     fields = _PRODUCT.unpack(ctypes.string_at(product, _PRODUCT.size))
     context, grid, place, (m, n, k) = contexts[fields[0]], fields[1:3], fields[3:5], fields[5:8]
-    type_, alpha, beta = _TYPES[routine], _scalar_at(alpha_address, routine), _scalar_at(beta_address, routine)
+    type_, is_hermitian = element_type(routine[1]), routine.endswith("HERK")
+    alpha, beta = (_scalar_at(each, type_.real if is_hermitian else type_) for each in (alpha_address, beta_address))
     if not k or not alpha:
         if beta == 1:
             return
@@ -143,11 +170,16 @@ def multiply_submatrices(
     a = _LocalArray(fields[8:21], (m, k) if trans[0] == "N" else (k, m), grid, place, pointers[0:2], type_)
     b = _LocalArray(fields[21:34], (k, n) if trans[1] == "N" else (n, k), grid, place, pointers[2:4], type_)
     c = _LocalArray(fields[34:47], (m, n), grid, place, pointers[4:6], type_)
+    # HERK takes the diagonal's imaginary parts for 0 whatever they hold, and leaves none that rounding has made.
+    if is_hermitian and beta:
+        c.make_diagonal_real()
     _multiply(context, (m, n, k), trans, alpha, beta, a.part, b.part, c.part, c.part)
+    if is_hermitian:
+        c.make_diagonal_real()
     # Each holder of a replicated C has a share of the result. A product with k = 0 and beta = 1 copies them to all.
     for replica in c.replicas():
         nothing = _empty_part(Replicated(), type_)
-        _multiply(context, (m, n, 0), "NN", 0, 1, nothing, nothing, c.part, replica)
+        _multiply(context, (m, n, 0), "NN" + trans[2:], 0, 1, nothing, nothing, c.part, replica)
 
 
 def _multiply(context: Context, sizes: Shape, trans: str, alpha: complex, beta: complex, *parts: _Part) -> None:
@@ -174,6 +206,7 @@ def _multiply(context: Context, sizes: Shape, trans: str, alpha: complex, beta: 
         b_layout=b.layout,
         c_layout=c.layout,
         out_layout=d.layout,
+        options=_OPTIONS[trans[2:]],
         stream=host.stream_for(context, 0),
         comm=context,
     )

@@ -185,6 +185,7 @@ def _options(raw: structs.Desc) -> MatmulOptions:
         compute_type=choice(raw.compute_type, structs.COMPUTE_TYPES, "compute_type") if raw.compute_type else None,
         epilog=choice(raw.epilog, structs.EPILOGS, "epilog"),
         algo=choice(raw.algo, structs.ALGOS, "algo"),
+        fill=choice(raw.fill, structs.FILLS, "fill"),
         max_workspace_bytes=unless_unset(raw.max_workspace_bytes),
     )
 

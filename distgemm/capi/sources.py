@@ -15,7 +15,7 @@ HOME = Path(__file__).parent
 EXTRAS = {
     "fortran": "the Fortran module",
     "quda": "blasGEMMQuda; link it before QUDA",
-    "scalapack": "P?GEMM; link it before ScaLAPACK",
+    "scalapack": "P?GEMM, P?SYRK and P?HERK; link it before ScaLAPACK",
 }
 
 # A host's own interpreter keeps its order of search, and gets the build's packages only if they suit it.
@@ -79,7 +79,8 @@ def constants(header: str = "distgemm.h") -> dict[str, int]:
 def fortran_module() -> str:
     lines = [f"  integer(c_int), parameter, public :: {name} = {value}" for name, value in constants().items()]
     values = {"CONSTANTS": "\n".join(lines), "CONFIG_SIZE": ctypes.sizeof(structs.Config)}
-    return _filled("distgemm.f90.in", values | {"DESC_SIZE": ctypes.sizeof(structs.Desc)})
+    values |= {"DESC_SIZE": ctypes.sizeof(structs.Desc), "GROUPED_DESC_SIZE": ctypes.sizeof(structs.GroupedDesc)}
+    return _filled("distgemm.f90.in", values)
 
 
 def _filled(template: str, values: dict[str, object]) -> str:

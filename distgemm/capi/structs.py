@@ -1,7 +1,7 @@
 """The structs and constants of distgemm.h.
 
-`Config` and `Desc` may gain fields at their end, whose default must be 0. The other structs lie inside them, or have
-no size field, so they never change.
+`Config`, `Desc` and `GroupedDesc` may gain fields at their end, whose default must be 0. The other structs lie
+inside them, or have no size field, so they never change.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ UNSET = -(2**63 - 1)
 NO_COMM = -1
 SPLIT_TUNE = -1
 _Choice = TypeVar("_Choice")
-_Struct = TypeVar("_Struct", "Config", "Desc")
+_Struct = TypeVar("_Struct", "Config", "Desc", "GroupedDesc")
 
 
 def _numbered(names: str, first: int = 0) -> dict[int, str]:
@@ -37,6 +37,7 @@ COMPUTE_TYPES = _numbered("16f 32f 32f_fast_tf32 32f_fast_16f 32f_fast_16bf 64f 
 EPILOGS = _numbered("default relu gelu bias relu_bias gelu_bias")
 ALGOS = _numbered("default default_tensor_op autotune")
 ALGOS |= {100 + i: f"algo{i}" for i in range(18)} | {200 + i: f"algo{i}_tensor_op" for i in range(3)}
+FILLS = _numbered("full lower upper")
 STRIDE_UNITS = _numbered("matrices elements", first=1)
 
 
@@ -58,7 +59,7 @@ class Scalar(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    released_sizes = (64,)
+    name, released_sizes = "config", (64,)
     _fields_ = (
         *_fields("struct_size backend transport device memory_limit check_replicas"),
         ("timeout", c_double),
@@ -81,7 +82,7 @@ class Vector(ctypes.Structure):
 
 
 class Desc(ctypes.Structure):
-    released_sizes = (1000,)
+    name, released_sizes = "desc", (1000,)
     _fields_ = (
         *_fields("struct_size m n k batch_count trans_a trans_b order"),
         *_fields("alpha beta", Scalar),
@@ -91,13 +92,24 @@ class Desc(ctypes.Structure):
         *_fields("bias a_scale b_scale d_scale", Vector),
         ("split", c_int64 * 4),
         *_fields("type_a type_b type_c compute_type scale_type reduce_type epilog algo max_workspace_bytes"),
-        *_fields("fast_accum reproducible blocking"),
+        *_fields("fast_accum reproducible blocking fill"),
+    )
+
+
+class GroupedDesc(ctypes.Structure):
+    name, released_sizes = "grouped_desc", ()
+    _fields_ = (
+        *_fields("struct_size count"),
+        *_fields("m n k lda ldb ldc a_offset b_offset c_offset", c_void_p),
+        *_fields("trans_a trans_b order"),
+        *_fields("alpha beta", Scalar),
+        *_fields("dtype compute_type blocking"),
     )
 
 
 def struct_at(kind: type[_Struct], address: int) -> _Struct:
     """A copy of the caller's struct, with 0 in the fields that its header did not have yet."""
-    name, due = kind.__name__.lower(), ctypes.sizeof(kind)
+    name, due = kind.name, ctypes.sizeof(kind)
     size = c_int64.from_address(not_null(address, name)).value
     if size == due:
         return kind.from_buffer_copy(kind.from_address(address))

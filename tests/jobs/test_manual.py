@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.jobs import ROOT, python
+from support.jobs import ROOT, backend_for, python
 
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -14,7 +14,7 @@ def test_python_blocks(page, tmp_path):
     # Each rank gets a folder of its own, since some blocks write files.
     own_folder = "import os, tempfile; os.chdir(tempfile.mkdtemp(dir=os.getcwd()))"
     script = f"{own_folder}\nfor block in {blocks!r}: exec(block, {{}})\nprint('ran')"
-    assert python("-c", script, ranks=2, cwd=tmp_path).stdout.count("ran") >= 2
+    assert python("-c", script, ranks=2, cwd=tmp_path, environment=backend_for(page)).stdout.count("ran") >= 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -23,9 +23,10 @@ from c_library import (
     vector,
 )
 from mpi4py import MPI
+from support.groups import Stack
 from support.memory import to_device, to_host
 
-from distgemm.capi.structs import NO_COMM
+from distgemm.capi.structs import NO_COMM, GroupedDesc
 from distgemm.quda import QudaBLASParam
 
 pytestmark = pytest.mark.mpi
@@ -124,6 +125,30 @@ def test_random_products(context, put, seed):
         C.plan_execute(plan, *buffers.values(), None, None, None)
         C.plan_destroy(byref(plan))
     np.testing.assert_array_equal(to_host(buffers[name]), embed(desc, name, due[mine], RANK))
+
+
+def test_a_triangle(context, put):
+    a, c = np.arange(12.0).reshape(3, 4), put(np.full((3, 3), -1.0))
+    desc = new_desc(np.float64, 3, 3, 4, trans_b=constant("op_t"), fill=constant("fill_lower"))
+    C.gemm(context, desc, x := put(a), x, c, None, None)
+    np.testing.assert_array_equal(to_host(c), np.where(np.tri(3), a @ a.T, -1))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_grouped_products(context, put, seed):
+    stack = Stack(seed)
+    columns = dict(zip("mnk", stack.extents)) | stack.fields
+    fields = {name: address(column) for name, column in columns.items()}
+    fields |= {f"trans_{role}": constant(f"op_{stack.trans[role]}") for role in "ab"}
+    fields |= {"alpha": scalar(stack.alpha), "beta": scalar(stack.beta), "order": constant(f"order_{stack.order}")}
+    desc = GroupedDesc(
+        ctypes.sizeof(GroupedDesc), len(stack.owners), dtype=type_number(stack.dtype), blocking=1, **fields
+    )
+    a, b, c = map(put, stack.buffers.values())
+    C.grouped_gemm(context, desc, a, b, c, None)
+    np.testing.assert_array_equal(to_host(c), stack.expected())
+    desc.k = None if IS_LAST else desc.k
+    C.refuses("argument", "k is NULL", "grouped_gemm", context, desc, a, b, c, None)
 
 
 def test_a_descriptor_that_is_changed_between_calls(context, put):

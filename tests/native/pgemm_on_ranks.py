@@ -1,4 +1,4 @@
-"""P?GEMM against NumPy. test_scalapack.py runs this on 4 ranks."""
+"""P?GEMM, P?SYRK and P?HERK against NumPy. test_scalapack.py runs this on 4 ranks."""
 
 import ctypes
 import os
@@ -68,6 +68,42 @@ def check_random_product(random, grid):
         np.testing.assert_array_equal(array, matrix.local())
 
 
+def check_random_update(random, grid):
+    name, uplo = random.choice(["ssyrk", "dsyrk", "csyrk", "zsyrk", "cherk", "zherk"]), random.choice([*"UL"])
+    dtype, (n, k), is_herk = np.dtype("fdFD"["sdcz".index(name[0])]), random.integers(0, 14, 2), "herk" in name
+    flipped = "C" if is_herk else "T"
+    op = random.choice(["N", flipped])
+    alpha, beta = integers(random, (2, 1), np.finfo(dtype).dtype if is_herk else dtype) * (random.random((2, 1)) > 0.2)
+    a, c = Matrix(random, grid, (n, k) if op == "N" else (k, n), dtype), Matrix(random, grid, (n, n), dtype)
+    factor, triangle = (
+        transposed(a.sub, op),
+        np.tri(n, dtype=bool)[:: 1 if uplo == "L" else -1, :: 1 if uplo == "L" else -1],
+    )
+    due = alpha * factor @ transposed(factor, flipped) + beta * c.sub
+    if is_herk and (beta != 1 or (alpha and k)):
+        np.fill_diagonal(due.imag, 0)
+        np.fill_diagonal(c.sub.imag, np.nan)
+    arrays = a.local(), c.local()
+    x, z = ([array, *np.intc(each.start + 1)[:, None], each.descriptor] for array, each in zip(arrays, (a, c)))
+    arguments = uplo.encode(), op.encode(), *np.intc([[n], [k]]), alpha, *x, beta, *z
+    getattr(OURS, f"p{name}_")(*map(argument, arguments))
+    c.sub[triangle] = due[triangle]
+    np.testing.assert_array_equal(arrays[0], a.local())
+    np.testing.assert_array_equal(arrays[1], c.local())
+
+
+def test_a_cholesky_factorisation_updates_through_the_drop_in():
+    random, grid = np.random.default_rng(0), Grid(np.arange(4).reshape(2, 2))
+    factor = np.tril(integers(random, (20, 20), float), -1) + np.eye(20)
+    mine = np.ix_(*(np.flatnonzero(np.arange(20) // 3 % 2 == place) for place in grid.place))
+    local, info, one = np.asfortranarray((factor @ factor.T)[mine]), np.intc([9]), np.intc([1])
+    descriptor = np.intc([1, grid.context, 20, 20, 3, 3, 0, 0, len(local)])
+    arguments = b"L", np.intc([20]), local, one, one, descriptor, info, ctypes.c_size_t(1)
+    BLACS.pdpotrf_(*map(argument, arguments))
+    BLACS.Cblacs_gridexit(grid.context)
+    np.testing.assert_array_equal(np.where(np.tri(20)[mine], local, 0), factor[mine])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_products_on_grids_that_come_and_go(seed):
     """BLACS gives a new grid the number of an old one."""
@@ -75,10 +111,11 @@ def test_random_products_on_grids_that_come_and_go(seed):
     order = random.permutation(4)
     shapes = order.reshape(2, 2), order[::-1].reshape(1, 4), order[:3, None], order[3:, None], order[None, :2]
     grids = [Grid(shapes[each]) for each in random.permutation(len(shapes))]
-    for turn in range(12):
+    for turn in range(18):
         for number, grid in enumerate(grids):
             if grid.place is not None:
-                check_random_product(np.random.default_rng([seed, turn, number]), grid)
+                check = check_random_update if turn % 2 else check_random_product
+                check(np.random.default_rng([seed, turn, number]), grid)
     for grid in grids:
         if grid.place is not None:
             BLACS.Cblacs_gridexit(grid.context)

@@ -15,6 +15,7 @@ from distgemm.problem.elements import NARROWEST_FIRST
 from distgemm.problem.options import ComputeType, Epilog, GemmAlgo
 
 STRUCTS = {"config": structs.Config, "layout": structs.Layout, "vector": structs.Vector, "desc": structs.Desc}
+STRUCTS |= {"grouped_desc": structs.GroupedDesc}
 FIELDS = [(name, field) for name, kind in STRUCTS.items() for field, _ in kind._fields_]
 OFFSETS = [getattr(STRUCTS[name], field).offset for name, field in FIELDS]
 
@@ -26,6 +27,7 @@ def test_the_constants_mean_what_they_are_named():
         "CHECK_": structs.CHECKS,
         "OP_": structs.OPS,
         "ORDER_": structs.ORDERS,
+        "FILL_": structs.FILLS,
         "AXIS_": structs.AXES,
         "OPERAND_": structs.OPERANDS,
         "COMPUTE_": structs.COMPUTE_TYPES,
@@ -51,7 +53,7 @@ def test_c_can_name_every_type_and_option():
 
 
 def defaults_in_c(built, folder, compiler, standard):
-    """The fields' offsets, then the words of a new config and of a new column-major descriptor."""
+    """The fields' offsets, then the words of a new config and of new column-major descriptors."""
     lines = "".join(f'printf("%d ", (int)offsetof(distgemm_{name}, {field}));' for name, field in FIELDS)
     (source := folder / "structs.c").write_text(f"""
         #include <distgemm_quda.h>
@@ -66,9 +68,10 @@ def defaults_in_c(built, folder, compiler, standard):
         int main(void) {{
             distgemm_config config = distgemm_config_init();
             distgemm_desc desc = distgemm_desc_init(DISTGEMM_INT8, 2, 3, 5);
-            desc.order = DISTGEMM_ORDER_COL;
+            distgemm_grouped_desc grouped = distgemm_grouped_desc_init(DISTGEMM_FLOAT16, 7, NULL, NULL, NULL);
+            desc.order = grouped.order = DISTGEMM_ORDER_COL;
             {lines}
-            words(&config, sizeof config), words(&desc, sizeof desc);
+            words(&config, sizeof config), words(&desc, sizeof desc), words(&grouped, sizeof grouped);
             return *distgemm_last_error();
         }}\n""")
     return [*map(int, launch(built.compile(source, standard, "-pedantic", compiler=compiler)).stdout.split())]
@@ -78,7 +81,9 @@ def defaults_in_c(built, folder, compiler, standard):
 def test_c_and_python_agree_on_the_structs(built, tmp_path, compiler, standard):
     printed = defaults_in_c(built, tmp_path, compiler, standard)
     assert printed[: len(OFFSETS)] == OFFSETS
-    assert 8 * len(printed[len(OFFSETS) :]) == ctypes.sizeof(structs.Config) + ctypes.sizeof(structs.Desc)
+    assert 8 * len(printed[len(OFFSETS) :]) == sum(
+        map(ctypes.sizeof, (structs.Config, structs.Desc, structs.GroupedDesc))
+    )
 
 
 def test_fortran_and_c_agree_on_the_structs(built, tmp_path):
@@ -88,8 +93,10 @@ def test_fortran_and_c_agree_on_the_structs(built, tmp_path):
         use distgemm
         {declarations}
         desc = distgemm_desc(dtype=DISTGEMM_INT8, m=2, n=3, k=5)
+        grouped_desc = distgemm_grouped_desc(dtype=DISTGEMM_FLOAT16, count=7)
         {lines}
         print *, transfer(config, [DISTGEMM_UNSET]), transfer(desc, [DISTGEMM_UNSET])
+        print *, transfer(grouped_desc, [DISTGEMM_UNSET])
         end\n""")
     printed = launch(built.compile(source, compiler="gfortran")).stdout
     assert [*map(int, printed.split())] == defaults_in_c(built, tmp_path, "cc", "-std=c99")
@@ -101,7 +108,9 @@ def test_the_libraries_link_no_mpi_and_export_only_their_own_names(built):
         needed = re.findall(r"NEEDED.*\[(.*)\]", launch("readelf", "-d", built.lib / name).stdout)
         assert needed and not [each for each in needed if re.search("mpi|cuda|scalapack", each)]
         exported = re.findall(r" [TDB] (\w+)", launch("nm", "-D", built.lib / name).stdout)
-        assert not [x for x in exported if not re.fullmatch(r"distgemm_\w+|blasGEMMQuda|p[sdcz]gemm_|_\w+", x)]
+        assert not [
+            x for x in exported if not re.fullmatch(r"distgemm_\w+|blasGEMMQuda|p[sdcz](gemm|syrk|herk)_|_\w+", x)
+        ]
 
 
 def test_without_fortran_from_a_copy_that_then_changes_and_goes(built, tmp_path):

@@ -26,13 +26,13 @@ def preload(*libraries):
 
 
 def stock_input(letter):
-    """The tester, and its input with all 8 problems, half of which transpose A, and with P?GEMM alone."""
+    """The tester, and its input with all 8 problems, half of which transpose A, and with our routines alone."""
     tester = scalapack().parent / "scalapack" / "openmpi-tests" / "PBLAS" / f"{letter}pb3tst"
     if not tester.exists():
         missing("needs Debian's scalapack-mpi-test")
     text = tester.with_name(f"P{letter.upper()}BLAS3TST.dat").read_text()
     text = re.sub(r"(?m)^4(\s+number of tests problems)", r"8\1", text)
-    return tester, re.sub(r"(?m)^(P[SDCZ](?!GEMM)\w+\s+)T", r"\1F", text)
+    return tester, re.sub(r"(?m)^(P[SDCZ](?!GEMM|SYRK|HERK)\w+\s+)T", r"\1F", text)
 
 
 def varied(text):
@@ -59,6 +59,11 @@ def test_netlibs_tester(built, tripwire, tmp_path, letter, is_varied):
     cases = 8 if is_varied else 32
     # The tester exits with 0 whatever it finds. Its summary counts all tests, then the passed, failed and skipped.
     assert re.search(rf"{routine}\s+{cases}\s+{cases}\s+0\s+0\s", done.stdout), done.stdout
+    for update in (f"P{letter.upper()}{name}" for name in ("SYRK", "HERK")[: 1 + (letter in "cz")]):
+        # It skips the transposes that a complex routine does not have.
+        passed = re.search(rf"{update}\s+{cases}\s+(\d+)\s+0\s", done.stdout)
+        assert passed and int(passed[1]) >= cases // 2, done.stdout
+        assert len(re.findall(rf"distgemm: {update} .* back end", done.stderr)) == int(passed[1])
     assert "Error-exit tests completed" in done.stdout and not re.search(
         r"\*\*\*.*(ERROR|FAIL)|\*\*\*\s*$", done.stdout
     )
@@ -75,14 +80,15 @@ def test_the_tripwire_catches_scalapack(tripwire, tmp_path):
 def test_random_submatrices_on_several_grids(built, tripwire):
     libraries = preload(built.lib / "libdistgemm_scalapack.so", tripwire)
     variables = {"SCALAPACK": str(scalapack()), FORWARD_BELOW: "0"}
-    assert built.run_on_ranks("pgemm_on_ranks.py", 4, *libraries, **variables) == 3
+    assert built.run_on_ranks("pgemm_on_ranks.py", 4, *libraries, **variables) == 4
 
 
 def test_netlibs_tester_with_no_variable_set(built, tmp_path):
     tester, text = stock_input("z")
     (tmp_path / "PZBLAS3TST.dat").write_text(text)
     done = launch(*preload(built.lib / "libdistgemm_scalapack.so"), tester, ranks=4, environment=LOG, cwd=tmp_path)
-    assert re.search(r"PZGEMM\s+32\s+32\s+0\s+0\s", done.stdout) and done.stderr.count("by ScaLAPACK: priced") == 32
+    assert re.search(r"PZGEMM\s+32\s+32\s+0\s+0\s", done.stdout) and "back end" not in done.stderr
+    assert re.search(r"PZHERK\s+32\s+16\s+0\s", done.stdout) and done.stderr.count("by ScaLAPACK: priced") == 80
 
 
 @pytest.fixture

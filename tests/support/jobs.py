@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,3 +30,8 @@ def distgemm(*arguments, **keywords):
 
 def facts(*arguments, **keywords):
     return json.loads(distgemm(*arguments, "--json", **keywords).stdout)
+
+
+def backend_for(program):
+    """Under `make test-gpu`, grouped products of NumPy arrays need leave to run on the CPU."""
+    return {"DISTGEMM_BACKEND": "auto"} if re.search(r"dg\.(grouped_matmul|GroupedDesc)", program.read_text()) else {}

@@ -40,6 +40,7 @@ enum { DISTGEMM_TRANSPORT_NCCL = 1, DISTGEMM_TRANSPORT_MPI = 2 };
 enum { DISTGEMM_CHECK_FIRST = 0, DISTGEMM_CHECK_ALWAYS = 1, DISTGEMM_CHECK_NEVER = 2 };
 enum { DISTGEMM_OP_N = 0, DISTGEMM_OP_T = 1, DISTGEMM_OP_C = 2 };
 enum { DISTGEMM_ORDER_ROW = 0, DISTGEMM_ORDER_COL = 1 };
+enum { DISTGEMM_FILL_FULL = 0, DISTGEMM_FILL_LOWER = 1, DISTGEMM_FILL_UPPER = 2 };
 enum { DISTGEMM_AXIS_BATCH = 0, DISTGEMM_AXIS_M = 1, DISTGEMM_AXIS_N = 2, DISTGEMM_AXIS_K = 3 };
 enum { DISTGEMM_OPERAND_A = 0, DISTGEMM_OPERAND_B = 1, DISTGEMM_OPERAND_C = 2, DISTGEMM_OPERAND_D = 3 };
 enum {
@@ -141,9 +142,22 @@ typedef struct {
     int64_t compute_type, scale_type, reduce_type;
     int64_t epilog, algo, max_workspace_bytes;
     int64_t fast_accum, reproducible, blocking; /* 0 or 1 */
+    int64_t fill;
 } distgemm_desc;
 
-/* These two are inline so that struct_size is that of the header which the caller was compiled with. */
+/* Products of unequal shapes, whole on every rank. Start from distgemm_grouped_desc_init(). Each array is in host
+ * memory, has `count` entries, and is copied. Products that name the same block of C add into it. */
+typedef struct {
+    int64_t struct_size, count;
+    const int64_t *m, *n, *k;
+    const int64_t *lda, *ldb, *ldc;                /* NULL: tight */
+    const int64_t *a_offset, *b_offset, *c_offset; /* NULL: one matrix after another */
+    int64_t trans_a, trans_b, order;
+    distgemm_scalar alpha, beta;
+    int64_t dtype, compute_type, blocking;
+} distgemm_grouped_desc;
+
+/* These three are inline so that struct_size is that of the header which the caller was compiled with. */
 static inline distgemm_config distgemm_config_init(void) {
     distgemm_config config;
     memset(&config, 0, sizeof config);
@@ -165,6 +179,22 @@ static inline distgemm_desc distgemm_desc_init(int64_t dtype, int64_t m, int64_t
     desc.batch_count = desc.blocking = 1;
     desc.lda = desc.ldb = desc.ldc = desc.ldd = desc.d_offset = desc.max_workspace_bytes = DISTGEMM_UNSET;
     desc.a_stride = desc.b_stride = desc.c_stride = desc.d_stride = DISTGEMM_UNSET;
+    return desc;
+}
+
+/* Tight, row-major products with alpha = 1 and beta = 0. */
+static inline distgemm_grouped_desc distgemm_grouped_desc_init(int64_t dtype, int64_t count, const int64_t *m,
+                                                               const int64_t *n, const int64_t *k) {
+    distgemm_grouped_desc desc;
+    memset(&desc, 0, sizeof desc);
+    desc.struct_size = sizeof desc;
+    desc.dtype = dtype;
+    desc.count = count;
+    desc.m = m;
+    desc.n = n;
+    desc.k = k;
+    desc.alpha.re = 1;
+    desc.blocking = 1;
     return desc;
 }
 
@@ -193,6 +223,12 @@ distgemm_status distgemm_gemm(distgemm_context context, const distgemm_desc *des
  * The plan copies the descriptor, and keeps the addresses of its bias and scales. */
 distgemm_status distgemm_plan_create(distgemm_context context, const distgemm_desc *desc, const void *a, const void *b,
                                      void *c, void *d, distgemm_plan *plan);
+
+/* Collective. The same two for products of unequal shapes, which update C in place. */
+distgemm_status distgemm_grouped_gemm(distgemm_context context, const distgemm_grouped_desc *desc, const void *a,
+                                      const void *b, void *c, void *stream);
+distgemm_status distgemm_grouped_plan_create(distgemm_context context, const distgemm_grouped_desc *desc, const void *a,
+                                             const void *b, void *c, distgemm_plan *plan);
 
 /* Collective. The pointers may be others than at planning. alpha and beta may be NULL for the descriptor's. */
 distgemm_status distgemm_plan_execute(distgemm_plan plan, const void *a, const void *b, void *c, void *d,

@@ -1,4 +1,4 @@
-/* The time of a P?GEMM in ScaLAPACK and in distgemm.
+/* The time of a product in ScaLAPACK and in distgemm.
  *
  * The rates are nominal, never measured, and nothing depends on earlier calls: the library that computes decides the
  * result's last bits. So every product is charged distgemm's start. Both libraries send the two smaller operands
@@ -18,7 +18,7 @@ static const double CACHE_LINE_BYTES = 64;
 static double element_bytes(const workload *work) { return (work->is_double ? 8 : 4) * (work->is_complex ? 2 : 1); }
 
 static double flops_per_rank(const workload *work) {
-    return (work->is_complex ? 8 : 2) * work->m * work->n * work->k / work->ranks;
+    return (work->is_complex ? 8 : 2) * work->share * work->m * work->n * work->k / work->ranks;
 }
 
 static double bytes_per_rank(const workload *work, double elements) {
@@ -31,7 +31,7 @@ static double cpu_gemm_seconds(const workload *work, double cores) {
 
 /* PBLAS leaves the largest operand in place, and passes over it once for each panel of the remaining extent. */
 double scalapack_seconds(const workload *work, double cores) {
-    double largest = fmax(work->m * work->n, fmax(work->m, work->n) * work->k);
+    double largest = fmax(work->share * work->m * work->n, fmax(work->m, work->n) * work->k);
     double passes = ceil(fmin(fmin(work->m, work->n), work->k) / PANEL_WIDTH);
     return cpu_gemm_seconds(work, cores) + passes * bytes_per_rank(work, largest) / (cores * PANEL_BANDWIDTH);
 }

@@ -43,6 +43,19 @@ distgemm_status distgemm_plan_create(distgemm_context context, const distgemm_de
                                  OPERAND(c), OPERAND(d), ADDRESS(plan));
 }
 
+distgemm_status distgemm_grouped_gemm(distgemm_context context, const distgemm_grouped_desc *desc, const void *a,
+                                      const void *b, void *c, void *stream) {
+    return distgemm_private_call("gemm", "(LK(KiKiKiKi)Ki)", ID(context), ADDRESS(desc), OPERAND(a), OPERAND(b),
+                                 OPERAND(c), OPERAND(NULL), ADDRESS(stream), 1);
+}
+
+distgemm_status distgemm_grouped_plan_create(distgemm_context context, const distgemm_grouped_desc *desc, const void *a,
+                                             const void *b, void *c, distgemm_plan *plan) {
+    if (plan) plan->id = 0;
+    return distgemm_private_call("plan_create", "(LK(KiKiKiKi)Ki)", ID(context), ADDRESS(desc), OPERAND(a), OPERAND(b),
+                                 OPERAND(c), OPERAND(NULL), ADDRESS(plan), 1);
+}
+
 distgemm_status distgemm_plan_execute(distgemm_plan plan, const void *a, const void *b, void *c, void *d,
                                       const distgemm_scalar *alpha, const distgemm_scalar *beta, void *stream) {
     return distgemm_private_call("plan_execute", "(L(KiKiKiKi)KKK)", ID(plan), OPERAND(a), OPERAND(b), OPERAND(c),

@@ -66,7 +66,7 @@ static int count_sharers(const grid_state *state, uint64_t resource) {
     const process_grid *grid = &state->grid;
     int ranks = grid->rows * grid->columns, sharers = 0;
     double mine = (double)(resource >> 12), *everyone = calloc(ranks, sizeof *everyone); /* 52 bits add exactly */
-    if (!everyone) end_job(state->context, "P?GEMM", "out of memory");
+    if (!everyone) end_job(state->context, "PBLAS", "out of memory");
     everyone[grid->row * grid->columns + grid->column] = mine;
     Cdgsum2d(state->context, "All", " ", ranks, 1, everyone, ranks, -1, -1);
     for (int rank = 0; rank < ranks; rank++) sharers += everyone[rank] == mine;

@@ -33,6 +33,7 @@ typedef struct {
     double m, n, k, ranks;
     double block; /* the fewest rows in a block of any operand */
     int is_double, is_complex;
+    double share; /* of the result that is computed */
 } workload;
 
 /* What a rank has to compute with, at the least. */
@@ -50,7 +51,7 @@ double distgemm_seconds(const workload *work, double cores, gpu_resources gpu);
 typedef struct {
     int context;
     process_grid grid;
-    int can_forward; /* every rank has ScaLAPACK's own P?GEMM */
+    int can_forward; /* every rank has ScaLAPACK's own routines */
     int has_threshold;
     double threshold;   /* DISTGEMM_SCALAPACK_FORWARD_BELOW */
     double cores;       /* for the BLAS of the rank that has most */

@@ -1,10 +1,12 @@
-/* PBLAS's P?GEMM. The grids, the checks of arguments and the reports of errors are the host's own ScaLAPACK's. */
+/* PBLAS's P?GEMM, P?SYRK and P?HERK. The grids, the checks of arguments and the reports of errors are the host's own
+ * ScaLAPACK's. */
 #include <ctype.h>
 #include <dlfcn.h>
 #include <link.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "pblas.h"
 #include "private.h"
@@ -18,28 +20,38 @@ void PB_Cwarn(int context, int line, const char *routine, const char *format, ..
 void PB_Cabort(int context, const char *routine, int info);
 
 enum { GRID_COMMUNICATOR = 10 }; /* what BLACS_GET is asked for */
-/* Places in P?GEMM's list of arguments, by which PBLAS names a bad one. */
+/* Places in P?GEMM's list of arguments, by which PBLAS names a bad one. Then those that differ in a rank-k update's. */
 enum { AT_TRANSA = 1, AT_TRANSB, AT_M, AT_N, AT_K, AT_DESCA = 10, AT_DESCB = 14, AT_DESCC = 19 };
+enum { AT_UPLO = 1, AT_TRANS, UPDATE_AT_N, UPDATE_AT_K, UPDATE_AT_DESCA = 9, UPDATE_AT_DESCC = 14 };
 
-#define PARAMETERS \
+#define GEMM_PARAMETERS \
     const char *transa, const char *transb, const int *m, const int *n, const int *k, const void *alpha, \
         const void *a, const int *ia, const int *ja, const int *desca, const void *b, const int *ib, const int *jb, \
         const int *descb, const void *beta, void *c, const int *ic, const int *jc, const int *descc
-#define ARGUMENTS transa, transb, m, n, k, alpha, a, ia, ja, desca, b, ib, jb, descb, beta, c, ic, jc, descc
-typedef void pgemm(PARAMETERS);
+#define GEMM_ARGUMENTS transa, transb, m, n, k, alpha, a, ia, ja, desca, b, ib, jb, descb, beta, c, ic, jc, descc
+#define UPDATE_PARAMETERS \
+    const char *uplo, const char *trans, const int *n, const int *k, const void *alpha, const void *a, const int *ia, \
+        const int *ja, const int *desca, const void *beta, void *c, const int *ic, const int *jc, const int *descc
+#define UPDATE_ARGUMENTS uplo, trans, n, k, alpha, a, ia, ja, desca, beta, c, ic, jc, descc
+typedef void pgemm(GEMM_PARAMETERS);
+typedef void rank_k_update(UPDATE_PARAMETERS);
+
+typedef enum { GEMM, SYRK, HERK } routine_kind;
 
 typedef struct {
     const char *name, *symbol;
+    routine_kind kind;
     int is_double, is_complex;
-    pgemm *scalapacks; /* NULL if ScaLAPACK is linked statically, so that ours has taken its place */
-} pgemm_routine;
+    void *scalapacks; /* NULL if ScaLAPACK is linked statically, so that ours has taken its place */
+} pblas_routine;
 
-enum { PSGEMM, PDGEMM, PCGEMM, PZGEMM, ROUTINES };
-static pgemm_routine routines[ROUTINES] = {
-    {"PSGEMM", "psgemm_", 0, 0, NULL},
-    {"PDGEMM", "pdgemm_", 1, 0, NULL},
-    {"PCGEMM", "pcgemm_", 0, 1, NULL},
-    {"PZGEMM", "pzgemm_", 1, 1, NULL},
+enum { PSGEMM, PDGEMM, PCGEMM, PZGEMM, PSSYRK, PDSYRK, PCSYRK, PZSYRK, PCHERK, PZHERK, ROUTINES };
+static pblas_routine routines[ROUTINES] = {
+    {"PSGEMM", "psgemm_", GEMM, 0, 0, NULL}, {"PDGEMM", "pdgemm_", GEMM, 1, 0, NULL},
+    {"PCGEMM", "pcgemm_", GEMM, 0, 1, NULL}, {"PZGEMM", "pzgemm_", GEMM, 1, 1, NULL},
+    {"PSSYRK", "pssyrk_", SYRK, 0, 0, NULL}, {"PDSYRK", "pdsyrk_", SYRK, 1, 0, NULL},
+    {"PCSYRK", "pcsyrk_", SYRK, 0, 1, NULL}, {"PZSYRK", "pzsyrk_", SYRK, 1, 1, NULL},
+    {"PCHERK", "pcherk_", HERK, 0, 1, NULL}, {"PZHERK", "pzherk_", HERK, 1, 1, NULL},
 };
 
 /* Which library multiplies, and for the log why: a reason, or else the two costs. */
@@ -55,10 +67,10 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 static void find_routines(const void *scalapack_base) {
     can_forward = 1;
-    for (pgemm_routine *routine = routines; routine < routines + ROUTINES; routine++) {
+    for (pblas_routine *routine = routines; routine < routines + ROUTINES; routine++) {
         void *symbol = dlsym(scalapack, routine->symbol);
         Dl_info home;
-        if (symbol && dladdr(symbol, &home) && home.dli_fbase == scalapack_base) routine->scalapacks = (pgemm *)symbol;
+        if (symbol && dladdr(symbol, &home) && home.dli_fbase == scalapack_base) routine->scalapacks = symbol;
         can_forward &= routine->scalapacks != NULL;
     }
 }
@@ -88,31 +100,47 @@ static void check_factor(int context, const char *routine, const char *name, int
                x->column, x->descriptor, descriptor_place, info);
 }
 
+/* Unless an earlier argument is bad, makes `info` name this one if it is none of `allowed`. */
+static void check_letter(int context, const char *routine, const char *name, char letter, const char *allowed, int place,
+                         int *info) {
+    if (*info || memchr(allowed, letter, strlen(allowed))) return;
+    PB_Cwarn(context, -1, routine, "Illegal %s = %c\n", name, letter);
+    *info = -place;
+}
+
 /* PBLAS's INFO: 0, or minus the place of the first bad argument. */
-static int check(int context, const char *routine, const char trans[2], const product *p) {
+static int check_gemm(int context, const char *routine, const char trans[2], const product *p) {
     int info = 0;
     if (p->grid.rows == -1) return -(100 * AT_DESCA + CONTEXT + 1);
-    for (int side = 0; side < 2 && !info; side++) {
-        if (!memchr("NTC", trans[side], 3)) {
-            PB_Cwarn(context, -1, routine, "Illegal TRANS%c = %c\n", "AB"[side], trans[side]);
-            info = -(AT_TRANSA + side);
-        }
-    }
+    check_letter(context, routine, "TRANSA", trans[0], "NTC", AT_TRANSA, &info);
+    check_letter(context, routine, "TRANSB", trans[1], "NTC", AT_TRANSB, &info);
     check_factor(context, routine, "A", trans[0], (int[]){p->m, p->k}, (int[]){AT_M, AT_K}, &p->a, AT_DESCA, &info);
     check_factor(context, routine, "B", trans[1], (int[]){p->k, p->n}, (int[]){AT_K, AT_N}, &p->b, AT_DESCB, &info);
     check_factor(context, routine, "C", 'N', (int[]){p->m, p->n}, (int[]){AT_M, AT_N}, &p->c, AT_DESCC, &info);
     return info;
 }
 
-static int is_zero(const pgemm_routine *routine, const void *scalar) {
-    for (int part = 0; part <= routine->is_complex; part++) {
+static int check_update(int context, const pblas_routine *routine, char uplo, char trans, const product *p) {
+    const char *name = routine->name, *allowed = routine->kind == HERK ? "NC" : routine->is_complex ? "NT" : "NTC";
+    const int of_a[] = {UPDATE_AT_N, UPDATE_AT_K}, of_c[] = {UPDATE_AT_N, UPDATE_AT_N};
+    int info = 0;
+    if (p->grid.rows == -1) return -(100 * UPDATE_AT_DESCA + CONTEXT + 1);
+    check_letter(context, name, "UPLO", uplo, "UL", AT_UPLO, &info);
+    check_letter(context, name, "TRANS", trans, allowed, AT_TRANS, &info);
+    check_factor(context, name, "A", trans, (int[]){p->n, p->k}, of_a, &p->a, UPDATE_AT_DESCA, &info);
+    check_factor(context, name, "C", 'N', (int[]){p->n, p->n}, of_c, &p->c, UPDATE_AT_DESCC, &info);
+    return info;
+}
+
+static int is_zero(const pblas_routine *routine, const void *scalar) {
+    for (int part = 0; part <= (routine->is_complex && routine->kind != HERK); part++) {
         double value = routine->is_double ? ((const double *)scalar)[part] : ((const float *)scalar)[part];
         if (value != 0) return 0;
     }
     return 1;
 }
 
-static workload workload_of(const pgemm_routine *routine, const product *p, const void *alpha) {
+static workload workload_of(const pblas_routine *routine, const product *p, const void *alpha) {
     return (workload){
         .m = p->m,
         .n = p->n,
@@ -121,6 +149,7 @@ static workload workload_of(const pgemm_routine *routine, const product *p, cons
         .block = fmin(fmin(p->a.descriptor[ROW_BLOCK], p->b.descriptor[ROW_BLOCK]), p->c.descriptor[ROW_BLOCK]),
         .is_double = routine->is_double,
         .is_complex = routine->is_complex,
+        .share = routine->kind == GEMM ? 1 : 0.5,
     };
 }
 
@@ -135,7 +164,7 @@ static route cheaper_route(grid_state *state, const workload *work) {
 }
 
 /* It reads only global arguments and what the ranks have agreed on, so all take the same route. */
-static route choose_route(grid_state *state, const pgemm_routine *routine, const product *p, const void *alpha) {
+static route choose_route(grid_state *state, const pblas_routine *routine, const product *p, const void *alpha) {
     if (!state->can_forward) return (route){.reason = "no shared ScaLAPACK library has this routine"};
     if (!state->has_threshold) {
         workload work = workload_of(routine, p, alpha);
@@ -177,45 +206,80 @@ static void log_route(const grid_state *state, const char *routine, const char *
             taken.reason ? taken.reason : costs);
 }
 
-static void multiply(const pgemm_routine *routine, PARAMETERS) {
-    const char *name = routine->name;
+static char upper(const char *letter) { return (char)toupper((unsigned char)*letter); }
+
+/* Comes before any other use of ScaLAPACK. */
+static void require_scalapack(const pblas_routine *routine) {
     pthread_once(&once, find_scalapack);
-    if (!scalapack) {
-        announce_end(name, "no ScaLAPACK is loaded; link one after libdistgemm_scalapack.so");
-        exit(EXIT_FAILURE);
-    }
+    if (scalapack) return;
+    announce_end(routine->name, "no ScaLAPACK is loaded; link one after libdistgemm_scalapack.so");
+    exit(EXIT_FAILURE);
+}
 
-    product p = {.m = *m, .n = *n, .k = *k};
-    PB_CargFtoC(*ia, *ja, desca, &p.a.row, &p.a.column, p.a.descriptor);
-    PB_CargFtoC(*ib, *jb, descb, &p.b.row, &p.b.column, p.b.descriptor);
-    PB_CargFtoC(*ic, *jc, descc, &p.c.row, &p.c.column, p.c.descriptor);
-    const char trans[] = {(char)toupper((unsigned char)*transa), (char)toupper((unsigned char)*transb), 0};
-    int context = p.a.descriptor[CONTEXT];
-    Cblacs_gridinfo(context, &p.grid.rows, &p.grid.columns, &p.grid.row, &p.grid.column);
-    int info = check(context, name, trans, &p);
-    if (info) {
-        PB_Cabort(context, name, info);
-        return;
-    }
-    if (!p.m || !p.n) return;
+static submatrix submatrix_at(const int *i, const int *j, const int *descriptor) {
+    submatrix x;
+    PB_CargFtoC(*i, *j, descriptor, &x.row, &x.column, x.descriptor);
+    return x;
+}
 
-    blacs_get_(&context, &(int){GRID_COMMUNICATOR}, &p.grid.comm);
-    grid_state *state = state_of_grid(context, &p.grid, can_forward, name);
-    route taken = choose_route(state, routine, &p, alpha);
+/* Fills in the product's grid, and returns its context. */
+static int find_grid(product *p) {
+    Cblacs_gridinfo(p->a.descriptor[CONTEXT], &p->grid.rows, &p->grid.columns, &p->grid.row, &p->grid.column);
+    return p->a.descriptor[CONTEXT];
+}
+
+/* Reports a bad argument, or multiplies, or else returns 1 to have the caller pass the call on to ScaLAPACK.
+ * `letters` are TRANSA and TRANSB, and for a triangle its UPLO. */
+static int multiply(const pblas_routine *routine, int info, const char *letters, product *p, const void *a,
+                    const void *b, void *c, const void *alpha, const void *beta) {
+    const char *name = routine->name;
+    int context = p->a.descriptor[CONTEXT];
+    if (info) PB_Cabort(context, name, info);
+    if (info || !p->m || !p->n) return 0;
+
+    blacs_get_(&context, &(int){GRID_COMMUNICATOR}, &p->grid.comm);
+    grid_state *state = state_of_grid(context, &p->grid, can_forward, name);
+    route taken = choose_route(state, routine, p, alpha);
     if (taken.is_forwarded && has_device_operand(state, name, a, b, c))
         taken = (route){.reason = "an operand is on a GPU"};
     if (!taken.is_forwarded && !state->backend) open_context(state, name);
-    if (state->logs && !p.grid.row && !p.grid.column) log_route(state, name, trans, &p, taken);
+    if (state->logs && !p->grid.row && !p->grid.column) log_route(state, name, letters, p, taken);
 
-    if (taken.is_forwarded) {
-        routine->scalapacks(ARGUMENTS);
-    } else if (distgemm_private_call("multiply_submatrices", "(ssK(KiKiKi)KK)", name, trans, ADDRESS(&p), OPERAND(a),
-                                     OPERAND(b), OPERAND(c), ADDRESS(alpha), ADDRESS(beta))) {
+    if (taken.is_forwarded) return 1;
+    if (distgemm_private_call("multiply_submatrices", "(ssK(KiKiKi)KK)", name, letters, ADDRESS(p), OPERAND(a),
+                              OPERAND(b), OPERAND(c), ADDRESS(alpha), ADDRESS(beta)))
         end_job(context, name, distgemm_last_error());
-    }
+    return 0;
 }
 
-void psgemm_(PARAMETERS) { multiply(&routines[PSGEMM], ARGUMENTS); }
-void pdgemm_(PARAMETERS) { multiply(&routines[PDGEMM], ARGUMENTS); }
-void pcgemm_(PARAMETERS) { multiply(&routines[PCGEMM], ARGUMENTS); }
-void pzgemm_(PARAMETERS) { multiply(&routines[PZGEMM], ARGUMENTS); }
+static void gemm(const pblas_routine *routine, GEMM_PARAMETERS) {
+    require_scalapack(routine);
+    product p = {.m = *m, .n = *n, .k = *k};
+    p.a = submatrix_at(ia, ja, desca), p.b = submatrix_at(ib, jb, descb), p.c = submatrix_at(ic, jc, descc);
+    const char letters[] = {upper(transa), upper(transb), 0};
+    int info = check_gemm(find_grid(&p), routine->name, letters, &p);
+    if (multiply(routine, info, letters, &p, a, b, c, alpha, beta)) ((pgemm *)routine->scalapacks)(GEMM_ARGUMENTS);
+}
+
+/* A triangle of the product of A and its own transpose. */
+static void update(const pblas_routine *routine, UPDATE_PARAMETERS) {
+    require_scalapack(routine);
+    product p = {.m = *n, .n = *n, .k = *k};
+    p.a = p.b = submatrix_at(ia, ja, desca), p.c = submatrix_at(ic, jc, descc);
+    const char flipped = routine->kind == HERK ? 'C' : 'T', is_plain = upper(trans) == 'N';
+    const char letters[] = {is_plain ? 'N' : flipped, is_plain ? flipped : 'N', upper(uplo), 0};
+    int info = check_update(find_grid(&p), routine, upper(uplo), upper(trans), &p);
+    if (multiply(routine, info, letters, &p, a, a, c, alpha, beta))
+        ((rank_k_update *)routine->scalapacks)(UPDATE_ARGUMENTS);
+}
+
+void psgemm_(GEMM_PARAMETERS) { gemm(&routines[PSGEMM], GEMM_ARGUMENTS); }
+void pdgemm_(GEMM_PARAMETERS) { gemm(&routines[PDGEMM], GEMM_ARGUMENTS); }
+void pcgemm_(GEMM_PARAMETERS) { gemm(&routines[PCGEMM], GEMM_ARGUMENTS); }
+void pzgemm_(GEMM_PARAMETERS) { gemm(&routines[PZGEMM], GEMM_ARGUMENTS); }
+void pssyrk_(UPDATE_PARAMETERS) { update(&routines[PSSYRK], UPDATE_ARGUMENTS); }
+void pdsyrk_(UPDATE_PARAMETERS) { update(&routines[PDSYRK], UPDATE_ARGUMENTS); }
+void pcsyrk_(UPDATE_PARAMETERS) { update(&routines[PCSYRK], UPDATE_ARGUMENTS); }
+void pzsyrk_(UPDATE_PARAMETERS) { update(&routines[PZSYRK], UPDATE_ARGUMENTS); }
+void pcherk_(UPDATE_PARAMETERS) { update(&routines[PCHERK], UPDATE_ARGUMENTS); }
+void pzherk_(UPDATE_PARAMETERS) { update(&routines[PZHERK], UPDATE_ARGUMENTS); }

@@ -28,7 +28,7 @@ class _Runs:
         self._runs = np.column_stack([firsts, stops, rows, columns, down * size, across * size])
         self._count = int(self._offsets.max()) + 1
 
-    def _select(self, run: int, frame: Frame) -> tuple[Array, Column | slice]:
+    def select(self, run: int, frame: Frame) -> tuple[Array, Column | slice]:
         """An array, and the index of the run in it. For a long run it has a block at every element of the buffer."""
         first, stop, rows, columns, down, across = self._runs[run].tolist()
         size, is_long = self._dtype.itemsize, stop - first > 1
@@ -38,12 +38,12 @@ class _Runs:
         return windows, self._offsets[first:stop] if is_long else slice(None)
 
     def load(self, run: int, frame: Frame, dtype: np.dtype[Any]) -> Array:
-        windows, index = self._select(run, frame)
+        windows, index = self.select(run, frame)
         values = windows[index].astype(dtype, copy=False)
         return values.conj() if self._ref.conjugated else values
 
     def store(self, run: int, frame: Frame, values: Array) -> None:
-        windows, index = self._select(run, frame)
+        windows, index = self.select(run, frame)
         windows[index] = values.conj() if self._ref.conjugated else values
 
 
@@ -96,6 +96,7 @@ def _multiply(operation: MultiplyBlocks, precision: Precision, most: int, blas: 
     heads = dest.take(blocks[block_edges[:-1]])
     edges = np.column_stack([chunk_edges, np.searchsorted(run_edges, chunk_edges), block_edges])
     sums_type, finish = precision.sums.dtype, precision.finish
+    is_direct = not (operation.scaled or c or dest.buffer.conjugated) and dest.buffer.type is precision.sums
 
     def launch(frame: Frame) -> None:
         carried, runs, (stored, addend) = None, run_edges.tolist(), results
@@ -103,6 +104,10 @@ def _multiply(operation: MultiplyBlocks, precision: Precision, most: int, blas: 
         for chunk, ((first, first_run, first_block), (stop, stop_run, stop_block)) in enumerate(
             pairwise(edges.tolist())
         ):
+            if is_direct and stop - first == 1 == stop_block - first_block and carried is None:
+                factors = left.load(first_run, frame, sums_type), right.load(first_run, frame, sums_type)
+                blas(*factors, stored.select(chunk, frame)[0])
+                continue
             sums = np.empty((stop - first, heads.rows[chunk], heads.columns[chunk]), sums_type)
             for run in range(first_run, stop_run):
                 into = sums[runs[run] - first : runs[run + 1] - first]

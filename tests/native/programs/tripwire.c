@@ -1,4 +1,4 @@
-/* Stands before the three algorithms through which ScaLAPACK's own P?GEMM multiplies. */
+/* Stands before the algorithms through which ScaLAPACK's own P?GEMM, P?SYRK and P?HERK multiply. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -10,3 +10,5 @@ static void trip(void) {
 void PB_CpgemmAB(void) { trip(); }
 void PB_CpgemmAC(void) { trip(); }
 void PB_CpgemmBC(void) { trip(); }
+void PB_CpsyrkA(void) { trip(); }
+void PB_CpsyrkAC(void) { trip(); }
