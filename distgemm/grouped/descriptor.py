@@ -1,5 +1,6 @@
 """`GroupedDesc`, and the products that it describes in flat buffers."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -47,7 +48,6 @@ class GroupedDesc:
     c_offset: Any = None
 
     def __post_init__(self) -> None:
-        # The entries may differ from rank to rank, so the call checks them, where all hear of an error.
         plain = GemmDesc(0, 0, 0, trans_a=self.trans_a, trans_b=self.trans_b, order=self.order)
         settled = {name: getattr(plain, name) for name in ("trans_a", "trans_b", "order")}
         for name in INTEGER_FIELDS:
@@ -55,6 +55,8 @@ class GroupedDesc:
                 settled[name] = integers(value, name)
         for name, value in settled.items():
             object.__setattr__(self, name, value)
+        # Leading dimensions and offsets may differ from rank to rank, so the call checks them, where all hear of it.
+        _refuse_negative(_columns(self), "mnk")
 
     @cached_property
     def _tables(self) -> "Tables":
@@ -88,7 +90,8 @@ class Tables(NamedTuple):
     ends: dict[str, Column]  # by operand, the elements that each product needs its buffer to have
 
 
-def _checked_fields(desc: GroupedDesc) -> dict[str, Column]:
+def _columns(desc: GroupedDesc) -> dict[str, Column]:
+    """The fields that are set, with one entry a product."""
     given = {name: value for name in INTEGER_FIELDS if (value := getattr(desc, name)) is not None}
     lengths = {name: len(value) for name, value in given.items() if np.ndim(value)}
     if len(set(lengths.values())) > 1:
@@ -98,11 +101,14 @@ def _checked_fields(desc: GroupedDesc) -> dict[str, Column]:
             f"has no {short}; give one entry for each product, or one number for all"
         )
     count = next(iter(lengths.values()), 1)
-    fields = {name: value if name in lengths else constant(value, count) for name, value in given.items()}
-    for name, column in fields.items():
-        for product in np.flatnonzero(column < 0)[:1]:
-            raise ArgumentError(f"product {product}: {name} is {column[product]}, but must lie between 0 and 2**63")
-    return fields
+    return {name: value if name in lengths else constant(value, count) for name, value in given.items()}
+
+
+def _refuse_negative(fields: dict[str, Column], names: Iterable[str]) -> None:
+    for name in names:
+        for product in np.flatnonzero(fields[name] < 0)[:1]:
+            value = fields[name][product]
+            raise ArgumentError(f"product {product}: {name} is {value}, but must lie between 0 and 2**63")
 
 
 def _stored(fields: dict[str, Column], role: str, lines: Column, run: Column, order: str) -> Blocks:
@@ -120,7 +126,8 @@ def _stored(fields: dict[str, Column], role: str, lines: Column, run: Column, or
 
 
 def _tables_of(desc: GroupedDesc) -> Tables:
-    fields, blocks, ends = _checked_fields(desc), {}, {}
+    fields, blocks, ends = _columns(desc), {}, {}
+    _refuse_negative(fields, fields)
     for role, axes, trans in (("a", "mk", desc.trans_a), ("b", "kn", desc.trans_b), ("c", "mn", "N")):
         by_rows = (desc.order == "row") == (trans == "N")
         lines, run = (fields[axis] for axis in axes[:: 1 if by_rows else -1])

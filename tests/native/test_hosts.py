@@ -53,6 +53,11 @@ def test_every_fortran_procedure_from_the_modules_source(built):
     assert done.stdout == "k is unset, and has no default\n"
 
 
+def test_grouped_products_from_fortran(built):
+    program = built.compile(built.prefix / "include" / "distgemm.f90", PROGRAMS / "grouped.f90", compiler="gfortran")
+    assert launch(program).stdout == "27 21 30 45 66\n"
+
+
 def test_the_host_keeps_its_signals_traps_locale_and_mpi(built):
     program = built.compile("host.c", "-pthread", "-lm")
     done = launch(program, ranks=2, environment={"LC_ALL": "C.UTF-8"} | ON_CPU)

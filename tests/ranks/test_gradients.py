@@ -49,6 +49,7 @@ def test_what_has_no_gradient_is_refused(world, cases):
         world.refuses(dg.UnsupportedError, pattern, cases.dgt.matmul, x, x, **(wrong if world.is_last else {}))
     relu = dg.MatmulOptions(epilog="relu")
     world.refuses(dg.UnsupportedError, "Partial", cases.dgt.matmul, x, x, out_layout=dg.Partial(), options=relu)
+    world.refuses(dg.UnsupportedError, "fill", cases.dgt.matmul, x, x, options=dg.MatmulOptions(fill="lower"))
     twice = cases.dgt.matmul(x, x).sum(), x
     world.refuses(dg.UnsupportedError, "second derivatives", cases.torch.autograd.grad, *twice, create_graph=True)
     product = cases.dgt.matmul(x, y := x * 2)

@@ -136,8 +136,7 @@ def test_a_memory_limit_is_kept_or_refused(world, limit_memory):
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [
-        ({"k": [2, 2]}, "product 2 has no k"),
-        ({"n": [2, -1, 2]}, "product 1: n is -1"),
+        ({"a_offset": [0, -1, 0]}, "product 1: a_offset is -1"),
         ({"lda": [2, 2, 1]}, "product 2: lda is 1"),
         ({"b_offset": [0, 97, 0]}, "product 1: its block of b needs 101 elements"),
         ({"a_offset": [0, 0, 2**63 - 1]}, "product 2: its block of a ends beyond"),
@@ -164,6 +163,8 @@ def test_bad_lists_sizes_and_options_are_refused_on_all(world):
     ]:
         b, keywords = (b, keywords) if world.is_last else ([x, x], {})
         world.refuses(dg.ArgumentError, pattern, dg.grouped_matmul, [x, x], b, **keywords)
+    world.refuses(dg.ArgumentError, "product 2 has no k", dg.GroupedDesc, [2, 2, 2], 2, [2, 2])
+    world.refuses(dg.ArgumentError, "product 1: n is -1", dg.GroupedDesc, 2, [2, -1], 2)
     for pattern, sizes in [("sum to 4.*product 1", [2, 2]), ("product 0: its size", [-1, 4]), ("product 1 lacks", [3])]:
         keywords = {"sizes": sizes if world.is_last else [1, 2], **EXPERTS}
         world.refuses(dg.ArgumentError, pattern, dg.grouped_matmul, x, world.shard(to_host(w), 0), **keywords)

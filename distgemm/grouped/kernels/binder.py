@@ -15,7 +15,9 @@ def bind_grouped(
     assert isinstance(operation, MultiplyBlocks | CopyBlocks)
     if device is None:
         assert isinstance(kernels, CpuKernels)
-        kernels.transient_bytes = max(kernels.transient_bytes, cpu.TEMPORARIES * small * precision.finish.size)
+        sizes = operation.dest.sizes if isinstance(operation, CopyBlocks) else operation.products.elements
+        temporaries = cpu.TEMPORARIES * min(small, int(sizes.sum())) * precision.finish.size
+        kernels.transient_bytes = max(kernels.transient_bytes, temporaries)
         run = cpu.bind(operation, precision, small, kernels.blas)
         return lambda frame: quietly(run, frame)
 

@@ -99,18 +99,17 @@ def _multiply(operation: MultiplyBlocks, precision: Precision, most: int, blas: 
     is_direct = not (operation.scaled or c or dest.buffer.conjugated) and dest.buffer.type is precision.sums
 
     def launch(frame: Frame) -> None:
-        carried, runs, (stored, addend) = None, run_edges.tolist(), results
+        carried, (stored, addend) = None, results
         assert stored
-        for chunk, ((first, first_run, first_block), (stop, stop_run, stop_block)) in enumerate(
-            pairwise(edges.tolist())
-        ):
+        for chunk in range(heads.length):
+            (first, first_run, first_block), (stop, stop_run, stop_block) = edges[chunk : chunk + 2].tolist()
             if is_direct and stop - first == 1 == stop_block - first_block and carried is None:
                 factors = left.load(first_run, frame, sums_type), right.load(first_run, frame, sums_type)
                 blas(*factors, stored.select(chunk, frame)[0])
                 continue
             sums = np.empty((stop - first, heads.rows[chunk], heads.columns[chunk]), sums_type)
-            for run in range(first_run, stop_run):
-                into = sums[runs[run] - first : runs[run + 1] - first]
+            for run, (low, high) in enumerate(pairwise(run_edges[first_run : stop_run + 1].tolist()), first_run):
+                into = sums[low - first : high - first]
                 blas(left.load(run, frame, sums_type), right.load(run, frame, sums_type), into)
             if stop_run - first_run > 1:
                 sums = sums.take(places[first:stop] - first, axis=0)

@@ -8,9 +8,6 @@ program calls
   type(distgemm_desc) :: desc
   real(c_float) :: a(5, 4, 2), b(4, 3), c(2, 3, 2), d(2, 3, 2)
   real(c_float), target :: bias(3) = [100, 200, 300]
-  type(distgemm_grouped_desc) :: grouped
-  integer(c_int64_t), target :: sides(2) = [1, 2]
-  real(c_float) :: blocks(5) = [3, 1, 2, 3, 4], squares(5)
   integer(c_int64_t) :: backend
   character(:), allocatable :: text
   integer :: i
@@ -39,12 +36,6 @@ program calls
   if (distgemm_gemm(context, distgemm_desc(dtype=1, m=1, n=1), a, b, c) /= DISTGEMM_ERROR_ARGUMENT) error stop "no k"
   print '(a)', distgemm_last_error()
   call check(distgemm_plan_destroy(plan))
-
-  grouped = distgemm_grouped_desc(dtype=DISTGEMM_FLOAT32, count=2, m=c_loc(sides), n=c_loc(sides), k=c_loc(sides))
-  call check(distgemm_grouped_gemm(context, grouped, blocks, blocks, squares))
-  call check(distgemm_grouped_plan_create(context, grouped, blocks, blocks, squares, plan))
-  call check(distgemm_plan_execute(plan, blocks, blocks, squares, beta=(2d0, 0d0)))
-  if (any(nint(squares) /= 3*[9, 7, 10, 15, 22])) error stop "the grouped products"
   call check(distgemm_context_destroy(context))
 
 contains

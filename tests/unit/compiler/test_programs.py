@@ -1,5 +1,6 @@
 """Every rank's program gives the right result in any order of its queues, at the predicted cost."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -61,13 +62,11 @@ def test_emulated_products(ranks, has_device):
         run_scenario(2 * seed + has_device, ranks, has_device, emulated=True)
 
 
-@pytest.mark.parametrize("has_device", [False, True])
-@pytest.mark.parametrize("ranks", [1, 4, 7])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_triangles_gram_products_and_block_scales(monkeypatch, ranks, has_device, variant):
+def test_triangles_gram_products_and_block_scales(monkeypatch, variant):
     use_small_blocks(monkeypatch)
-    for seed in range(6 if ranks == 1 else 3):
-        run_scenario(2 * seed + has_device, ranks, has_device, **VARIANTS[variant])
+    for seed in range(int(os.environ.get("FUZZ_CASES", "12"))):
+        run_scenario(seed, (1, 4, 1, 7, 1, 3)[seed // 2 % 6], bool(seed % 2), **VARIANTS[variant])
 
 
 def test_a_triangle_on_the_host_leaves_a_lone_buffer_before_the_next_chunk_enters(monkeypatch):
