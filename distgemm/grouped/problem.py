@@ -73,11 +73,13 @@ def read_problem(call: Call, calls: Sequence[Call], team: Team, has_device: bool
     form: Form = call.grouping
     options, precision = call.settings.options, _precision(calls, form, has_device)
     has_own_rows, groups = _read_layouts(calls, form)
+    beta_is_zero = call.scalars.beta_is_zero
+    reads_c = any(each.specs.c for each in calls) if beta_is_zero is None else not beta_is_zero
     refs: dict[str, Ref] = {}
 
     def summarise() -> _Summary:
         out, new_array = _result(call, form, precision.d)
-        for role, spec in zip(ROLES, (*call.specs[:2], _addend(call, form, out), out)):
+        for role, spec in zip(ROLES, (*call.specs[:2], _addend(call, form, out) if reads_c else None, out)):
             if spec:
                 refs[role] = Ref(role, element_type(spec.dtype), spec.view, spec.conjugated)
         checksum = zlib.crc32(np.array([*form.fields().values()]).data) if team.size > 1 else 0
@@ -184,10 +186,8 @@ def _result(call: Call, form: Form, type_: ElementType) -> tuple[ArraySpec, Arra
 
 
 def _addend(call: Call, form: Form, out: ArraySpec) -> ArraySpec | None:
-    """C, if it is read. Its blocks lie in it as the result's do in theirs."""
+    """C, whose blocks lie in it as the result's do in theirs."""
     a, b, c, *_ = call.specs
-    if call.scalars.beta_is_zero or (c is None and call.scalars.beta_is_zero is None):
-        return None
     assert a and b
     form.result_shape(a.view, b.view, c and c.view, call.settings.options)
     if c and c.dtype != out.dtype:

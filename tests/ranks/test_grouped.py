@@ -184,6 +184,7 @@ def test_ranks_that_disagree_are_told_where(world):
     desc = dg.GroupedDesc([2, 2], 2, 2, a_offset=[0, 20])
     world.refuses(dg.ArgumentError, "product 1: .* on k", dg.gemm, replace(desc, k=[2, 2 + odd]), a, a, c)
     world.refuses(dg.ArgumentError, "kind of call", dg.gemm, dg.GemmDesc(2, 2, 2) if odd else desc, a, a, c)
+    world.refuses(dg.ArgumentError, "c is None", dg.gemm, replace(desc, beta=None), a, a, None if odd else a, c)
     a[10:20] = odd  # a gap
     world.equal(dg.gemm(desc, a, a, c)[:8], 2)
     a[22] = odd

@@ -101,8 +101,8 @@ static void check_factor(int context, const char *routine, const char *name, int
 }
 
 /* Unless an earlier argument is bad, makes `info` name this one if it is none of `allowed`. */
-static void check_letter(int context, const char *routine, const char *name, char letter, const char *allowed, int place,
-                         int *info) {
+static void check_letter(int context, const char *routine, const char *name, char letter, const char *allowed,
+                         int place, int *info) {
     if (*info || memchr(allowed, letter, strlen(allowed))) return;
     PB_Cwarn(context, -1, routine, "Illegal %s = %c\n", name, letter);
     *info = -place;
