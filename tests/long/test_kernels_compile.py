@@ -23,7 +23,7 @@ from distgemm.emulation.problem import residue_precision
 from distgemm.emulation.tiling import Tiling
 from distgemm.errors import DistGemmError
 from distgemm.grouped.kernels import cuda as blocks_design
-from distgemm.grouped.operations import MultiplyBlocks
+from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
 from distgemm.grouped.tables import Blocks, Products
 from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
@@ -123,6 +123,12 @@ def test_tables_of_blocks(compiles, type_):
     blocks = Blocks.batch(batched(type_, 5, 5, 5).dest)
     operation = MultiplyBlocks(Products.of(blocks, blocks, blocks), True)
     compiles(blocks_design.design(operation, resolve_precision(type_, type_, None, MatmulOptions())).source, (75,))
+
+
+def test_real_rows_are_copied_for_a_complex_product(compiles):
+    rows = Blocks.batch(batched(el.FLOAT32, 5, 5, 5).dest)
+    precision = resolve_precision(el.FLOAT32, el.COMPLEX64, None, MatmulOptions())
+    compiles(blocks_design.design(CopyBlocks(rows, rows), precision).source, (75,))
 
 
 HALVING = Source('extern "C" __global__ void halve(float* x) { *x *= 0.5f; }', "halve", 1)

@@ -8,7 +8,7 @@ from distgemm.backends.cuda.jit.sources import Source, specialised
 from distgemm.backends.protocols import Frame
 from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
 from distgemm.grouped.tables import Blocks, Column, bounds, constant
-from distgemm.problem.precision import Precision
+from distgemm.problem.precision import Precision, addend_type
 from distgemm.quantities import ceil_div
 
 _THREADS, _WARP, _TILE = 128, 32, 16
@@ -37,8 +37,11 @@ def _strided(blocks: Blocks) -> tuple[Column, Column, Column]:
 
 def design(operation: MultiplyBlocks | CopyBlocks, precision: Precision) -> Design:
     a, b, c, dest = operands = _operands(operation)
-    is_product = isinstance(operation, MultiplyBlocks)
-    counts = operation.products.counts if isinstance(operation, MultiplyBlocks) else constant(0, dest.length)
+    if isinstance(operation, MultiplyBlocks):
+        counts, scaled, sums, finish = operation.products.counts, operation.scaled, precision.sums, precision.finish
+    else:  # a copy computes nothing, but its arithmetic has to compile for its own type
+        counts, scaled = constant(0, dest.length), False
+        sums = finish = addend_type(dest.buffer.type)
     tiles = -(-dest.rows // _TILE) * -(-dest.columns // _TILE)
     firsts = bounds(tiles)[:-1], bounds(counts)[:-1]
     blocks = np.column_stack([dest.rows, dest.columns, *firsts, counts, *_strided(dest), *_strided(c or dest)])
@@ -47,11 +50,9 @@ def design(operation: MultiplyBlocks | CopyBlocks, precision: Precision) -> Desi
 
     words, total = np.zeros(_WORDS, np.int64), int(tiles.sum())
     conjugated = sum(each.buffer.conjugated << place for place, each in enumerate(operands) if each)
-    scaled = isinstance(operation, MultiplyBlocks) and operation.scaled
     words[TABLE + 1 : _SCALARS] = total, dest.length, conjugated, scaled, c is not None
     types = {f"Type{name}": (each or dest).buffer.type for name, each in zip("ABD", (a, b, dest))}
-    # A copy computes nothing, but its arithmetic has to compile.
-    types |= {"Sums": precision.sums if is_product else precision.finish, "Finish": precision.finish}
+    types |= {"Sums": sums, "Finish": finish}
     sizes = {
         "THREADS": _THREADS,
         "TILE": _TILE,
