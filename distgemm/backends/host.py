@@ -138,7 +138,7 @@ def clearer(dest: Ref) -> Launch:
 
 def gather_on_host(ref: Ref, offsets: Array, address: int) -> Array:
     """The stored elements at these offsets from the ref's first."""
-    low, size = int(offsets.min()), ref.type.size
-    elements = array_at(address + (ref.view.offset + low) * size, (2**60 // size,), ref.type.dtype, (size,))
-    gathered: Array = elements[offsets - low]
+    (low, high), size = ref.view.span, ref.type.size
+    elements = np.frombuffer(memory_at(address + low * size, (high - low) * size), ref.type.dtype)
+    gathered: Array = elements[offsets + (ref.view.offset - low)]
     return gathered

@@ -35,6 +35,10 @@ def format_grid(counts: dict[str, int]) -> str:
     return " x ".join(f"{name} {count}" for name, count in counts.items() if count > 1) or "none"
 
 
+def fact_lines(facts: dict[str, str], notes: Sequence[str]) -> list[str]:
+    return [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
+
+
 def explain(
     problem: Problem,
     schedule: Schedule,
@@ -65,7 +69,7 @@ def explain(
         "modelled": f"{format_seconds(cost.call_seconds)} on {target.machine.name}",
     }
     notes = [*notes, *method_notes(problem, schedule, target.machine)]
-    lines = [f"{name:<12} {text}" for name, text in facts.items()] + [f"{'note':<12} {note}" for note in notes]
+    lines = fact_lines(facts, notes)
     axes = _labels(problem) if problem.contraction else "(batch, rows, columns) of op(A), op(B), D"
     lines.append(f"\nShares, in elements of each rank's own array, with axes {axes}:")
     operands = [problem.a, problem.b, problem.d] if problem.k else [problem.d]

@@ -8,7 +8,7 @@ import numpy as np
 
 from distgemm.backends.protocols import KernelConfig
 from distgemm.comm.team import Team
-from distgemm.compiler.explain import Stats, local_products
+from distgemm.compiler.explain import Stats, fact_lines, local_products
 from distgemm.compiler.legalize.legalizer import legalize
 from distgemm.compiler.memory import MemoryNeed, kernel_allowance
 from distgemm.compiler.target import Target
@@ -18,6 +18,7 @@ from distgemm.grouped.lowering import GroupedLowering, divide
 from distgemm.grouped.operations import MultiplyBlocks
 from distgemm.grouped.problem import GroupedProblem, read_problem
 from distgemm.grouped.tables import Blocks, Column
+from distgemm.ir.builder import run_of
 from distgemm.ir.program import Program
 from distgemm.problem.call import Call
 from distgemm.quantities import format_bytes
@@ -41,7 +42,7 @@ def compile_grouped(planner: Planner, call: Call, calls: Sequence[Call], availab
     cuts = None
     if problem.is_divided or (problem.overlaps and not problem.routing):
         cuts = _cuts(problem, team, target)
-    lowering = GroupedLowering(team.rank if problem.is_shared else 0, precision, target, small, problem.scaled)
+    lowering = GroupedLowering(team.rank, precision, target, small, problem.scaled)
 
     def bind() -> tuple[Executor, str]:
         if problem.routing:
@@ -50,7 +51,7 @@ def compile_grouped(planner: Planner, call: Call, calls: Sequence[Call], availab
             lowering.divided(problem.products, cuts)
         else:
             lowering.multiply(problem.products)
-        lowered, refusal = replace(lowering.builder.program, rank=team.rank), MemoryNeed(target).refusal
+        lowered, refusal = lowering.builder.program, MemoryNeed(target).refusal
         if lowered.workspace_bytes + set_aside > target.memory_limit:
             raise refusal(lowered.workspace_bytes)
         kernels = engine.kernels(
@@ -93,7 +94,8 @@ def _replica(blocks: Blocks) -> Replica:
     offset, rows, columns, down, across, ref = blocks.take(filled[numbers * len(filled) // SAMPLE_ELEMENTS])
     place = numbers * _SCATTERING % (rows * columns)
     offsets = offset + place // columns * down + place % columns * across
-    return blocks.buffer.buffer, Sample(ref, offsets.astype(np.int64) - ref.view.offset)
+    low, high = int(offsets.min()), int(offsets.max()) + 1
+    return blocks.buffer.buffer, Sample(run_of(ref, low, high - low), offsets.astype(np.int64) - low)
 
 
 def _in_tables(program: Program) -> list[int]:
@@ -116,4 +118,4 @@ def _explain(problem: GroupedProblem, program: Program, where: str, stats: Stats
         f"rank {program.rank} has {sum(tables)} small product(s) in {len(tables)} table(s)",
         *local_products(program),
     ]
-    return "\n".join(f"{name:<12} {text}" for name, text in [*facts.items(), *(("note", each) for each in notes)])
+    return "\n".join(fact_lines(facts, notes))

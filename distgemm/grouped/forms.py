@@ -10,7 +10,7 @@ from distgemm.grouped.descriptor import GroupedDesc
 from distgemm.grouped.tables import Blocks, Column, Products, bounds
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View, merge_axes
-from distgemm.problem.options import MatmulOptions
+from distgemm.problem.options import MatmulOptions, transposes
 from distgemm.problem.refs import Ref
 
 
@@ -31,10 +31,6 @@ class Form(ABC):
 
     @abstractmethod
     def products(self, a: Ref, b: Ref, out: Ref, options: MatmulOptions) -> Products: ...
-
-
-def transposes(options: MatmulOptions, role: str) -> bool:
-    return bool(getattr(options, f"transpose_{role}") or getattr(options, f"conjugate_transpose_{role}"))
 
 
 def _conjugated(ref: Ref, wanted: bool) -> Ref:

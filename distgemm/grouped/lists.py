@@ -7,13 +7,13 @@ import numpy as np
 
 from distgemm.backends.protocols import Engine
 from distgemm.errors import ArgumentError, DistGemmError, UnsupportedError
-from distgemm.grouped.forms import Listed, transposes
+from distgemm.grouped.forms import Listed
 from distgemm.grouped.overlap import overlapping_pair
 from distgemm.grouped.tables import Blocks, Column
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.problem.call import ArraySpec
 from distgemm.problem.elements import FLOAT64
-from distgemm.problem.options import MatmulOptions
+from distgemm.problem.options import MatmulOptions, transposes
 from distgemm.problem.refs import Ref
 from distgemm.runtime.adapters import ADAPTERS
 from distgemm.runtime.adapters.base import NeedsCopy

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from distgemm.backends.rules import NumpyRules
 from distgemm.compiler.memory import MOST_STEPS, MemoryNeed
 from distgemm.compiler.schedule.moves import PADDING_RATIO
 from distgemm.compiler.target import Target
@@ -22,7 +23,6 @@ from distgemm.problem.precision import Precision
 from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
 from distgemm.quantities import ceil_div
 
-_HALF_RATE_EXTENT = 12  # the rows, columns or terms at which a product runs at about half its rate
 _LARGEST_STEP_BYTES = 256 << 20  # larger steps gain nothing
 
 
@@ -33,7 +33,8 @@ def divide(products: Products, ranks: int, target: Target, in_one_step: bool) ->
     """
     a, b, dest, counts, _ = products
     rows, elements = bounds(dest.rows), bounds(dest.sizes)
-    terms = np.prod([extent + float(_HALF_RATE_EXTENT) for extent in (a.rows, a.columns, b.columns)], axis=0)
+    slack = float(NumpyRules.half_rate_extent)
+    terms = np.prod([extent + slack for extent in (a.rows, a.columns, b.columns)], axis=0)
     cost = np.append(0, terms.cumsum())[bounds(counts)]
     nbytes, room = int(elements[-1]) * dest.buffer.type.size, min(target.memory_limit // 4, _LARGEST_STEP_BYTES)
     steps = 1 if in_one_step else min(ceil_div(nbytes, max(room, 1)), MOST_STEPS)
@@ -98,7 +99,7 @@ class GroupedLowering:
 
     def divided(self, products: Products, cuts: Column) -> None:
         """In each step a rank packs its share of the result, gets the others', and copies them all into place."""
-        rows = Rows(products)
+        rows, own = Rows(products), self.rank if cuts.shape[1] > 2 else 0  # a lone share is this rank's
         for edges in cuts.tolist():
             shares = [rows.dest(first, stop) for first, stop in pairwise(edges)]
             sizes = [int(share.rows @ share.columns) for share in shares]
@@ -107,7 +108,7 @@ class GroupedLowering:
             whole = self._scratch(Use.GATHER, "out", self.precision.d, (starts[-1],))
             runs = [run_of(whole, first, stop - first) for first, stop in pairwise(starts)]
             packed = [Blocks.packed(share.rows, share.columns, run) for share, run in zip(shares, runs)]
-            self.multiply(rows.between(*edges[self.rank : self.rank + 2])._replace(dest=packed[self.rank]))
+            self.multiply(rows.between(*edges[own : own + 2])._replace(dest=packed[own]))
             if not is_gather:
                 self._exchange("move result", [runs[self.rank]] * len(runs), runs)
             elif len(runs) > 1:

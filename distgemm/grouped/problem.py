@@ -53,10 +53,6 @@ class GroupedProblem:
     routing: Routing | None
     replicated: list[Blocks]  # the inputs that must be equal on all ranks
 
-    @property
-    def is_shared(self) -> bool:
-        return self.is_divided or self.routing is not None
-
 
 class _Summary(NamedTuple):
     """What a rank tells the others."""

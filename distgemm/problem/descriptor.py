@@ -12,6 +12,7 @@ from distgemm.layout.view import View, merge_axes
 from distgemm.problem.axes import axis_names
 from distgemm.problem.call import ArraySpec, ByRole, Settings
 from distgemm.problem.operands import about
+from distgemm.problem.options import transposes
 
 MATRIX_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n"), "out": ("m", "n")}
 C_LIBRARY = "c"  # of a spec that stands for a pointer
@@ -121,7 +122,7 @@ def _described_settings(desc: GemmDesc, settings: Settings, ranks: int) -> Setti
 def _transposed_settings(settings: Settings, trans_a: str, trans_b: str) -> tuple[Settings, bool]:
     """The settings that every descriptor with these transposes has, and whether a layout is Sharded."""
     options = settings.options
-    if any(getattr(options, f"{kind}_{role}") for kind in ("transpose", "conjugate_transpose") for role in "ab"):
+    if transposes(options, "a") or transposes(options, "b"):
         raise ArgumentError("transposes come from the GemmDesc's trans_a and trans_b; leave them out of options")
     options = replace(
         options,

@@ -150,3 +150,8 @@ class MatmulOptions:
         """With names for the types, since NumPy's comparison takes float64 for None."""
         values = (getattr(self, field.name) for field in fields(self))
         return tuple(value.name if isinstance(value, np.dtype) else value for value in values)
+
+
+def transposes(options: MatmulOptions, role: str) -> bool:
+    """Whether op(A) or op(B) is a transpose, conjugated or not."""
+    return bool(getattr(options, f"transpose_{role}") or getattr(options, f"conjugate_transpose_{role}"))

@@ -26,7 +26,7 @@ from distgemm.problem.operands import (
     simplest_holding,
     unanimous,
 )
-from distgemm.problem.options import Epilog, MatmulOptions
+from distgemm.problem.options import Epilog, MatmulOptions, transposes
 from distgemm.problem.precision import Precision, addend_type, resolve_precision
 from distgemm.problem.problem import Problem
 from distgemm.problem.refs import EpilogTerms
@@ -103,7 +103,7 @@ class ProductReader:
 
     def _factor(self, role: str, rows: str, columns: str) -> Operand:
         conjugate = getattr(self.options, f"conjugate_transpose_{role}")
-        transposed = conjugate or getattr(self.options, f"transpose_{role}")
+        transposed = transposes(self.options, role)
         ndim = self.ndims[role]
         names = axis_names(rows, columns, ndim, transposed, ndim == max(self.ndims.values()) > 2)
         if ndim == 1:

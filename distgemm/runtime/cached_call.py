@@ -13,6 +13,7 @@ from distgemm.layout.overlap import share_memory
 from distgemm.layout.view import View
 from distgemm.problem.call import OUT, ROLES, ArraySpec, ByRole, Call, Settings, checked_layout, checked_settings
 from distgemm.problem.descriptor import GemmDesc, describe
+from distgemm.problem.options import transposes
 from distgemm.runtime.adapters import adapter_for
 from distgemm.runtime.adapters.cupy_arrays import CUPY
 from distgemm.runtime.adapters.dlpack_arrays import DLPACK
@@ -143,10 +144,7 @@ def _gram_distance(a: ArraySpec | None, b: ArraySpec | None, settings: Settings)
     """How many bytes after A's buffer B's would start in a Gram product. None if they cannot make one."""
     if not (a and b) or (size := a.view.size) < _SMALLEST_GRAM or size != b.view.size or a.device != b.device:
         return None
-    options = settings.options
-    flips = (options.transpose_a or options.conjugate_transpose_a) != (
-        options.transpose_b or options.conjugate_transpose_b
-    )
+    flips = transposes(settings.options, "a") != transposes(settings.options, "b")
     if not settings.contraction and (a.view.strides == b.view.strides) != flips:
         return None
     return a.view.offset * a.itemsize - b.view.offset * b.itemsize
