@@ -31,6 +31,8 @@ SECTIONS = {
         "programs": ("new-shape", "trailing", "basis", "tokens", "host-small", "graph", "called-once"),
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
+        "grouped": ("stacks", "ragged-small", "ragged-mid", "ragged-large", "experts"),
+        "kernels": ("mid", "skinny", "syrk"),
         "first_calls": ("first-small", "first-call"),
         "contractions": ("einsum",),
         "host": ("host", "streaming"),

@@ -7,7 +7,9 @@ import numpy as np
 from distgemm.backends.cuda.entries.base import Entry, Setup
 from distgemm.backends.cuda.entries.cublaslt import CublasEntry
 from distgemm.backends.cuda.entries.deep import DeepEntry
+from distgemm.backends.cuda.entries.mid import MidEntry
 from distgemm.backends.cuda.entries.shallow import ShallowEntry
+from distgemm.backends.cuda.entries.skinny import SkinnyEntry
 from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Figure, NumpyRules, Packing, Rules
@@ -23,6 +25,8 @@ OWN_KERNELS: tuple[type[Entry], ...] = (
     SmallEntry,
     DeepEntry,
     ShallowEntry,
+    MidEntry,
+    SkinnyEntry,
 )
 _FREE_CHOICES = (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)  # the others name one of cuBLASLt's
 
@@ -55,6 +59,7 @@ class GpuRules(Rules):
         self.nominal = machine_of(setup.card)
         is_free = setup.config.options.algo in _FREE_CHOICES and not setup.config.residues
         self._own = [entry(setup) for entry in OWN_KERNELS] if is_free else []
+        self.has_wgmma = setup.card.version == (9, 0) and setup.config.options.algo is GemmAlgo.DEFAULT
         self._last: tuple[Multiply | None, Entry | None] = None, None
         self._last_suited: tuple[Multiply | None, list[Entry]] = None, []
 

@@ -15,6 +15,7 @@ from distgemm.problem.precision import Precision
 from distgemm.problem.refs import Ref
 
 KERNEL_BUFFER = KERNEL.name  # the workspace that an engine's kernels share on the compute queue
+SMS_FOR_TRANSFERS = 4  # a persistent kernel that counts on every SM would wait for those that a collective holds
 
 
 class Frame:

@@ -41,6 +41,7 @@ class Rules(Protocol):
 
     staging_cap: int  # bytes beyond which larger packed tiles gain nothing
     nominal: Machine  # whose rates compare the ways to run one product, so that no machine file changes a result
+    has_wgmma: bool = False  # whether the kernel for runs of rows may take the place of the library's
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         """The form into which operands of these types are packed."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from distgemm.backends.protocols import KernelConfig
+from distgemm.backends.protocols import SMS_FOR_TRANSFERS, KernelConfig
 from distgemm.compiler.explain import Stats
 from distgemm.compiler.memory import kernel_allowance
 from distgemm.compiler.target import Target
@@ -32,7 +32,7 @@ def compile_emulated(planner: Planner, problem: Problem, target: Target, calls: 
     summations = [planner.compile_redistribution(each, prepared.target, call) for each in prepared.summations]
     guard = team.check(lambda: _bind_guard(planner, prepared, summations, call))
     guard_bytes = max(team.allgather_checked(lambda: guard.peak_bytes))
-    bind_custom = partial(bind_emulating, planner.engine.device)
+    bind_custom = partial(bind_emulating, planner.engine.device, SMS_FOR_TRANSFERS * (team.size > 1))
 
     @lru_cache(maxsize=_VARIANTS_KEPT)
     def variant(exactness: Exactness | None) -> Executable:
@@ -61,7 +61,7 @@ def _bind_guard(planner: Planner, prepared: Preparation, summations: list[Execut
     workspace = kernel_allowance(problem.options, prepared.target, _GUARD_TEMPORARIES)
     config = KernelConfig(None, problem.options, dict(call.alignments), workspace)
     kernels = engine.kernels(config)
-    custom = partial(bind_emulating, engine.device, kernels, config)
+    custom = partial(bind_emulating, engine.device, 0, kernels, config)
     bind = partial(Executor, engine=engine, kernels=kernels, transport=planner.transport, bind_custom=custom)
     blocks = [
         BoundBlock(block, [*map(bind, block.rounds)], bind(block.scaling))

@@ -5,12 +5,15 @@ from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from distgemm.backends.blas import transposed
+from distgemm.backends.cuda.kernels.wgmma import RowRuns
 from distgemm.backends.rules import Rules
 from distgemm.compiler.legalize.folding import merge_batch
 from distgemm.compiler.legalize.packing import matrix_order, packed_array
 from distgemm.emulation.moduli import Pass, passes
-from distgemm.emulation.operations import CrtReconstruct, Encode, ExactMultiply, Rounding
+from distgemm.emulation.operations import CrtReconstruct, Encode, ExactMultiply, MultiplyResidues, Rounding
 from distgemm.errors import UnsupportedError
 from distgemm.ir.operations import ApplyEpilog, Multiply, Operation
 from distgemm.layout.indices import Shape
@@ -21,6 +24,7 @@ from distgemm.quantities import ceil_div, round_up
 
 _LARGEST_TERM = 128 * 128
 _LONGEST_SIDE = 2**30  # BLAS dimensions are 32-bit
+SHORTEST_REDUCED_SIDE = 1024  # below this the library's smaller tiles fill the card better
 _LAUNCH_BYTES = 1 << 22  # the traffic that one more tile is worth
 
 
@@ -39,6 +43,8 @@ class Tiling:
     def __init__(self, product: ExactMultiply, rules: Rules, room: int) -> None:
         self.product, self.rules, self.packing = product, rules, rules.packing(INT8, INT8)
         self.extents = (*product.a_norms.view.shape, product.a.view.shape[-1])
+        is_large = prod(self.extents[:-3]) == 1 and min(self.extents[-3:-1]) >= SHORTEST_REDUCED_SIDE
+        self.reduces = rules.has_wgmma and is_large
         longest_k = ((1 << self.packing.sums.digits) - self.packing.sums.is_integer) // _LARGEST_TERM // 128 * 128
         limits = (*self.extents[:-3], _LONGEST_SIDE, _LONGEST_SIDE, longest_k)
         self.tile = tuple(map(min, self.extents, limits))
@@ -92,7 +98,7 @@ class Tiling:
             return packed_array(type_, used[which], order, start)[0]
 
         a, b = take(packing.a, 0, order), take(packing.b, 1, order)
-        channels = take(packing.sums, 2, (0, *(axis + 1 for axis in result_order)))
+        channels = take(INT8 if self.reduces else packing.sums, 2, (0, *(axis + 1 for axis in result_order)))
         planes, rounded = tuple[Ref, ...](), None
         if dest := product.dest:
             if len(every_pass) > 1 or tile[-1] < self.extents[-1]:
@@ -132,9 +138,11 @@ class Tiling:
             found.append(Encode(source, norms.seen_as(along), dest, product.exactness.width, part, pass_.basis))
         return found
 
-    def _multiply(self, scratch: _Scratch, pass_: Pass) -> Multiply:
+    def _multiply(self, scratch: _Scratch, pass_: Pass) -> Operation:
         """Padding rows hold whatever was there, and give entries that nothing reads."""
         a, b, dest = (_corner(ref, (pass_.basis.channels, *ref.view.shape[1:])) for ref in scratch[:3])
+        if self.reduces:
+            return _reduced_product(a, b, dest, pass_.basis.channel_moduli)
         a, b = (ref.seen_as(ref.view.broadcast((*dest.view.shape[:-2], *ref.view.shape[-2:]))) for ref in (a, b))
         product = merge_batch(Multiply(a, b.seen_as(transposed(b.view)), dest))
         if not self.rules.accepts(product):
@@ -160,6 +168,18 @@ class Tiling:
             return [reconstruct]
         epilog = product.epilog.with_refs({name: cut(ref) for name, ref in product.epilog.refs.items()})
         return [reconstruct, ApplyEpilog(scratch.rounded, cut(product.dest), epilog)]
+
+
+def _reduced_product(a: Ref, b: Ref, dest: Ref, moduli: list[int]) -> MultiplyResidues:
+    """Of dense arrays with a matrix for each channel, whose lines in A and in B run along k."""
+    if dest.view.strides[-1] != 1:
+        a, b = b, a
+    count, (m, k), n = len(moduli), a.view.shape[-2:], b.view.shape[-2]
+    left, result = (
+        ref.seen_as(View.dense((count * m, length), offset=ref.view.offset)) for ref, length in ((a, k), (dest, n))
+    )
+    right = b.seen_as(View.dense((count, k, n), (0, 2, 1), b.view.offset))
+    return MultiplyResidues(RowRuns(left, right, result, np.full(count, m), np.arange(count), np.array(moduli)))
 
 
 def _distinct_batch(ref: Ref, norms: Ref, box: Shape) -> Shape:

@@ -12,10 +12,11 @@ from distgemm.compiler.explain import Stats, fact_lines, local_products
 from distgemm.compiler.legalize.legalizer import legalize
 from distgemm.compiler.memory import MemoryNeed, kernel_allowance
 from distgemm.compiler.target import Target
-from distgemm.grouped.kernels.binder import bind_grouped
+from distgemm.grouped.kernels.binder import bind_on_cpu, bind_on_gpu
 from distgemm.grouped.kernels.cpu import TEMPORARIES
+from distgemm.grouped.kernels.cuda import uses_tensor_cores
 from distgemm.grouped.lowering import GroupedLowering, divide
-from distgemm.grouped.operations import MultiplyBlocks
+from distgemm.grouped.operations import MultiplyBlocks, MultiplyRuns
 from distgemm.grouped.problem import GroupedProblem, read_problem
 from distgemm.grouped.tables import Blocks, Column
 from distgemm.ir.builder import run_of
@@ -27,7 +28,8 @@ from distgemm.runtime.executor import Executor
 from distgemm.runtime.planner import Planner
 from distgemm.runtime.replicas import SAMPLE_ELEMENTS, Replica, Sample
 
-_LARGEST_IN_TABLE = 1 << 16  # elements of a product's three matrices; a larger one is worth a launch of its own
+# Elements of a product's three matrices. A larger one is worth a launch of its own.
+_LARGEST_IN_TABLE, _LARGEST_ON_TENSOR_CORES = 1 << 16, 1 << 22
 _SCATTERING = 2654435761  # a prime, whose multiples reach all parts of a block
 
 
@@ -37,14 +39,21 @@ def compile_grouped(planner: Planner, call: Call, calls: Sequence[Call], availab
     problem = read_problem(call, calls, team, planner.machine.has_device)
     target, precision, options = planner.target(available, problem.new_arrays), problem.precision, call.settings.options
     workspace = kernel_allowance(options, target)
-    small = min(_LARGEST_IN_TABLE, target.memory_limit // 8 // (TEMPORARIES * precision.finish.size))
-    set_aside = max(workspace, TEMPORARIES * small * precision.finish.size)
+    if card := engine.machine.card:
+        # The library's tensor cores are many times faster on half types, so those leave the table sooner.
+        largest = _LARGEST_ON_TENSOR_CORES >> 2 * (precision.a.size == 2)
+        small, set_aside = largest if uses_tensor_cores(precision, card) else _LARGEST_IN_TABLE, workspace
+    else:
+        small = min(_LARGEST_IN_TABLE, target.memory_limit // 8 // (TEMPORARIES * precision.finish.size))
+        set_aside = max(workspace, TEMPORARIES * small * precision.finish.size)
     cuts = None
     if problem.is_divided or (problem.overlaps and not problem.routing):
         cuts = _cuts(problem, team, target)
-    lowering = GroupedLowering(team.rank, precision, target, small, problem.scaled)
 
     def bind() -> tuple[Executor, str]:
+        config = KernelConfig(precision, options, dict(call.alignments), workspace, target.memory_limit)
+        kernels = engine.kernels(config)
+        lowering = GroupedLowering(team.rank, config, kernels.rules, target, small, problem.scaled)
         if problem.routing:
             lowering.routed(*problem.routing, options, problem.overlaps)
         elif cuts is not None:
@@ -54,11 +63,11 @@ def compile_grouped(planner: Planner, call: Call, calls: Sequence[Call], availab
         lowered, refusal = lowering.builder.program, MemoryNeed(target).refusal
         if lowered.workspace_bytes + set_aside > target.memory_limit:
             raise refusal(lowered.workspace_bytes)
-        kernels = engine.kernels(
-            KernelConfig(precision, options, dict(call.alignments), workspace, target.memory_limit)
-        )
         program = legalize(lowered, kernels.rules, target.memory_limit, set_aside, refusal, {})
-        custom = partial(bind_grouped, engine.device, kernels, precision, small)
+        if card and engine.device is not None:
+            custom = partial(bind_on_gpu, engine.device, card, precision)
+        else:
+            custom = partial(bind_on_cpu, kernels, precision, small)
         executor = Executor(program, engine, kernels, planner.transport, custom)
         return executor, "grouped" if _in_tables(program) else next(iter(kernels.names), "")
 
@@ -99,8 +108,10 @@ def _replica(blocks: Blocks) -> Replica:
 
 
 def _in_tables(program: Program) -> list[int]:
+    """The number of products in each."""
     operations = (each.operation for each in program.instructions)
-    return [each.products.a.length for each in operations if isinstance(each, MultiplyBlocks)]
+    tables = (each for each in operations if isinstance(each, MultiplyBlocks | MultiplyRuns))
+    return [each.products.a.length if isinstance(each, MultiplyBlocks) else len(each.runs.sizes) for each in tables]
 
 
 def _explain(problem: GroupedProblem, program: Program, where: str, stats: Stats) -> str:
@@ -115,7 +126,7 @@ def _explain(problem: GroupedProblem, program: Program, where: str, stats: Stats
         "memory": f"{format_bytes(stats.peak_workspace_bytes)} of workspace",
     }
     notes = [
-        f"rank {program.rank} has {sum(tables)} small product(s) in {len(tables)} table(s)",
+        f"rank {program.rank} has {sum(tables)} product(s) in {len(tables)} table(s)",
         *local_products(program),
     ]
     return "\n".join(fact_lines(facts, notes))

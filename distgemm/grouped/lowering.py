@@ -5,21 +5,24 @@ from itertools import pairwise
 
 import numpy as np
 
-from distgemm.backends.rules import NumpyRules
+from distgemm.backends.cuda.kernels import wgmma
+from distgemm.backends.cuda.kernels.operands import LARGEST_SPAN
+from distgemm.backends.protocols import KernelConfig
+from distgemm.backends.rules import NumpyRules, Rules
 from distgemm.compiler.memory import MOST_STEPS, MemoryNeed
 from distgemm.compiler.schedule.moves import PADDING_RATIO
 from distgemm.compiler.target import Target
 from distgemm.grouped.forms import RowGroups
-from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
+from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks, MultiplyRuns
+from distgemm.grouped.runs import as_runs
 from distgemm.grouped.tables import Blocks, Column, Products, Rows, bounds
 from distgemm.ir.buffers import BufferId, Use
 from distgemm.ir.builder import Builder, run_of
 from distgemm.ir.operations import ApplyEpilog, Collective, Copy, Exchange, Multiply, Operation, Queue
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View
-from distgemm.problem.elements import ElementType
+from distgemm.problem.elements import FLOAT32, ElementType
 from distgemm.problem.options import MatmulOptions
-from distgemm.problem.precision import Precision
 from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
 from distgemm.quantities import ceil_div
 
@@ -48,8 +51,10 @@ def divide(products: Products, ranks: int, target: Target, in_one_step: bool) ->
 class GroupedLowering:
     """`small` is the most elements that a product or a block in a table may have."""
 
-    def __init__(self, rank: int, precision: Precision, target: Target, small: int, scaled: bool) -> None:
-        self.rank, self.precision, self.target, self.small, self.scaled = rank, precision, target, small, scaled
+    def __init__(self, rank: int, config: KernelConfig, rules: Rules, target: Target, small: int, scaled: bool) -> None:
+        assert config.precision
+        self.rank, self.precision, self.target, self.small, self.scaled = rank, config.precision, target, small, scaled
+        self._alignments, self._has_wgmma = config.alignments, rules.has_wgmma and self.precision.finish is FLOAT32
         self.builder = Builder(rank, overlap=False)
 
     def _emit(self, phase: str, operation: Operation) -> None:
@@ -64,7 +69,13 @@ class GroupedLowering:
     def multiply(self, products: Products) -> None:
         if not products.dest.length:
             return
-        is_large = np.logical_or.reduceat(products.elements > self.small, bounds(products.counts)[:-1])
+        if self._has_wgmma and (runs := as_runs(products, self.scaled)) and wgmma.takes(runs, self._alignments):
+            self._emit("multiply", MultiplyRuns(runs))
+            return
+        a, b, dest, counts, c = products
+        is_large = (products.elements > self.small) | a.spans_beyond(LARGEST_SPAN) | b.spans_beyond(LARGEST_SPAN)
+        is_large = np.logical_or.reduceat(is_large, bounds(counts)[:-1])
+        is_large |= dest.spans_beyond(LARGEST_SPAN) | (c is not None and c.spans_beyond(LARGEST_SPAN))
         if not is_large.all():
             small = products.take(np.flatnonzero(~is_large)) if is_large.any() else products
             self._emit("multiply", MultiplyBlocks(small, self.scaled))
@@ -91,10 +102,13 @@ class GroupedLowering:
             self._emit("finish", ApplyEpilog(sums, _rows_of(dest, *rows), epilog))
 
     def _copy(self, phase: str, source: Blocks, dest: Blocks) -> None:
+        if not dest.length:
+            return
         sizes = dest.sizes
-        if len(small := np.flatnonzero((sizes > 0) & (sizes <= self.small))):
+        is_large = (sizes > self.small) | source.spans_beyond(LARGEST_SPAN) | dest.spans_beyond(LARGEST_SPAN)
+        if len(small := np.flatnonzero((sizes > 0) & ~is_large)):
             self._emit(phase, CopyBlocks(source.take(small), dest.take(small)))
-        for block in np.flatnonzero(sizes > self.small).tolist():
+        for block in np.flatnonzero((sizes > 0) & is_large).tolist():
             self._emit(phase, Copy(source.matrix(block), dest.matrix(block)))
 
     def divided(self, products: Products, cuts: Column) -> None:

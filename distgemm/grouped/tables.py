@@ -110,6 +110,13 @@ class Blocks(NamedTuple):
         low = self.offset + np.minimum(down, 0) + np.minimum(across, 0)
         return low, low + abs(down) + abs(across) + 1
 
+    def spans_beyond(self, count: int) -> NDArray[np.bool_] | bool:
+        """Whether each block would span more than `count` elements with one more row and column."""
+        sides = (self.rows, self.row_stride), (self.columns, self.column_stride)
+        if sum(int(extent.max()) * max(int(stride.max()), -int(stride.min())) for extent, stride in sides) <= count:
+            return False
+        return np.asarray(sum(extent * abs(stride) for extent, stride in sides) > count)
+
     @property
     def transposed(self) -> "Blocks":
         return Blocks(self.offset, self.columns, self.rows, self.column_stride, self.row_stride, self.buffer)

@@ -20,9 +20,8 @@ def seeds(world, monkeypatch, limit_memory):
 
     def each(count):
         for seed in range(100 * world.size, 100 * world.size + (count if world.size < 4 else count // 3)):
-            monkeypatch.setattr(
-                "distgemm.grouped.executable._LARGEST_IN_TABLE", (1 << 16, 1 << 16, 40, 300, 0)[seed % 5]
-            )
+            for name in "_LARGEST_IN_TABLE", "_LARGEST_ON_TENSOR_CORES":
+                monkeypatch.setattr(f"distgemm.grouped.executable.{name}", (1 << 22, 1 << 22, 40, 300, 0)[seed % 5])
             limit_memory(None if seed % 7 > 1 else 16_000)
             yield seed
 

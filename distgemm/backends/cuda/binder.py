@@ -24,8 +24,8 @@ class CudaKernels:
         self.notes: list[str] = []
         self.buffer_bytes = 0
         if precision := config.multiplied:
-            self._library = Library(card.spec, handle, config, self.notes)
-            self._rules = GpuRules(Setup(card.spec, precision, config, self._library), self.notes)
+            library = Library(card.spec, handle, config, self.notes)
+            self._rules = GpuRules(Setup(card.spec, precision, config, library), self.notes)
             self.rules: Rules = self._rules
 
     def bind(self, operation: Local, queue: Queue, overlaps_comm: bool = False) -> Launch:
@@ -34,7 +34,7 @@ class CudaKernels:
             assert entry is not None
             self.names.append(entry.name)
             launch = entry.bind(operation, self._card, overlaps_comm)
-            self.buffer_bytes = self._library.workspace_bytes
+            self.buffer_bytes = max(self.buffer_bytes, entry.workspace_bytes(operation))
             return launch
         if isinstance(operation, Copy):
             if operation.source.on_host or operation.dest.on_host:

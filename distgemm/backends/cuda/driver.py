@@ -15,11 +15,13 @@ from distgemm.backends.cuda.jit.nvrtc import binary_for
 from distgemm.backends.cuda.jit.sources import Source
 from distgemm.backends.cuda.pools import release_cached_blocks
 from distgemm.backends.host import Array, memory_at
-from distgemm.errors import MemoryLimitError
+from distgemm.errors import DistGemmError, MemoryLimitError
+from distgemm.layout.indices import Shape
 from distgemm.quantities import format_bytes
 
 _NOT_READY, _OUT_OF_MEMORY = 600, 2
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_SWIZZLE_128, _PROMOTION_256 = 3, 3  # CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B
 _MOST_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -157,6 +159,24 @@ class KernelCall:
 
     def launch(self, stream: int) -> None:
         driver.launchKernel(*self._head, stream, self._parameters, 0)
+
+
+@lru_cache(maxsize=256)
+def tensor_map(address: int, size: int, extents: Shape, strides: Shape, box: Shape) -> bytes:
+    """How the tensor memory accelerator copies boxes of an array with three axes, whose elements have 1 or 2 bytes.
+
+    Axes are given fastest first, and that one has no stride. A box's lines have 128 bytes, and are swizzled.
+    """
+    room = ctypes.create_string_buffer(3 * 64)
+    start = -ctypes.addressof(room) % 64
+    geometry = (ctypes.c_uint64 * 3)(*extents), (ctypes.c_uint64 * 2)(*(size * stride for stride in strides))
+    steps = (ctypes.c_uint32 * 3)(*box), (ctypes.c_uint32 * 3)(1, 1, 1)
+    array = size - 1, 3, ctypes.c_void_p(address), *geometry, *steps
+    if status := libcuda().cuTensorMapEncodeTiled(
+        ctypes.byref(room, start), *array, 0, _SWIZZLE_128, _PROMOTION_256, 0
+    ):
+        raise DistGemmError(f"CUDA refused a tensor map of extents {extents} and strides {strides} with error {status}")
+    return room.raw[start : start + 128]
 
 
 @cache

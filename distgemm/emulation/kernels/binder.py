@@ -1,15 +1,20 @@
 """The launches of emulation's operations, on either back end."""
 
+from distgemm.backends.cuda.kernels import wgmma
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch
 from distgemm.emulation.kernels import cpu
-from distgemm.emulation.operations import Emulating
+from distgemm.emulation.operations import Emulating, MultiplyResidues
 from distgemm.ir.operations import CustomOperation, Queue
 
 
 def bind_emulating(
-    device: int | None, kernels: Kernels, config: KernelConfig, operation: CustomOperation, queue: Queue
+    device: int | None, spare_sms: int, kernels: Kernels, config: KernelConfig, operation: CustomOperation, queue: Queue
 ) -> Launch:
-    """`device` is the GPU, or None on the CPU."""
+    """`device` is the GPU, or None on the CPU. `spare_sms` are left to transfers that run beside the products."""
+    if isinstance(operation, MultiplyResidues):
+        card = kernels.rules.nominal.card
+        assert card and device is not None
+        return wgmma.bind(operation.runs, device, card.sm_count - spare_sms, queue)
     assert isinstance(operation, Emulating)
     if device is None:
         kernels.transient_bytes = config.workspace

@@ -119,6 +119,7 @@ def _reconstruct(reconstruction: CrtReconstruct) -> Design:
         "KERNEL": 1,
         "RUN": _RECONSTRUCTED_RUN,
         "CHANNELS": pass_.basis.channels if pass_ else 0,
+        "ARE_REDUCED": reconstruction.channels is not None and reconstruction.channels.type.size == 1,
         "LIMBS": exactness.limbs,
         "CODE_LIMBS": basis_limbs,
         "ALL_LIMBS": exactness.limbs + basis_limbs if shifts else max(exactness.limbs, basis_limbs),

@@ -62,6 +62,11 @@ constexpr int PLANES = LIMBS + HAS_NONFINITE, FIRST_ADDEND = CHANNELS > 0, FIRST
 constexpr int PARTS = 1 + is_complex<Value>, WINDOW_BITS = 62;
 constexpr i64 LIMB_MASK = (1ll << LIMB_BITS) - 1;
 typedef RealOf<Value>::type Real;
+#if ARE_REDUCED
+typedef int8 Channel;
+#else
+typedef int Channel;
+#endif
 
 DEVICE void carry(i64 (&limbs)[ALL_LIMBS]) {
 #pragma unroll
@@ -121,12 +126,14 @@ struct Entry {
 
 DEVICE void make(const Arguments& args, const Entry& entry) {
 #if CHANNELS
-    const int* const sums = entry.in<int>(0);
+    const Channel* const sums = entry.in<Channel>(0);
     double residues[CHANNELS];
 #pragma unroll
     for (int channel = 0; channel < CHANNELS; ++channel) {
-        const double sum = sums[channel * args.arrays[0].channel];
-        residues[channel] = fma(fma(sum, 1 / MODULI[channel], WHOLE_NUMBERS) - WHOLE_NUMBERS, -MODULI[channel], sum);
+        // A conversion takes four times as long as this subtraction.
+        const u64 biased = (unsigned)sums[channel * args.arrays[0].channel] ^ 1u << 31;
+        const double sum = __longlong_as_double(0x433ll << 52 | biased) - (0x1p52 + 0x1p31);
+        residues[channel] = ARE_REDUCED ? sum : fma(fma(sum, 1 / MODULI[channel], WHOLE_NUMBERS) - WHOLE_NUMBERS, -MODULI[channel], sum);
     }
 #endif
     Value result;

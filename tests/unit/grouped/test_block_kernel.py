@@ -7,7 +7,7 @@ from support.host_cuda import independent_threads
 from support.scenarios import exact
 
 import distgemm as dg
-from distgemm.grouped.kernels.cuda import TABLE, design, set_arguments
+from distgemm.grouped.kernels.cuda import design
 
 
 @pytest.mark.parametrize("first_seed", [0, 3, 5], ids=["float64", "complex64", "bfloat16"])
@@ -15,13 +15,14 @@ def test_products_and_copies(tmp_path, monkeypatch, first_seed):
     run, kinds = independent_threads(tmp_path), set()
 
     def bind(operation, precision, *_):
-        source, words, table, blocks = design(operation, precision)
+        found = design(operation, precision, None)
+        (grid,) = found.grids
         kinds.add(type(operation).__name__)
 
         def launch(frame):
-            words[TABLE] = table.ctypes.data
-            set_arguments(words, operation, frame)
-            run(source, words, blocks)
+            words = found.words(grid, found.table.ctypes.data)
+            found.operands.setter(words)(frame)
+            run(grid.source, np.frombuffer(words), grid.blocks)
 
         return launch
 

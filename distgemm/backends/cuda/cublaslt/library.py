@@ -9,7 +9,7 @@ from distgemm.backends.cuda.cublaslt.gelu_repair import bind_repair
 from distgemm.backends.cuda.cublaslt.rules import CublasRules
 from distgemm.backends.cuda.cublaslt.signature import Signature, operand_refs, signature
 from distgemm.backends.cuda.kernels.elementwise import in_turn
-from distgemm.backends.protocols import KERNEL_BUFFER, Frame, KernelConfig, Launch
+from distgemm.backends.protocols import KERNEL_BUFFER, SMS_FOR_TRANSFERS, Frame, KernelConfig, Launch
 from distgemm.cluster.cards import CardSpec
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem.options import GemmAlgo
@@ -17,8 +17,6 @@ from distgemm.problem.refs import Ref
 
 # Some of cuBLAS's kernels map the batch to a grid dimension of 16 bits.
 _LARGEST_BATCH = 65280
-# A persistent kernel that counts on every SM would wait for those that a collective holds.
-SMS_FOR_TRANSFERS = 4
 Calls = list[list[tuple[str, int]]]  # for each call, the operands' buffers and byte offsets
 
 

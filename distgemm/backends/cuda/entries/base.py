@@ -56,5 +56,9 @@ class Entry(ABC):
         """Into how many parts it wants k split."""
         return 1
 
+    def workspace_bytes(self, product: Multiply) -> int:
+        """What the bound product needs of KERNEL_BUFFER."""
+        return 0
+
     @abstractmethod
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch: ...

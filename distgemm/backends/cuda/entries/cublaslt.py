@@ -104,6 +104,9 @@ class CublasEntry(Entry):
         described = self._described(product) if is_starved and prod(batch) == 1 else None
         return described.avoided_split if described else 1
 
+    def workspace_bytes(self, product: Multiply) -> int:
+        return self.setup.library.workspace_bytes if self.setup.library else 0
+
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         described = self._described(product)
         assert described is not None

@@ -18,7 +18,7 @@ def binary_for(source: Source, architecture: int) -> bytes:
     known = _checked(nvrtc.nvrtcGetSupportedArchs())[0]
     is_ptx = architecture not in known
     nearest = max((each for each in known if each <= architecture), default=architecture)
-    options = *source.options, f"-arch={'compute' if is_ptx else 'sm'}_{nearest}"
+    options = *source.options, f"-arch={'compute' if is_ptx else 'sm'}_{nearest}{'a' * source.is_specific}"
     key = f"NVRTC {_checked(nvrtc.nvrtcVersion())} {' '.join(options)}\n{source.text}"
     return kernel_cache.load_or_compile(key, lambda: _compile(source, options, is_ptx))
 

@@ -23,6 +23,7 @@ class Source(NamedTuple):
     threads: int
     shared_bytes: int = 0  # the most that a launch may ask for
     is_strict: bool = False  # fuses no multiply-add unasked
+    is_specific: bool = False  # has instructions that no later architecture keeps
 
     @property
     def options(self) -> tuple[str, ...]:

@@ -15,6 +15,17 @@ template <int BYTES> DEVICE void copy_async(void* dest, const void* source) {
         *(Bytes<BYTES>*)dest = *(const Bytes<BYTES>*)source;
 }
 
+// A zero takes the place of an element that is not there.
+template <class T> DEVICE void copy_or_clear(T* dest, const T* source, bool is_there) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(T) >= 4)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"((unsigned)__cvta_generic_to_shared(dest)), "l"(source),
+                     "n"(sizeof(T)), "r"(is_there * (int)sizeof(T)));
+    else
+#endif
+        *dest = is_there ? *source : T{};
+}
+
 DEVICE void end_copy_group() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");

@@ -1,0 +1,83 @@
+"""The kernel for batches of mid-size matrices, whose tiles follow their extents in steps of 8."""
+
+import struct
+from functools import cache
+from typing import TYPE_CHECKING
+
+from distgemm.backends.cuda.entries.fragments import FragmentsEntry
+from distgemm.backends.cuda.jit.sources import KERNELS, Source
+from distgemm.backends.cuda.kernels.operands import LARGEST_SPAN, OPERANDS, Operands
+from distgemm.backends.cuda.kernels.tiles import FRAGMENT, cut, tile_shape
+from distgemm.backends.protocols import Frame, Launch
+from distgemm.backends.rules import Figure
+from distgemm.backends.workload import Workload, overlapped
+from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import Multiply, Queue
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.quantities import round_up
+
+if TYPE_CHECKING:
+    from distgemm.backends.cuda.card import Card
+
+FEWEST_MATRICES = 256  # below this a block for each tile leaves the card idle
+SHORTEST_SIDE, _LONGEST_SIDE = 17, 192
+_MOST_MATRICES = 2**26  # a launch has fewer than 2^31 blocks
+_ARGUMENTS = struct.Struct(f"{OPERANDS.size}x q2i q2i 2i q2i q2i 4i 4q 4i")
+
+# Fitted on an H100.
+_BANDWIDTH_SHARE, _RATE_SHARE, _K_OVERHEAD = 0.9, 0.8, 16
+
+
+@cache
+def source_of(type_: ElementType) -> Source:
+    return tile_shape(type_).source(KERNELS + "mid.cu", "mid", FragmentsEntry.types(type_), {})
+
+
+class MidEntry(FragmentsEntry):
+    """cuBLASLt's tiles come in steps of 32, so it wastes most on extents just past one."""
+
+    name = "mid"
+    example = el.FLOAT64, (4000, 65, 67, 66)
+
+    def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
+        is_many = batch >= FEWEST_MATRICES
+        if is_many is False or not self.takes_types(a, b):
+            return False
+        fits = (m >= SHORTEST_SIDE) & (m <= _LONGEST_SIDE) & (n >= SHORTEST_SIDE) & (n <= _LONGEST_SIDE)
+        return is_many & fits & (batch <= _MOST_MATRICES)
+
+    def applies(self, product: Multiply) -> bool:
+        views = (ref.view for ref in (product.a, product.b, *product.results))
+        spans = (sum(n * abs(stride) for n, stride in zip(view.shape[1:], view.strides[1:])) for view in views)
+        return super().applies(product) and max(spans) <= LARGEST_SPAN
+
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        area = round_up(work.m, FRAGMENT) * round_up(work.n, FRAGMENT)
+        flops = work.batch * area * (work.k + _K_OVERHEAD) * work.a.flops_per_term
+        moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
+        return overlapped(moving, flops / (_RATE_SHARE * machine.gemm_rates["float64"]))
+
+    def keeps_batch(self, product: Multiply) -> bool:
+        return True
+
+    def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
+        from distgemm.backends.cuda.driver import KernelCall, compiled
+
+        _, row_stride, column_stride = product.dest.view.strides
+        operands = Operands.of(product, is_transposed=abs(row_stride) < abs(column_stride))
+        a, b, d, c = (ref.view.strides for ref in (operands.a, operands.b, operands.dest, operands.c or operands.dest))
+        (batch, m, n), source = operands.dest.view.shape, source_of(product.a.type)
+        (down, rows), (across, columns) = map(cut, (m, n), tile_shape(product.a.type).extents)
+        whole = 0, *a[1:], 0, *b[1:], product.extents[-1], -1, 0, *d[1:], 0, *c[1:], 0, 0, m, n
+        words = bytearray(_ARGUMENTS.pack(*whole, a[0], b[0], d[0], c[0], down, across, rows, columns))
+        call, fill = (
+            KernelCall(compiled(source, card.device), words, batch * down * across, source),
+            operands.setter(words),
+        )
+
+        def launch(frame: Frame) -> None:
+            fill(frame)
+            call.launch(frame.streams[Queue.COMPUTE])
+
+        return launch
