@@ -15,7 +15,7 @@ from distgemm.api.array_calls import (
 from distgemm.api.arrays import Array
 from distgemm.api.communicators import common_comm, refusing
 from distgemm.cluster.capabilities import TensorCoreCapabilities
-from distgemm.compiler.explain import Stats
+from distgemm.compiler.explain import Stats, fact_lines
 from distgemm.grouped.descriptor import GroupedDesc
 from distgemm.grouped.forms import Described
 from distgemm.layout.layouts import CHEAPEST, Layout, Replicated
@@ -179,7 +179,7 @@ class _Planned:
     def stats(self) -> Stats:
         """`split`, `collectives`, `bytes_received`, `peak_workspace_bytes` and `kernel` of the latest call."""
         assert self._cache.latest is not None
-        return self._cache.latest.report.stats
+        return self._cache.latest.stats
 
     def explain(self) -> str:
         """The grid, each rank's offsets and strides, the collectives, the kernel and the memory.
@@ -187,7 +187,8 @@ class _Planned:
         It does not communicate, so one rank may call it alone.
         """
         assert self._cache.latest is not None
-        return self._cache.latest.report.explain(self.stats)
+        facts, gap, shares = self._cache.latest.report.explain(self.stats).partition("\n\n")
+        return "\n".join([facts, *fact_lines({}, self._cache.latest.outcomes)]) + gap + shares
 
     def close(self) -> None:
         self._cache.close()

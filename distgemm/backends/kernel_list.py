@@ -7,10 +7,13 @@ import numpy as np
 from distgemm.backends.cuda.entries.base import Entry, Setup
 from distgemm.backends.cuda.entries.cublaslt import CublasEntry
 from distgemm.backends.cuda.entries.deep import DeepEntry
+from distgemm.backends.cuda.entries.emulated import EmulatedEntry
 from distgemm.backends.cuda.entries.mid import MidEntry
 from distgemm.backends.cuda.entries.shallow import ShallowEntry
 from distgemm.backends.cuda.entries.skinny import SkinnyEntry
 from distgemm.backends.cuda.entries.small import SmallEntry
+from distgemm.backends.cuda.entries.tall import TallEntry
+from distgemm.backends.cuda.entries.wgmma import WgmmaEntry
 from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Figure, NumpyRules, Packing, Rules
 from distgemm.backends.workload import Workload, workload
@@ -27,6 +30,9 @@ OWN_KERNELS: tuple[type[Entry], ...] = (
     ShallowEntry,
     MidEntry,
     SkinnyEntry,
+    TallEntry,
+    WgmmaEntry,
+    EmulatedEntry,
 )
 _FREE_CHOICES = (GemmAlgo.DEFAULT, GemmAlgo.DEFAULT_TENSOR_OP, GemmAlgo.AUTOTUNE)  # the others name one of cuBLASLt's
 
@@ -60,8 +66,19 @@ class GpuRules(Rules):
         is_free = setup.config.options.algo in _FREE_CHOICES and not setup.config.residues
         self._own = [entry(setup) for entry in OWN_KERNELS] if is_free else []
         self.has_wgmma = setup.card.version == (9, 0) and setup.config.options.algo is GemmAlgo.DEFAULT
+        self.has_block_scaling = setup.card.version == (9, 0)
         self._last: tuple[Multiply | None, Entry | None] = None, None
         self._last_suited: tuple[Multiply | None, list[Entry]] = None, []
+
+    def leave_spare(self, nbytes: int) -> None:
+        for entry in self._own:
+            entry.spare_bytes = nbytes
+        if self._last[1] is not self._cublas or self._last_suited[1]:
+            self._last = None, None
+
+    def borrowed_bytes(self, product: Multiply) -> int:
+        entry = self.pick(product)
+        return entry.borrowed_bytes(product) if entry else 0
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         packing = self._cublas.rules.packing(a, b)

@@ -18,10 +18,17 @@ KERNEL_BUFFER = KERNEL.name  # the workspace that an engine's kernels share on t
 SMS_FOR_TRANSFERS = 4  # a persistent kernel that counts on every SM would wait for those that a collective holds
 
 
+class Outcome(NamedTuple):
+    """What ran for a product whose kernel depends on the data."""
+
+    kernel: str
+    reason: str
+
+
 class Frame:
     """What changes from one run of a program to the next."""
 
-    __slots__ = ("addresses", "alpha", "beta", "gain", "signals", "streams")
+    __slots__ = ("addresses", "alpha", "beta", "gain", "outcomes", "signals", "streams")
 
     def __init__(self) -> None:
         self.addresses: dict[str, int] = {}
@@ -30,6 +37,7 @@ class Frame:
         self.gain: complex = 1
         self.streams: dict[Queue, int] = {}
         self.signals: dict[int, Any] = {}
+        self.outcomes: list[Outcome] = []  # of the latest run
 
 
 Launch = Callable[[Frame], None]
@@ -46,6 +54,7 @@ class KernelConfig(NamedTuple):
     limit: int = 0  # the most that planning may allocate
     residues: Precision | None = None  # of the int8 products that stand in for the problem's, if any do
     is_planned: bool = False  # the caller asked for a plan, so binding may take the time to compile for its shapes
+    may_emulate: bool = False  # where that is priced faster, though the options do not ask for it
 
     @property
     def multiplied(self) -> Precision | None:
@@ -91,6 +100,9 @@ class Engine(Protocol):
         """The address of a workspace of at least this size."""
 
     def release(self) -> None: ...
+
+    def borrow(self, nbytes: int) -> int:
+        """The address of further memory for the compute queue, until the blocking run ends. 0 if none is free."""
 
     def stream_handle(self, stream: Any) -> int:
         """The `cudaStream_t` of a stream that the caller passed."""

@@ -42,6 +42,15 @@ class Rules(Protocol):
     staging_cap: int  # bytes beyond which larger packed tiles gain nothing
     nominal: Machine  # whose rates compare the ways to run one product, so that no machine file changes a result
     has_wgmma: bool = False  # whether the kernel for runs of rows may take the place of the library's
+    has_block_scaling: bool = False  # whether a kernel may take a `MultiplyScaled`
+
+    def leave_spare(self, nbytes: int) -> None:
+        """Tells what the program leaves of the memory limit, which a kernel may borrow while it runs."""
+        return None
+
+    def borrowed_bytes(self, product: Multiply) -> int:
+        """What the kernel of an accepted product borrows."""
+        return 0
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         """The form into which operands of these types are packed."""

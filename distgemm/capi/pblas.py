@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -210,3 +211,11 @@ def _multiply(context: Context, sizes: Shape, trans: str, alpha: complex, beta: 
         stream=host.stream_for(context, 0),
         comm=context,
     )
+    if (
+        os.environ.get("DISTGEMM_SCALAPACK_LOG", "0") not in ("", "0")
+        and not context.rank
+        and context.backend == "cuda"
+    ):
+        latest = context._dispatcher.cache.latest
+        for line in (latest.outcomes if latest else []) or ["it ran natively: emulation is off, or not priced faster"]:
+            print(f"distgemm: {line}", file=sys.stderr, flush=True)

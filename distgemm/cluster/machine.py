@@ -63,7 +63,8 @@ class Machine:
     transport: str = "mpi"  # whose collectives are modelled: "nccl" has rings and trees, and "mpi" direct messages
     switch_bandwidth: float = 0.0  # of an all-reduce that a node's switch sums itself; 0 if it cannot
     transfer_overhead: float = 0.0  # the host's time to queue one transfer
-    card: CardSpec | None = None  # None on the CPU. A machine file does not store it.
+    card: CardSpec | None = None  # None on the CPU. A machine file stores neither this nor the next.
+    emulates: bool = True  # whether a product may be emulated without being asked
 
     @property
     def has_device(self) -> bool:
@@ -90,7 +91,15 @@ class Machine:
         return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **self.entries}, indent=2) + "\n"
 
 
-_FILE_ENTRIES = tuple(field.name for field in fields(Machine) if field.name != "card")
+_FILE_ENTRIES = tuple(field.name for field in fields(Machine) if field.name not in ("card", "emulates"))
+
+
+def emulates_by_default() -> bool:
+    """What DISTGEMM_EMULATION says."""
+    value = os.environ.get("DISTGEMM_EMULATION") or "auto"
+    if value.lower() not in ("auto", "on", "off"):
+        raise ArgumentError(f"DISTGEMM_EMULATION is {value!r}; use off, or auto or on, which mean the same")
+    return value.lower() != "off"
 
 
 @cache

@@ -1,11 +1,11 @@
 """A product planned and priced from its description alone, with no MPI and no GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distgemm.cluster.machine import Machine
+from distgemm.cluster.machine import Machine, emulates_by_default
 from distgemm.compiler import pipeline
 from distgemm.compiler.cost.moves import MoveCost
 from distgemm.compiler.cost.schedules import Cost, lower_bound_elements
@@ -95,6 +95,7 @@ def imagined_calls(
 def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> DryRun:
     if calls[0].settings.split == "tune":
         raise UnsupportedError("a dry run cannot time anything; use the split auto here, and tune in `distgemm bench`")
+    machine = replace(machine, emulates=emulates_by_default())
     problem, notes = build_problem(calls, machine.has_device), []
     operands = [problem.a, problem.b, problem.d, *problem.extras.values()]
     resident = int(np.max(sum(each.distribution.sizes * each.stored.size * ~each.on_host for each in operands)))
@@ -142,6 +143,6 @@ def _peak_and_kernel(problem: Problem, target: Target, choice: PricedSchedule) -
     for rank in ranks:
         compiled = pipeline.compile(problem, target, rank, schedule, moving_bytes=0 if lowers_all else choice.memory)
         others = 0 if lowers_all else choice.memory - compiled.lowered.workspace_bytes
-        peaks.append(compiled.program.workspace_bytes + others + compiled.config.workspace)
+        peaks.append(compiled.program.workspace_bytes + others + compiled.config.workspace + compiled.borrowed_bytes)
         kernels.append(compiled.kernel)
     return max(peaks), next(filter(None, kernels), "none")

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import singledispatch
 from math import prod
 
+from distgemm.backends.cuda.entries.emulated import LEAST_GAIN, MOST_GUARD_SHARE, SHORTEST_SIDE
 from distgemm.cluster.machine import Machine
+from distgemm.compiler.cost.products import may_emulate
 from distgemm.compiler.cost.schedules import Cost
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.target import Target
@@ -15,6 +17,7 @@ from distgemm.ir.builder import LocalTile
 from distgemm.ir.operations import Multiply
 from distgemm.ir.program import Program
 from distgemm.layout.indices import Region, intersect, lengths, volume
+from distgemm.problem.elements import BLAS_TYPES
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
 from distgemm.quantities import format_bytes, format_seconds
@@ -100,8 +103,13 @@ def _labels(problem: Problem) -> str:
 
 @singledispatch
 def method_notes(problem: Problem, schedule: Schedule, machine: Machine) -> list[str]:
-    """About how the sums are made. Native ones need no word."""
-    return []
+    """About how the sums are made. Native ones need a word only where emulation was in question."""
+    _, m, n, k = problem.axes.by_group(schedule.largest_tile)
+    if not (machine.has_device and problem.precision.a in BLAS_TYPES and min(m, n, 4 * k) >= SHORTEST_SIDE):
+        return []
+    if not may_emulate(problem, machine):
+        return ["no emulation: it needs a blocking call, compute_type and algo unset, and DISTGEMM_EMULATION not off"]
+    return [f"emulation needs a priced gain of {LEAST_GAIN} times, and a guard within {MOST_GUARD_SHARE:.0%} of native"]
 
 
 def local_products(program: Program) -> list[str]:

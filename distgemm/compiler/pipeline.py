@@ -3,15 +3,19 @@
 Live calls, the dry run and the tests' simulator all compile here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, singledispatch
 
 from distgemm.backends.kernel_list import rules_for
 from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Alignments, Rules
+from distgemm.compiler.cost.products import may_emulate
+from distgemm.compiler.legalize.block_scales import NeedsConversion
 from distgemm.compiler.legalize.legalizer import legalize
 from distgemm.compiler.lower.product import lower
+from distgemm.compiler.lower.scaled_product import ScaledLowering
 from distgemm.compiler.memory import kernel_allowance, need_of
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.schedule.search import choose
@@ -32,10 +36,18 @@ class Compilation:
     rules: Rules
 
     @property
+    def products(self) -> Iterator[Multiply]:
+        return (each.operation for each in self.program.instructions if isinstance(each.operation, Multiply))
+
+    @property
     def kernel(self) -> str:
         """The name of the kernel for the first product, if there is any."""
-        products = (each.operation for each in self.program.instructions if isinstance(each.operation, Multiply))
-        return next(map(self.rules.kernel_name, products), "")
+        return next(map(self.rules.kernel_name, self.products), "")
+
+    @property
+    def borrowed_bytes(self) -> int:
+        """The most that a kernel takes beside the workspace."""
+        return max(map(self.rules.borrowed_bytes, self.products), default=0) if self.config.may_emulate else 0
 
 
 def compile(
@@ -56,10 +68,16 @@ def compile(
     schedule = schedule or choose(problem, target).schedule
     config = kernel_config(problem, target, alignments or {})
     rules = (rules_of or partial(rules_for, target.machine))(config)
-    lowered = lower(problem, schedule, rank)
-    others = max(moving_bytes - lowered.workspace_bytes, 0)
-    program = fit(lowered, problem, target, schedule.largest_tile, config, rules, others)
-    return Compilation(schedule, lowered, program, config, rules)
+
+    def fitted(lowered: Program) -> Compilation:
+        others = max(moving_bytes - lowered.workspace_bytes, 0)
+        program = fit(lowered, problem, target, schedule.largest_tile, config, rules, others)
+        return Compilation(schedule, lowered, program, config, rules)
+
+    if rules.has_block_scaling and problem.is_scaled_fp8:
+        with suppress(NeedsConversion):  # both lowerings have the same transfers, so each rank decides alone
+            return fitted(ScaledLowering(problem, schedule, rank).run())
+    return fitted(lower(problem, schedule, rank))
 
 
 def fit(
@@ -84,4 +102,5 @@ def fit(
 @singledispatch
 def kernel_config(problem: Problem, target: Target, alignments: Alignments) -> KernelConfig:
     workspace = kernel_allowance(problem.options, target)
-    return KernelConfig(problem.precision, problem.options, alignments, workspace, target.memory_limit)
+    config = KernelConfig(problem.precision, problem.options, alignments, workspace, target.memory_limit)
+    return config._replace(may_emulate=may_emulate(problem, target.machine))

@@ -96,8 +96,9 @@ def measure_machine(context: Context) -> tuple[Machine, list[str]]:
 
     rates = dict(nominal.gemm_rates)
     for key, type_ in _RATE_TYPES.items():
+        native = f"{8 * type_.real.size}f" if type_ in el.BLAS_TYPES else None
         try:
-            seconds = meter.product(type_, n, n, n, compute_type="32f_fast_tf32" if key == "tf32" else None)
+            seconds = meter.product(type_, n, n, n, compute_type="32f_fast_tf32" if key == "tf32" else native)
             rates[key] = (8 if type_.is_complex else 2) * n**3 / net(seconds)
         except UnsupportedError:
             rates[key] = rates["float32"]

@@ -15,6 +15,7 @@ from distgemm.errors import UnsupportedError
 from distgemm.layout.indices import lengths
 from distgemm.layout.view import View
 from distgemm.problem.call import ROLES, ArraySpec
+from distgemm.problem.precision import Precision
 from distgemm.problem.problem import Problem
 from distgemm.runtime.adapters import allocate
 from distgemm.runtime.executable import Run
@@ -75,7 +76,7 @@ class Guard:
         ranges = np.zeros(RANGES.view.shape)
         if self._blocks:
             self._engine.download(ranges, frame.addresses[RANGES.buffer], frame)
-        return choose_exactness(self._problem, *map(RangeStats._make, ranges.tolist()))
+        return choose_exactness(self._problem.precision, self._problem.k, *map(RangeStats._make, ranges.tolist()))
 
     def share_frame(self, frame: Frame, executor: Executor) -> list[object]:
         """Makes another program part of the run that `frame` belongs to. Returns its host buffers."""
@@ -108,10 +109,11 @@ class Guard:
         engine.upload(address, table, frame)
 
 
-def choose_exactness(problem: Problem, a: RangeStats, b: RangeStats) -> Exactness | None:
-    sums, k = problem.precision.sums, problem.k
+def choose_exactness(precision: Precision, k: int, a: RangeStats, b: RangeStats) -> Exactness | None:
+    """None stands for a native product."""
+    sums = precision.sums
     width, has_nonfinite = safe_width(a, b, sums, k), bool(a.has_nonfinite or b.has_nonfinite)
-    if not problem.precision.is_reproducible:
+    if not precision.is_reproducible:
         widest = _WIDEST_FOR_SHORT_K if k < _SHORT_K else widest_single_pass(sums.is_complex)
         return None if has_nonfinite or width > widest else Exactness(width)
     if width > WIDEST:

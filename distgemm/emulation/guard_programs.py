@@ -25,7 +25,7 @@ from distgemm.problem.operands import Operand
 from distgemm.problem.refs import Ref
 
 TABLE = BufferId(Use.TABLE)
-_WORD = opaque_type(np.dtype(np.int64))
+WORD = opaque_type(np.dtype(np.int64))
 _MOST_LINES = 1 << 18
 _MOST_STAGED_BYTES = 256 << 20
 BYTES_PER_LINE = 512  # of the tables in the workspace, and of the host's arithmetic on them
@@ -58,7 +58,7 @@ def guard_blocks(problem: EmulatedProblem, rank: int, target: Target) -> Iterato
 def _builder(rank: int, lines: Shape) -> tuple[Builder, Ref]:
     builder = Builder(rank, overlap=False)
     builder.phase = "guard"
-    return builder, builder.program.reserve(TABLE, Ref(TABLE.name, _WORD, View.dense((len(Field), *lines))))
+    return builder, builder.program.reserve(TABLE, Ref(TABLE.name, WORD, View.dense((len(Field), *lines))))
 
 
 def _by_lines(factor: Operand, outer: int) -> Operand:
@@ -110,12 +110,12 @@ def _round(
             chunk = staging
         sums = table.seen_as(table.view.window((0, *starts[:lines]), (len(Field), *extents[:lines])))
         for (terms,) in with_one_summed_axis([chunk.ref], len(shape) - lines):
-            for values in _real_parts(terms) if by_parts and terms.type.is_complex else [terms]:
+            for values in real_parts(terms) if by_parts and terms.type.is_complex else [terms]:
                 builder.emit(RowStats(values, sums, is_second), Queue.COMPUTE)
     return builder.program
 
 
-def _real_parts(lines: Ref) -> list[Ref]:
+def real_parts(lines: Ref) -> list[Ref]:
     """The real and imaginary parts of complex lines, as real lines: in one piece where the values are adjacent."""
     offset, shape, strides = lines.view
     parts = View(2 * offset, (*shape, 2), (*(2 * stride for stride in strides), 1))

@@ -43,10 +43,11 @@ class Tiling:
     def __init__(self, product: ExactMultiply, rules: Rules, room: int) -> None:
         self.product, self.rules, self.packing = product, rules, rules.packing(INT8, INT8)
         self.extents = (*product.a_norms.view.shape, product.a.view.shape[-1])
-        is_large = prod(self.extents[:-3]) == 1 and min(self.extents[-3:-1]) >= SHORTEST_REDUCED_SIDE
-        self.reduces = rules.has_wgmma and is_large
+        batch, side = self.extents[:-3], min(self.extents[-3:-1])
+        # That kernel takes one matrix at a time.
+        self.reduces = rules.has_wgmma and side >= SHORTEST_REDUCED_SIDE * (1 if prod(batch) == 1 else 2)
         longest_k = ((1 << self.packing.sums.digits) - self.packing.sums.is_integer) // _LARGEST_TERM // 128 * 128
-        limits = (*self.extents[:-3], _LONGEST_SIDE, _LONGEST_SIDE, longest_k)
+        limits = (*(1 if self.reduces else extent for extent in batch), _LONGEST_SIDE, _LONGEST_SIDE, longest_k)
         self.tile = tuple(map(min, self.extents, limits))
         self.need, self.fewest = self._scratch(self.tile).end, prod(self._counts(self.tile))
         while self.need > room and (smaller := self._smaller()):
@@ -75,8 +76,9 @@ class Tiling:
         scratch, (*batch, rows, columns, depth) = self._scratch(tile), self._counts(tile)
         tiles = prod(batch) * rows * columns * depth
         stays = depth == len(self._passes(tile)) == 1  # A's residues last through the loop over n
-        each = scratch.b.nbytes + scratch.channels.nbytes + _LAUNCH_BYTES
-        return tiles * each + tiles // (columns if stays else 1) * scratch.a.nbytes
+        # Each product reads the residues of both, and encoding them is worth two more passes.
+        each = scratch.a.nbytes + 3 * scratch.b.nbytes + 2 * scratch.channels.nbytes + _LAUNCH_BYTES
+        return tiles * each + tiles // (columns if stays else 1) * 2 * scratch.a.nbytes
 
     def _scratch(self, tile: Shape, shape: Shape | None = None) -> _Scratch:
         """The arrays for a box of `shape`, each in the place that it has in a whole tile."""
@@ -104,7 +106,7 @@ class Tiling:
             if len(every_pass) > 1 or tile[-1] < self.extents[-1]:
                 accumulator = narrowest_holding(product.sums, FLOAT64)
                 planes = tuple(take(accumulator, 3, result_order) for _ in range(product.exactness.planes))
-            if product.epilog != PLAIN or dest.type is not product.sums or dest.conjugated:
+            if product.epilog != PLAIN or product.accumulate or dest.type is not product.sums or dest.conjugated:
                 rounded = take(product.sums, 3, result_order)
         return _Scratch(a, b, channels, planes, rounded, end)
 
@@ -158,7 +160,7 @@ class Tiling:
             return ref.seen_as(ref.view.window(starts, shape))
 
         planes = scratch.planes or tuple(map(cut, product.planes))
-        addends = () if is_first and not product.accumulate else planes
+        addends = () if is_first and not (product.accumulate and product.planes) else planes
         channels = _corner(scratch.channels, (pass_.basis.channels, *shape))
         if not (is_last and product.dest):
             return [CrtReconstruct(product.exactness, addends, planes, channels, pass_)]
@@ -167,7 +169,7 @@ class Tiling:
         if not scratch.rounded:
             return [reconstruct]
         epilog = product.epilog.with_refs({name: cut(ref) for name, ref in product.epilog.refs.items()})
-        return [reconstruct, ApplyEpilog(scratch.rounded, cut(product.dest), epilog)]
+        return [reconstruct, ApplyEpilog(scratch.rounded, cut(product.dest), epilog, product.accumulate)]
 
 
 def _reduced_product(a: Ref, b: Ref, dest: Ref, moduli: list[int]) -> MultiplyResidues:

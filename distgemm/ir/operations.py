@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import NamedTuple
 
-from distgemm.layout.indices import Region
+from distgemm.layout.indices import IndexSet, Region
 from distgemm.layout.triangle import Staircase
 from distgemm.layout.view import View
 from distgemm.problem.options import ComputeType
@@ -110,6 +111,27 @@ class MultiplyTriangle(Multiply):
         return MultiplyTriangle(*parts, staircase=staircase, is_masked=is_masked)
 
 
+class BlockScale(NamedTuple):
+    """A factor's scales, by block of lines and block of k. A line is a row of A or a column of B."""
+
+    ref: Ref
+    side: int  # the lines in a block
+    lines: IndexSet  # the factor's, within the whole product
+
+
+@dataclass(frozen=True)
+class MultiplyScaled(Multiply):
+    """A `Multiply` of fp8 factors whose blocks have scales."""
+
+    scales: tuple[BlockScale, BlockScale] = field(kw_only=True)
+    terms: IndexSet = field(kw_only=True)  # within the whole product
+
+    @staticmethod
+    def of(product: Multiply, scales: tuple[BlockScale, BlockScale], terms: IndexSet) -> "MultiplyScaled":
+        parts = product.a, product.b, product.dest, product.epilog, product.accumulate
+        return MultiplyScaled(*parts, scales=scales, terms=terms)
+
+
 Accesses = tuple[list[Ref], list[Ref]]  # the refs that an operation reads, and those that it writes
 
 
@@ -152,7 +174,8 @@ def accesses(operation: Operation) -> Accesses:
             sums = [operation.sums] if operation.sums else []
             return [*sums, *operation.epilog.refs.values()], [operation.dest]
         case Multiply():
-            return [operation.a, operation.b, *operation.epilog.refs.values()], [operation.dest]
+            scales = [each.ref for each in operation.scales] if isinstance(operation, MultiplyScaled) else []
+            return [operation.a, operation.b, *scales, *operation.epilog.refs.values()], [operation.dest]
         case CustomOperation():
             return operation.accesses()
         case Collective():

@@ -110,6 +110,13 @@ class Staircase:
         firsts, heights = self._cut(height)
         return self._batched(firsts, heights, 0 * firsts, self._left[firsts], height, depth=0)
 
+    def halved_blocks(self, height: int) -> list[Rectangles]:
+        """They cover what the inner blocks do, in one batch for each halving of the rows."""
+        firsts = self._cut(height)[0][1:]
+        heights = firsts & -firsts
+        columns = self._left[firsts - heights], self._left[firsts]
+        return self._batched(firsts, np.minimum(heights, self.length - firsts), *columns, height, depth=1)
+
     def diagonal_blocks(self, height: int) -> list[Rectangles]:
         """They cover the rest, and more. No two have a column in common."""
         firsts, heights = self._cut(height)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from distgemm.layout.indices import Shape
 from distgemm.layout.triangle import Triangle
 from distgemm.problem.axes import Axes
-from distgemm.problem.elements import ElementType
+from distgemm.problem.elements import E4M3, FLOAT32, FP8, ElementType
 from distgemm.problem.operands import Operand
-from distgemm.problem.options import MatmulOptions
+from distgemm.problem.options import ComputeType, MatmulOptions
 from distgemm.problem.precision import Precision
 from distgemm.problem.refs import EpilogTerms
 from distgemm.problem.result import Result
@@ -80,6 +80,13 @@ class Problem:
     @property
     def block_scales(self) -> list[Operand]:
         return [scale for factor in (self.a, self.b) if (scale := factor.block_scale)]
+
+    @property
+    def is_scaled_fp8(self) -> bool:
+        """Whether it is of the kind whose block scales Hopper's tensor cores apply themselves."""
+        types = {self.a.type, self.b.type}
+        is_fp8 = len(self.block_scales) == 2 and E4M3 in types and types <= set(FP8) and self.precision.sums is FLOAT32
+        return is_fp8 and self.precision.compute is ComputeType.COMPUTE_32F and not (self.triangle or self.contraction)
 
     @property
     def factors(self) -> list[Operand]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from distgemm.backends.protocols import Engine, Transport
 from distgemm.cluster import launcher
-from distgemm.cluster.machine import Machine, find_machine
+from distgemm.cluster.machine import Machine, emulates_by_default, find_machine
 from distgemm.comm import lifetime
 from distgemm.comm.team import Team
 from distgemm.errors import ArgumentError
@@ -39,6 +39,7 @@ class _Requested(NamedTuple):
     machine: Machine | None
     node: str
     cores: frozenset[int]
+    emulates: bool
 
 
 def _choice(value: Any, name: str, choices: tuple[str, ...]) -> str:
@@ -121,6 +122,7 @@ class Context:
                 None if machine is None else find_machine(machine),
                 launcher.node_name(),
                 frozenset(os.sched_getaffinity(0)),
+                emulates_by_default(),
             )
 
         engines: list[Engine] = []
@@ -187,7 +189,7 @@ def _assemble(team: Team, requests: list[_Requested], device: int | None, engine
     sharers = memories.count(memories[team.rank]) if engine.name == "cuda" else neighbours
     limits = [each.memory_limit for each in requests if each.memory_limit is not None]
     node_numbers = np.unique(nodes, return_inverse=True)[1].astype(np.int64)
-    machine = replace(machine, card=engine.machine.card)
+    machine = replace(machine, card=engine.machine.card, emulates=all(each.emulates for each in requests))
     if requests[0].machine is None:
         machine = selection.with_transport(machine, transport.name)
     may_use_cpu = mine.backend == "auto" and engine.name == "cuda"

@@ -348,7 +348,7 @@ class Dispatcher:
 
     def _launch(self, executor: Executor, operands: Any) -> None:
         frame = executor.frame
-        launch = None
+        launch, frame.outcomes = None, []
         try:
             for launch in executor.launches:
                 launch(frame)

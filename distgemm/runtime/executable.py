@@ -1,8 +1,9 @@
 """What the plan cache holds: one rank's executor, and what a call has to know to run it."""
 
 import cmath
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -50,6 +51,18 @@ class Executable:
     has_run: bool = False
     epoch: int = -1  # of the workspace, when it was last known to fit on every rank
     scalars: Scalars | None = field(default=None, init=False)  # as last given
+
+    @property
+    def stats(self) -> Stats:
+        """With the kernel that this rank's first guarded product had in the latest call."""
+        stats, outcomes = self.report.stats, self.executor.frame.outcomes
+        return replace(stats, kernel=outcomes[0].kernel) if outcomes and stats.kernel == "emulated" else stats
+
+    @property
+    def outcomes(self) -> list[str]:
+        """In words, what ran for this rank's guarded products in the latest call, and why."""
+        counts = Counter(self.executor.frame.outcomes).items()
+        return [f"{count} product(s) ran as {kernel}: {reason}" for (kernel, reason), count in counts]
 
     def set_scalars(self, scalars: Scalars) -> None:
         if self.precision:

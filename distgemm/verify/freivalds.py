@@ -138,7 +138,8 @@ class FreivaldsCheck:
     def _sum_roundoff(self, k: int) -> float:
         """The relative error of a sum of k products, with that of its operands and of the reduction over ranks."""
         precision = self._precision
-        roundoff = (2 + sqrt(k)) * self._addition_roundoff() + 4 * _FP8_SUM_ROUNDOFF * (precision.rate_key == "fp8")
+        is_fp8 = precision.rate_key == "fp8" or self._problem.is_scaled_fp8
+        roundoff = (2 + sqrt(k)) * self._addition_roundoff() + 4 * _FP8_SUM_ROUNDOFF * is_fp8
         return roundoff + 2 * precision.operand_roundoff + sqrt(self._team.size) * precision.wire.roundoff
 
     def _has_whole_factors(self) -> bool:

@@ -69,6 +69,9 @@ class CpuEngine:
             self.workspace_bytes = nbytes
         return self._address
 
+    def borrow(self, nbytes: int) -> int:
+        return 0
+
     def release(self) -> None:
         self._workspace, self._address, self.workspace_bytes = np.empty(0, np.uint8), 0, 0
 

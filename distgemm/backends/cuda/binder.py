@@ -8,7 +8,7 @@ from distgemm.backends.cuda.kernels.elementwise import bind_copy, bind_epilog
 from distgemm.backends.cuda.staging import HostLink
 from distgemm.backends.host import clearer
 from distgemm.backends.kernel_list import GpuRules
-from distgemm.backends.protocols import KernelConfig, Launch
+from distgemm.backends.protocols import Engine, KernelConfig, Launch
 from distgemm.backends.rules import Rules
 from distgemm.ir.operations import Copy, Local, Multiply, Queue
 
@@ -18,14 +18,14 @@ class CudaKernels:
 
     transient_bytes = 0
 
-    def __init__(self, card: Card, handle: Handle, link: HostLink, config: KernelConfig) -> None:
+    def __init__(self, engine: Engine, card: Card, handle: Handle, link: HostLink, config: KernelConfig) -> None:
         self._card, self._link, self._config = card, link, config
         self.names: list[str] = []
         self.notes: list[str] = []
         self.buffer_bytes = 0
         if precision := config.multiplied:
             library = Library(card.spec, handle, config, self.notes)
-            self._rules = GpuRules(Setup(card.spec, precision, config, library), self.notes)
+            self._rules = GpuRules(Setup(card.spec, precision, config, library, engine), self.notes)
             self.rules: Rules = self._rules
 
     def bind(self, operation: Local, queue: Queue, overlaps_comm: bool = False) -> Launch:
@@ -34,6 +34,7 @@ class CudaKernels:
             assert entry is not None
             self.names.append(entry.name)
             launch = entry.bind(operation, self._card, overlaps_comm)
+            self.transient_bytes = max(self.transient_bytes, entry.borrowed_bytes(operation))
             self.buffer_bytes = max(self.buffer_bytes, entry.workspace_bytes(operation))
             return launch
         if isinstance(operation, Copy):

@@ -78,6 +78,7 @@ class DeviceMemory:
     """Device memory from the driver, not from a pool, so that freeing it really gives it back."""
 
     def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
         self.address: int = _try_malloc(nbytes)
         if not self.address:
             release_cached_blocks()
@@ -142,7 +143,8 @@ def _module(source: Source, device: int) -> Module:
 @lru_cache(maxsize=512)
 def compiled(source: Source, device: int, entry: str | None = None) -> Kernel:
     """A kernel on the current device, compiled now if need be. `entry` picks among several in one source."""
-    return Kernel(_module(source, device), entry or source.name, source.shared_bytes)
+    text = source._replace(name="distgemm", threads=0, shared_bytes=0)  # all that its entry points have in common
+    return Kernel(_module(text, device), entry or source.name, source.shared_bytes)
 
 
 class KernelCall:

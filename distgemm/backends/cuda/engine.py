@@ -22,7 +22,7 @@ from distgemm.backends.host import Array, gather_on_host
 from distgemm.backends.kernel_list import default_workspace
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch, WaitCheck
 from distgemm.cluster.machine import machine_of
-from distgemm.errors import ArgumentError
+from distgemm.errors import ArgumentError, MemoryLimitError
 from distgemm.ir.operations import Queue
 from distgemm.problem.refs import Ref
 
@@ -61,13 +61,14 @@ class CudaEngine:
         self._link = HostLink(device, threads, self._finish)
         self._workspace: DeviceMemory | None = None
         self.workspace_bytes = 0
+        self._borrowed: DeviceMemory | None = None
         self._pinned: PinnedMemory | None = None
         self._gather: Gather | None = None
         self._pending = PendingCalls()
         self._stand_in: Any = None  # for the per-thread stream
 
     def kernels(self, config: KernelConfig) -> Kernels:
-        return CudaKernels(self._card, self._handle, self._link, config)
+        return CudaKernels(self, self._card, self._handle, self._link, config)
 
     def free_bytes(self) -> int:
         free = int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
@@ -85,6 +86,15 @@ class CudaEngine:
             self.synchronize()
             self._workspace.free()
         self._workspace, self.workspace_bytes = None, 0
+
+    def borrow(self, nbytes: int) -> int:
+        if self._borrowed is None or self._borrowed.nbytes < nbytes:
+            for stream in self._side_streams.values() if self._borrowed else ():
+                self.wait_for_stream(stream.ptr)  # freeing would wait where no timeout ends it
+            self._borrowed = None
+            with suppress(MemoryLimitError):
+                self._borrowed = DeviceMemory(nbytes)
+        return self._borrowed.address if self._borrowed else 0
 
     def enter(self) -> int | None:
         previous: int = runtime.getDevice()
@@ -122,6 +132,7 @@ class CudaEngine:
         if blocking:
             self.wait_for_stream(stream)
             self._pending.clear()
+            self._borrowed = None
             return
         self._pending.add(operands, nbytes)
         if self._stand_in and stream == self._stand_in.ptr:
@@ -145,6 +156,7 @@ class CudaEngine:
         self._link.quiesce()
         with suppress(runtime.CUDARuntimeError):  # the error that ended the run is the one to report
             runtime.deviceSynchronize()
+        self._borrowed = None
 
     def signal(self, number: int, queue: Queue) -> Launch:
         if queue is Queue.DOWNLOAD:
@@ -246,7 +258,7 @@ class CudaEngine:
         self._link.close()
         self.release()
         self._handle.close()
-        self._pinned = self._stand_in = self._gather = None
+        self._pinned = self._stand_in = self._gather = self._borrowed = None
         self._side_streams.clear()
 
 

@@ -1,5 +1,7 @@
 """The modelled time of local products, from the same list of kernels that the engine picks from."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,7 @@ from distgemm.cluster.machine import Machine
 from distgemm.layout.distribution import Counts
 from distgemm.layout.view import View
 from distgemm.problem.operands import Operand
+from distgemm.problem.options import GemmAlgo
 from distgemm.problem.problem import Problem
 from distgemm.problem.refs import Ref
 
@@ -20,9 +23,19 @@ HALF_RATE_EXTENT = {"cuda": 48, "cpu": NumpyRules.half_rate_extent}
 CALL_SECONDS = 35e-6
 
 
+def may_emulate(problem: Problem, machine: Machine) -> bool:
+    """Whether the list of kernels may offer emulation, though the options do not ask for it."""
+    options = problem.options
+    is_unset = options.compute_type is None and options.algo is GemmAlgo.DEFAULT and not options.reproducible
+    return machine.emulates and options.blocking and is_unset
+
+
 def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
     """The times of some native local products. `lengths` is indexed by axis, then product."""
-    rules = rules_for(machine, KernelConfig(problem.precision, problem.options, {}))
+    precision = problem.precision
+    if problem.is_scaled_fp8 and machine.card and machine.card.version == (9, 0):
+        precision = replace(precision, a=problem.a.type, b=problem.b.type)
+    rules = rules_for(machine, KernelConfig(precision, problem.options, {}, may_emulate=may_emulate(problem, machine)))
     if problem.contraction:
         # A contraction is priced as the batch of GEMMs that its groups of axes make, on dense operands.
         lengths = np.array([lengths[members].prod(axis=0) for members in problem.axes.members.values()])

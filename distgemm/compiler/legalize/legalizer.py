@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.backends.rules import Packing, Rules
+from distgemm.compiler.legalize.block_scales import NeedsConversion, with_packed_scales
 from distgemm.compiler.legalize.contraction import cheapest_arrangement, elementwise
 from distgemm.compiler.legalize.folding import merge_batch, simplify
 from distgemm.compiler.legalize.packing import (
@@ -22,7 +23,15 @@ from distgemm.compiler.legalize.triangles import Halved, gram_blocks, is_gram, i
 from distgemm.compiler.memory import MOST_STEPS
 from distgemm.errors import MemoryLimitError, UnsupportedError
 from distgemm.ir.buffers import PACKED
-from distgemm.ir.operations import ApplyEpilog, Contract, CustomOperation, Multiply, MultiplyTriangle, Operation
+from distgemm.ir.operations import (
+    ApplyEpilog,
+    Contract,
+    CustomOperation,
+    Multiply,
+    MultiplyScaled,
+    MultiplyTriangle,
+    Operation,
+)
 from distgemm.ir.program import Instruction, Program, add_waits
 from distgemm.layout.triangle import Staircase
 from distgemm.layout.view import View
@@ -60,10 +69,13 @@ def legalize(
     """
     program = Program(lowered.rank, [], dict(lowered.buffers))
     legalizer = _Legalizer(lowered, program, rules, limit, set_aside, refusal, origins)
+    rules.leave_spare(limit - legalizer.taken)
     for instruction in lowered.instructions:
         for operation in legalizer.fitted(instruction.operation):
             is_same = operation is instruction.operation
             program.instructions.append(instruction if is_same else Instruction(operation, *instruction[1:]))
+    if PACKED.name in program.buffers:
+        rules.leave_spare(limit - set_aside - program.workspace_bytes)
     add_waits(program)
     return program
 
@@ -111,6 +123,8 @@ class _Legalizer:
             return self._contraction(product, start)
         if type(product) is MultiplyTriangle:
             return self._triangle(product, start)
+        if type(product) is MultiplyScaled:
+            return self._with_block_scales(product, start)
         product = merge_batch(product)
         if self._origins and is_gram(product, self._origins) and (halved := self._gram(product, start)):
             return halved
@@ -170,6 +184,14 @@ class _Legalizer:
         products = [each for product in arranged.products() for each in self.rewrite(product, arranged.end)]
         self.terms_done = terms_done
         return [*arranged.copies, *products, *arranged.finish]
+
+    def _with_block_scales(self, product: MultiplyScaled, start: int) -> list[Operation]:
+        rewrite = with_packed_scales(product, self.rules, start)
+        if rewrite is None or rewrite.end > self.room:
+            raise NeedsConversion
+        for ref in rewrite.scratch:
+            self.program.reserve(PACKED, ref)
+        return rewrite.operations
 
     def _triangle(self, product: MultiplyTriangle, start: int) -> list[Operation]:
         """Its diagonal blocks take at most half the room, since they may have to be packed in turn."""

@@ -1,4 +1,4 @@
-"""Products of which about half is multiplied, in block rows: those of a triangle, and Gram products."""
+"""Products of which about half is multiplied, in blocks: those of a triangle, and Gram products."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +12,7 @@ from distgemm.layout.indices import whole
 from distgemm.layout.triangle import COLUMN, PACKED_COLUMN, PACKED_ROW, ROW, Rectangles, Staircase, Triangle
 from distgemm.problem.refs import Ref
 
-_LOWEST_BLOCK, _MOST_BLOCKS = 64, 16
+_LOWEST_BLOCK, _MOST_BLOCKS = 64, 32
 # The kernels' costs leave out the last, partly filled wave of a product. It is taken to be worth this many launches.
 _TAIL_LAUNCHES = 8
 _WORTHWHILE = 0.85  # half a Gram product has to beat the whole by this factor
@@ -28,11 +28,11 @@ class Halved(NamedTuple):
 
 
 def triangle_blocks(product: MultiplyTriangle, rules: Rules, start: int) -> Halved:
-    """The cheapest block rows. Where the other triangle has to stay, the diagonal blocks go through scratch."""
+    """The cheapest blocks. Where the other triangle has to stay, the diagonal blocks go through scratch."""
     stairs, dest = product.staircase, product.dest
-    height = min(_heights(stairs), key=lambda height: _seconds(_pieces(product, stairs.block_rows(height)), rules))
+    _, height, pieces = _cheapest_cover(product, stairs, rules)
     if not product.is_masked or not (blocks := stairs.diagonal_blocks(height)):
-        return Halved(_pieces(product, stairs.block_rows(height)), [], None, start)
+        return Halved(pieces, [], None, start)
 
     shape = *dest.view.shape[:-2], *stairs.packed_shape(height)
     line = rules.packing(product.a.type, product.b.type).line
@@ -46,7 +46,8 @@ def triangle_blocks(product: MultiplyTriangle, rules: Rules, start: int) -> Halv
 
     # One batch fills a GPU unless k is long, and then single products do, since the library splits their k.
     ways = into_scratch(blocks), into_scratch([each for block in blocks for each in block.singly()])
-    products = _pieces(product, stairs.inner_blocks(height)) + min(ways, key=lambda way: _seconds(way, rules))
+    inner = _pieces(product, stairs.inner_blocks(height)), _pieces(product, stairs.halved_blocks(height))
+    products = [piece for each in (inner, ways) for piece in min(each, key=lambda way: _seconds(way, rules))]
     copies = [Copy(packed(each), dest.seen_as(each.of(dest.view))) for each in stairs.within_diagonal_blocks(height)]
     return Halved(products, copies, scratch, end)
 
@@ -65,17 +66,26 @@ def is_hermitian(product: Multiply) -> bool:
 
 
 def gram_blocks(product: Multiply, rules: Rules) -> Halved | None:
-    """The lower block rows of a Gram product and their mirror images, if that saves time."""
+    """The lower blocks of a Gram product and their mirror images, if that saves time."""
     dest, stairs = product.dest, Staircase(Triangle.LOWER, *whole(product.dest.view.shape[-2:]))
-    costs = {height: _seconds(_pieces(product, stairs.block_rows(height)), rules) for height in _heights(stairs)}
-    height = min(costs, key=costs.__getitem__)
-    mirroring = dest.nbytes / rules.nominal.memory_bandwidth + stairs.length // height * rules.nominal.operation_latency
-    if costs[height] + mirroring > _WORTHWHILE * _seconds([product], rules):
+    seconds, height, pieces = _cheapest_cover(product, stairs, rules)
+    blocks = stairs.halved_blocks(height)
+    mirroring = dest.nbytes / rules.nominal.memory_bandwidth + len(blocks) * rules.nominal.operation_latency
+    if seconds + mirroring > _WORTHWHILE * _seconds([product], rules):
         return None
     mirror = dest._replace(view=transposed(dest.view), conjugated=dest.conjugated != is_hermitian(product))
-    blocks = stairs.inner_blocks(height)
     copies = [Copy(dest.seen_as(each.of(dest.view)), mirror.seen_as(each.of(mirror.view))) for each in blocks]
-    return Halved(_pieces(product, stairs.block_rows(height)), copies)
+    return Halved(pieces, copies)
+
+
+def _cheapest_cover(product: Multiply, stairs: Staircase, rules: Rules) -> tuple[float, int, list[Multiply]]:
+    """Its time, the height of its diagonal blocks, and its products: block rows, or a few batches of squares."""
+    covers = [
+        (height, _pieces(product, blocks))
+        for height in _heights(stairs)
+        for blocks in (stairs.block_rows(height), stairs.halved_blocks(height) + stairs.diagonal_blocks(height))
+    ]
+    return min(((_seconds(pieces, rules), height, pieces) for height, pieces in covers), key=lambda each: each[0])
 
 
 def _heights(stairs: Staircase) -> Iterator[int]:

@@ -25,7 +25,7 @@ class _Run(NamedTuple):
 def scaled_copies(source: Ref, scales: Ref, blocks: Shape, dest: LocalTile) -> Iterator[ApplyEpilog]:
     """dest = source · scales. `scales` has the blocks that the tile touches, and `blocks` is their shape."""
     *batch, _, _ = source.view.shape
-    for down, across in product(*map(_runs, dest.region[-2:], blocks[-2:])):
+    for down, across in product(*map(runs_of, dest.region[-2:], blocks[-2:])):
         shape = *batch, down.blocks, down.width, across.blocks, across.width
 
         def cut(ref: Ref, down: _Run = down, across: _Run = across, shape: Shape = shape) -> Ref:
@@ -39,7 +39,7 @@ def scaled_copies(source: Ref, scales: Ref, blocks: Shape, dest: LocalTile) -> I
         yield ApplyEpilog(cut(source), cut(dest.ref), EpilogTerms(a_scale=repeated))
 
 
-def _runs(indices: IndexSet, length: int) -> Iterator[_Run]:
+def runs_of(indices: IndexSet, length: int) -> Iterator[_Run]:
     position = block = 0
     for width, equal in groupby(np.unique(indices.members() // length, return_counts=True)[1].tolist()):
         count = len(list(equal))

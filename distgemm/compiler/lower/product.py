@@ -160,11 +160,11 @@ class Lowering:
             move, tile = self.planner.move(operand, step), None
             if ref := self._fetch(operand, move):
                 ref = ref._replace(conjugated=ref.conjugated != operand.conjugate)
-                tile = self._scaled(operand, LocalTile(ref, move.delivery.wanted.region(self.rank)), step)
+                tile = self.scaled(operand, LocalTile(ref, move.delivery.wanted.region(self.rank)), step)
             self._resident[operand.name] = chunk, tile
         return self._resident[operand.name][1]
 
-    def _scaled(self, operand: Operand, tile: LocalTile, step: Step) -> LocalTile:
+    def scaled(self, operand: Operand, tile: LocalTile, step: Step) -> LocalTile:
         """The tile times its block scales, if it has any. Those are whole on every rank, so no other takes part."""
         if not (scale := operand.block_scale):
             return tile

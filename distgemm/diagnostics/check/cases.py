@@ -150,7 +150,7 @@ def _kernels(budget: Budget, ranks: int) -> Iterator[ProductCase]:
     yield local("cublaslt" if has_device else "numpy", el.FLOAT64, (4, n, n, n))
     if has_device:
         for entry in OWN_KERNELS:
-            if not entry.needs_strides:
+            if entry.example:
                 yield local(entry.name, *entry.example)
         yield _all_gathered("host operands", el.FLOAT32, budget, ranks)._replace(on_host=True)
     for type_ in el.FLOAT32, el.COMPLEX128:

@@ -4,11 +4,11 @@ from distgemm.backends.cuda.kernels import wgmma
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch
 from distgemm.emulation.kernels import cpu
 from distgemm.emulation.operations import Emulating, MultiplyResidues
-from distgemm.ir.operations import CustomOperation, Queue
+from distgemm.ir.operations import Operation, Queue
 
 
 def bind_emulating(
-    device: int | None, spare_sms: int, kernels: Kernels, config: KernelConfig, operation: CustomOperation, queue: Queue
+    device: int | None, spare_sms: int, kernels: Kernels, config: KernelConfig, operation: Operation, queue: Queue
 ) -> Launch:
     """`device` is the GPU, or None on the CPU. `spare_sms` are left to transfers that run beside the products."""
     if isinstance(operation, MultiplyResidues):

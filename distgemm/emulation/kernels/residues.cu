@@ -124,14 +124,23 @@ struct Entry {
     template <class T> DEVICE T* in(int array) const { return args.arrays[array].at<T>(matrix, row, column); }
 };
 
-DEVICE void make(const Arguments& args, const Entry& entry) {
+// An entry's sum in each channel.
+struct Sums {
+    int of[CHANNELS + !CHANNELS];
+    DEVICE Sums(const Entry& entry) {
+        const Channel* sum = entry.in<Channel>(0);
+#pragma unroll
+        for (int channel = 0; channel < CHANNELS; ++channel, sum += entry.args.arrays[0].channel) of[channel] = *sum;
+    }
+};
+
+DEVICE void make(const Arguments& args, const Entry& entry, const Sums& sums) {
 #if CHANNELS
-    const Channel* const sums = entry.in<Channel>(0);
     double residues[CHANNELS];
 #pragma unroll
     for (int channel = 0; channel < CHANNELS; ++channel) {
         // A conversion takes four times as long as this subtraction.
-        const u64 biased = (unsigned)sums[channel * args.arrays[0].channel] ^ 1u << 31;
+        const u64 biased = (unsigned)sums.of[channel] ^ 1u << 31;
         const double sum = __longlong_as_double(0x433ll << 52 | biased) - (0x1p52 + 0x1p31);
         residues[channel] = ARE_REDUCED ? sum : fma(fma(sum, 1 / MODULI[channel], WHOLE_NUMBERS) - WHOLE_NUMBERS, -MODULI[channel], sum);
     }
@@ -173,8 +182,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) residues(const Arguments a
     EACH_ITEM(number) {
         const Item item(args, number);
         const i64 start = item.round * args.lanes * RUN + item.lane, end = min(args.inner, start + args.lanes * RUN);
+        if (start >= end) continue;
+        // The next entry's sums are on their way while one is made.
+        Sums next({args, item.matrix, item.row, start});
 #pragma unroll 1
-        for (i64 column = start; column < end; column += args.lanes) make(args, {args, item.matrix, item.row, column});
+        for (i64 column = start; column < end; column += args.lanes) {
+            const Sums sums = next;
+            if (column + args.lanes < end) next = Sums({args, item.matrix, item.row, column + args.lanes});
+            make(args, {args, item.matrix, item.row, column}, sums);
+        }
     }
 }
 #endif

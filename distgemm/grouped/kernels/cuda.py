@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
-from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands, Types, has_fragments
-from distgemm.backends.cuda.kernels.tiles import FRAGMENT, cut, tile_shape
+from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands, Types, fragments_text, has_fragments
+from distgemm.backends.cuda.kernels.tiles import FRAGMENT, cut, tile_shapes
 from distgemm.cluster.cards import CardSpec
 from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
 from distgemm.grouped.tables import Blocks, Column, Products, bounds, constant, ranges
@@ -36,8 +36,6 @@ class WarpWork(NamedTuple):
     run: int  # blocks for each warp
     warp_threads: int
     warps_per_sm: int
-    prefetches: int = 1
-    ahead: int = 8192
 
 
 class Grid(NamedTuple):
@@ -63,8 +61,8 @@ class Design(NamedTuple):
 
 
 def warp_work(type_: ElementType) -> WarpWork:
-    """The fastest of those tried on an H100."""
-    return WarpWork(3, 1, 2, 64, 16) if type_.is_complex else WarpWork(4, 2, 2, 64, 16)
+    """The fastest of those tried on Hopper."""
+    return WarpWork(3, 1, 2, 64, 12) if type_.is_complex else WarpWork(4, 2, 2, 64, 16)
 
 
 def uses_tensor_cores(precision: Precision, card: CardSpec | None) -> bool:
@@ -87,8 +85,13 @@ def tensor_sources(types: Types) -> tuple[Source, Source]:
     """For tiles that take a block, and for those that take a warp."""
     work = warp_work(types.input)
     constants = {field.upper(): value for field, value in work._asdict().items()}
-    by_blocks = tile_shape(types.input).source("grouped/kernels/table.cu", "by_blocks", types, constants)
-    return by_blocks, Source(by_blocks.text, "by_warps", work.warp_threads)
+    shape = tile_shapes(types.input)[0]
+    text = f"#define SHAPE {shape.text}\n" + fragments_text(
+        [KERNELS + "tiles.cuh", "grouped/kernels/table.cu"], types, constants
+    )
+    return Source(text, "by_blocks", shape.threads, shape.shared_bytes(types)), Source(
+        text, "by_warps", work.warp_threads
+    )
 
 
 def design(operation: MultiplyBlocks | CopyBlocks, precision: Precision, card: CardSpec | None) -> Design:
@@ -120,7 +123,7 @@ def design(operation: MultiplyBlocks | CopyBlocks, precision: Precision, card: C
     large = np.flatnonzero(np.maximum(dest.rows, dest.columns) > FRAGMENT * work.side)
     # The longest sums start first, so that the card does not wait for one at the end.
     depths = np.diff(bounds(a.columns)[bounds(counts)])[large]
-    shared = _cut(tiles[large[np.argsort(-depths, kind="stable")]], *tile_shape(precision.a).extents)
+    shared = _cut(tiles[large[np.argsort(-depths, kind="stable")]], *tile_shapes(precision.a)[0].extents)
     alone = np.delete(tiles, large) if len(large) else tiles
     warps = ceil_div(len(alone), work.run)
     grids = (

@@ -1,5 +1,7 @@
 // A table of tiles on the float64 tensor cores: a small one takes a warp, and a larger one a block.
-// The host also defines WARP_THREADS, RUN, and the SIDE of a warp's tile in fragments.
+// The host also defines the SHAPE of a block's tile, and the fields of WarpWork.
+
+typedef SHAPE Shape;
 
 struct Arguments {
     Operands operands;
@@ -8,13 +10,13 @@ struct Arguments {
     i64 count;
 };
 
-extern "C" __global__ void __launch_bounds__(TILE_THREADS, BLOCKS_PER_SM) by_blocks(const Arguments args) {
-    multiply_tile(args.operands, args.tiles[blockIdx.x], args.terms);
+extern "C" __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) by_blocks(const Arguments args) {
+    multiply_tile(Shape(), args.operands, args.tiles[blockIdx.x], args.terms);
 }
 
 // Starts to bring a matrix into the L2 cache, unless it is mostly gaps. Only whole vectors inside it are named.
 template <class T> DEVICE void prefetch(const T* buffer, const Strided& matrix, int rows, int columns) {
-#if __CUDA_ARCH__ >= 900 && PREFETCHES
+#if __CUDA_ARCH__ >= 900
     const u64 first = (u64)(buffer + matrix.offset) + 15 & ~15, end = (u64)(buffer + matrix.at(rows - 1, columns - 1) + 1) & ~15;
     if (columns && rows && first < end && end - first <= min(2ll * rows * columns * sizeof(T), 16384ull))
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"((unsigned)(end - first)));
@@ -84,7 +86,6 @@ extern "C" __global__ void __launch_bounds__(WARP_THREADS, WARPS_PER_SM * 32 / W
         prefetch(args.operands.a, tile.term.a, tile.rows, tile.term.k);
         prefetch(args.operands.b, tile.term.b, tile.term.k, tile.columns);
         if (args.operands.has_c) prefetch(args.operands.c, tile.c, tile.rows, tile.columns);
-        if (AHEAD && first + lane + AHEAD < args.count) asm volatile("prefetch.global.L2 [%0];" ::"l"(&tile + AHEAD));
     }
     __syncwarp();
 #pragma unroll 1

@@ -35,6 +35,7 @@ _DATA_TYPES = {
 _SCALARS = {
     sums: struct.Struct("4" + code) for sums, code in zip((el.FLOAT16, el.INT32, *el.BLAS_TYPES), "eifdfd", strict=True)
 }
+_SCALE_MODES = {"O": "OUTER_VEC_32F", "V": "VEC128_32F", "B": "BLK128x128_32F"}
 _TENSOR_OP_FLAGS = 0xFE
 # Gauss's three-multiplication kernels lose a real or imaginary part that is much smaller than the other.
 _GAUSSIAN_FLAG = 1 << 32
@@ -194,9 +195,9 @@ class Descriptors:
             self._set(Desc.EPILOGUE, lt.Epilogue["_".join(filter(None, (activation, bias and "bias"))).upper()])
         if bias and self._matrices[0].type in el.FP8:
             self._set(Desc.BIAS_DATA_TYPE, _DATA_TYPES[bias.type])
-        if any(scale and scale.rows > 1 for scale in scales):
-            for attribute in (Desc.A_SCALE_MODE, Desc.B_SCALE_MODE):
-                self._set(attribute, lt.MatmulMatrixScale.OUTER_VEC_32F)
+        modes = self.signature.ops[2:] or "OO" * any(scale and scale.rows > 1 for scale in scales)
+        for attribute, mode in zip((Desc.A_SCALE_MODE, Desc.B_SCALE_MODE), modes):
+            self._set(attribute, lt.MatmulMatrixScale[_SCALE_MODES[mode]])
         for place, (vector, attribute) in enumerate(zip((bias, *scales), _VECTOR_POINTERS)):
             if vector:
                 self._vectors.append((place, attribute))

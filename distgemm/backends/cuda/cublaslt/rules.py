@@ -116,7 +116,12 @@ def _writes(packing: Packing, dest: ElementType) -> bool:
 def _may_fuse_gelu(product: Multiply) -> bool:
     """Whether the result has a half type, as cuBLASLt's GELU has, and can be repaired: C must still be there."""
     c, dest = product.epilog.c, product.dest
-    return dest.type.size == 2 and len(dest.view.shape) == 3 and not (c and c.buffer == dest.buffer)
+    return (
+        type(product) is Multiply
+        and dest.type.size == 2
+        and len(dest.view.shape) == 3
+        and not (c and c.buffer == dest.buffer)
+    )
 
 
 def _alignment(matrix: Matrix, alignments: Alignments) -> int:

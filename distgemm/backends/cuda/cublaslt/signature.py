@@ -7,7 +7,7 @@ from distgemm.backends.cuda.cublaslt.rules import CublasRules
 from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Alignments, alignment, batch_strides
 from distgemm.cluster.cards import CardSpec
-from distgemm.ir.operations import Multiply
+from distgemm.ir.operations import Multiply, MultiplyScaled
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import ComputeType
@@ -44,7 +44,7 @@ class Signature(NamedTuple):
     """Everything that cuBLASLt's choice of kernel depends on."""
 
     operands: tuple[MatrixLayout | None, ...]  # left, right, c, d, bias, left scale, right scale
-    ops: str
+    ops: str  # of left and right; then for block scales, V where a block is one line and B where it is square
     batch: int
     sums: ElementType
     compute: int
@@ -62,8 +62,10 @@ class Signature(NamedTuple):
 def operand_refs(product: Multiply, call: BlasCall) -> list[Ref | None]:
     """The product's refs, in the order of a signature's operands."""
     epilog = product.epilog
-    scales = (epilog.b_scale, epilog.a_scale) if call.swapped else (epilog.a_scale, epilog.b_scale)
-    return [call.left.ref, call.right.ref, epilog.c, product.dest, epilog.bias, *scales]
+    scales = (
+        [each.ref for each in product.scales] if type(product) is MultiplyScaled else [epilog.a_scale, epilog.b_scale]
+    )
+    return [call.left.ref, call.right.ref, epilog.c, product.dest, epilog.bias, *scales[:: -1 if call.swapped else 1]]
 
 
 def signature(
@@ -82,6 +84,8 @@ def signature(
         compute = _FAST_COMPUTE_TYPES.get(rules.precision.compute, compute)
     fast_accum = config.options.fast_accum and type_ in el.FP8
     ops, activation = call.left.op + call.right.op, product.epilog.activation
+    if type(product) is MultiplyScaled:
+        ops += "".join("V" if each.side == 1 else "B" for each in product.scales[:: -1 if call.swapped else 1])
     return Signature(operands, ops, batch, sums, compute, activation, fast_accum, config.workspace, sm_target)
 
 

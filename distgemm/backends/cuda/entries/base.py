@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
-from distgemm.backends.protocols import KernelConfig, Launch
+from distgemm.backends.protocols import Engine, KernelConfig, Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload
 from distgemm.cluster.cards import CardSpec
@@ -24,14 +24,16 @@ class Setup(NamedTuple):
     precision: Precision
     config: KernelConfig
     library: "Library | None" = None  # cuBLASLt itself, which only a live engine has
+    engine: Engine | None = None
 
 
 class Entry(ABC):
     """A kernel in the list, for one plan. Only `bind` may import what needs a GPU."""
 
     name: str
-    needs_strides = False  # it wins by strides, not extents, so the planner does not count on it, and it has no example
-    example: tuple[ElementType, tuple[int, int, int, int]]  # a type and (batch, m, n, k) that it wins, for `check`
+    needs_strides = False  # it wins by strides, not extents, so the planner does not count on it
+    example: tuple[ElementType, tuple[int, int, int, int]] | None = None  # a type and (batch, m, n, k), for `check`
+    spare_bytes = 2**62  # what the program leaves of the memory limit
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -58,6 +60,10 @@ class Entry(ABC):
 
     def workspace_bytes(self, product: Multiply) -> int:
         """What the bound product needs of KERNEL_BUFFER."""
+        return 0
+
+    def borrowed_bytes(self, product: Multiply) -> int:
+        """What it asks `Engine.borrow` for, of the spare bytes."""
         return 0
 
     @abstractmethod

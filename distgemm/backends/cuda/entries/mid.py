@@ -1,16 +1,17 @@
 """The kernel for batches of mid-size matrices, whose tiles follow their extents in steps of 8."""
 
 import struct
-from functools import cache
+from functools import cache, reduce
+from math import prod
 from typing import TYPE_CHECKING
 
 from distgemm.backends.cuda.entries.fragments import FragmentsEntry
 from distgemm.backends.cuda.jit.sources import KERNELS, Source
-from distgemm.backends.cuda.kernels.operands import LARGEST_SPAN, OPERANDS, Operands
-from distgemm.backends.cuda.kernels.tiles import FRAGMENT, cut, tile_shape
+from distgemm.backends.cuda.kernels.operands import LARGEST_SPAN, OPERANDS, Operands, fragments_text
+from distgemm.backends.cuda.kernels.tiles import TileShape, cut, tile_shapes
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, overlapped
+from distgemm.backends.workload import Workload, either, overlapped
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem import elements as el
@@ -26,12 +27,22 @@ _MOST_MATRICES = 2**26  # a launch has fewer than 2^31 blocks
 _ARGUMENTS = struct.Struct(f"{OPERANDS.size}x q2i q2i 2i q2i q2i 4i 4q 4i")
 
 # Fitted on an H100.
-_BANDWIDTH_SHARE, _RATE_SHARE, _K_OVERHEAD = 0.9, 0.8, 16
+_BANDWIDTH_SHARE, _K_OVERHEAD = 0.9, 4
+_RATE_SHARES = {False: 0.65, True: 0.8}  # by whether the type is complex
 
 
 @cache
-def source_of(type_: ElementType) -> Source:
-    return tile_shape(type_).source(KERNELS + "mid.cu", "mid", FragmentsEntry.types(type_), {})
+def sources_of(type_: ElementType) -> dict[TileShape, Source]:
+    """The entry points of one text."""
+    types, names = FragmentsEntry.types(type_), {shape: f"mid_{i}" for i, shape in enumerate(tile_shapes(type_))}
+    text = fragments_text([KERNELS + "tiles.cuh", KERNELS + "mid.cu"], types, {})
+    text += "".join(f"ENTRY({name}, {shape.text})\n" for shape, name in names.items())
+    return {shape: Source(text, name, shape.threads, shape.shared_bytes(types)) for shape, name in names.items()}
+
+
+def _padded_area(m: Figure, n: Figure, shape: TileShape) -> Figure:
+    """A tile takes about as long however little of it is used."""
+    return round_up(m, shape.extents[0]) * round_up(n, shape.extents[1])
 
 
 class MidEntry(FragmentsEntry):
@@ -53,10 +64,11 @@ class MidEntry(FragmentsEntry):
         return super().applies(product) and max(spans) <= LARGEST_SPAN
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
-        area = round_up(work.m, FRAGMENT) * round_up(work.n, FRAGMENT)
+        areas = (_padded_area(work.m, work.n, shape) for shape in tile_shapes(work.a))
+        area = reduce(lambda x, y: either(x < y, x, y), areas)
         flops = work.batch * area * (work.k + _K_OVERHEAD) * work.a.flops_per_term
         moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
-        return overlapped(moving, flops / (_RATE_SHARE * machine.gemm_rates["float64"]))
+        return overlapped(moving, flops / (_RATE_SHARES[work.a.is_complex] * machine.gemm_rates["float64"]))
 
     def keeps_batch(self, product: Multiply) -> bool:
         return True
@@ -67,8 +79,10 @@ class MidEntry(FragmentsEntry):
         _, row_stride, column_stride = product.dest.view.strides
         operands = Operands.of(product, is_transposed=abs(row_stride) < abs(column_stride))
         a, b, d, c = (ref.view.strides for ref in (operands.a, operands.b, operands.dest, operands.c or operands.dest))
-        (batch, m, n), source = operands.dest.view.shape, source_of(product.a.type)
-        (down, rows), (across, columns) = map(cut, (m, n), tile_shape(product.a.type).extents)
+        (batch, m, n), sources = operands.dest.view.shape, sources_of(product.a.type)
+        shape = min(sources, key=lambda shape: (_padded_area(m, n, shape), -prod(shape.extents)))
+        source = sources[shape]
+        (down, rows), (across, columns) = map(cut, (m, n), shape.extents)
         whole = 0, *a[1:], 0, *b[1:], product.extents[-1], -1, 0, *d[1:], 0, *c[1:], 0, 0, m, n
         words = bytearray(_ARGUMENTS.pack(*whole, a[0], b[0], d[0], c[0], down, across, rows, columns))
         call, fill = (

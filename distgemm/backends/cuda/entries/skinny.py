@@ -10,7 +10,7 @@ from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands, fragment
 from distgemm.backends.cuda.kernels.tiles import FRAGMENT
 from distgemm.backends.protocols import KERNEL_BUFFER, Frame, Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, overlapped
+from distgemm.backends.workload import Workload, either, overlapped
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem import elements as el
@@ -22,45 +22,50 @@ if TYPE_CHECKING:
 
 SHORTEST_K = 1 << 15
 _THIN_SIDE, _LONGEST_SIDE = 64, 2048
-_THREADS, _WARP = 256, 32
-_FEWEST_TERMS = 1024  # in a part of k
-_ARGUMENTS = struct.Struct(f"{OPERANDS.size}x 14q")
+_WARPS, _WARP = 4, 32
+_FEWEST_TERMS = 512  # in a part of k
+_SM_SHARED_BYTES = 160 << 10  # that the resident blocks may take, on any card with these tensor cores
+_ARGUMENTS = struct.Struct(f"{OPERANDS.size}x 13q")
 _set_parts = struct.Struct("q").pack_into
 
 # Fitted on an H100.
-_BANDWIDTH_SHARE, _RATE_SHARE = 1.0, 0.6
+_BANDWIDTH_SHARE, _CACHE_BANDWIDTH_SHARE, _RATE_SHARE = 1.03, 1.5, 0.7
 
 
 class WarpTile(NamedTuple):
-    """In fragments."""
-
     rows: int
     columns: int
-    depth: int  # that are loaded at once
+    terms: int  # that are fetched at once
     blocks: int  # that an SM holds
+    shared_bytes: int  # of one
 
 
+@cache
 def warp_tiles(type_: ElementType) -> list[WarpTile]:
-    """For both sides up to 8, up to 16, one side up to 8, and the rest."""
-    depth = 8 if type_.size < 16 else 4
-    if type_.is_complex:
-        return [WarpTile(1, 1, depth, 4), WarpTile(2, 2, 4, 2), WarpTile(4, 1, 2, 2), WarpTile(4, 2, 1, 2)]
-    return [WarpTile(1, 1, depth, 4), WarpTile(2, 2, 4, 3), WarpTile(4, 1, 4, 3), WarpTile(4, 4, 2, 2)]
+    """Squares up to 16 x 16, one for a single thin side, and the largest that has registers."""
+
+    def tile(rows: int, columns: int, most_blocks: int) -> WarpTile:
+        slices = max(FRAGMENT // rows, 1)
+        terms = max(128, 2048 // rows) // type_.size
+        shared_bytes = _WARPS * (rows + columns) * (terms + 4 * slices) * type_.size
+        return WarpTile(rows, columns, terms, min(most_blocks, _SM_SHARED_BYTES // shared_bytes), shared_bytes)
+
+    squares = [tile(side, side, 6) for side in (1, 2, 4, 8, 16)]
+    return [*squares, tile(32, 8, 5), tile(32, 16 if type_.is_complex else 32, 4)]
 
 
 @cache
 def source_of(type_: ElementType) -> Source:
-    tiles = enumerate(warp_tiles(type_))
-    constants = {f"{field.upper()}_{number}": n for number, tile in tiles for field, n in tile._asdict().items()}
-    text = fragments_text([KERNELS + "skinny.cu"], FragmentsEntry.types(type_), constants | {"THREADS": _THREADS})
-    return Source(text, "skinny", _THREADS)
+    tiles, threads = warp_tiles(type_), _WARPS * _WARP
+    text = fragments_text([KERNELS + "skinny.cu"], FragmentsEntry.types(type_), {"THREADS": threads})
+    entries = "".join(f"ENTRY{tuple(tile[:4])}\n" for tile in tiles)
+    return Source(text + entries, "skinny", threads, max(tile.shared_bytes for tile in tiles))
 
 
 class _Grid(NamedTuple):
-    number: int  # of the warp's tile
+    tile: WarpTile
     tiles: int
     parts: int
-    part_bytes: int
 
 
 class SkinnyEntry(FragmentsEntry):
@@ -80,36 +85,42 @@ class SkinnyEntry(FragmentsEntry):
         return super().applies(product) and self.workspace_bytes(product) <= self.setup.config.workspace
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
-        flops = round_up(work.m, FRAGMENT) * round_up(work.n, FRAGMENT) * work.k * work.a.flops_per_term
-        moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
-        slices = 1 + 7 * ((work.m <= 4) & (work.n <= 4))
-        return overlapped(moving, flops / slices / (_RATE_SHARE * machine.gemm_rates["float64"]))
+        long, short = either(work.m > work.n, work.m, work.n), either(work.m > work.n, work.n, work.m)
+        rows, columns = warp_tiles(work.a)[-1][:2]
+        rows, columns = either(long <= 16, round_up(long, FRAGMENT), rows), either(short <= 8, FRAGMENT, columns)
+        columns = either(long <= 16, rows, columns)
+        down, across = ceil_div(long, rows), ceil_div(short, columns)
+        flops = down * across * rows * columns * work.k * work.a.flops_per_term * either(long <= 4, long / 8, 1)
+        fetched = (long * across + short * down) * work.k * work.a.size  # from the L2 cache
+        moving = (either(down * across > 1, fetched / _CACHE_BANDWIDTH_SHARE, 0), work.nbytes / _BANDWIDTH_SHARE)
+        multiplying = flops / (_RATE_SHARE * machine.gemm_rates["float64"])
+        return overlapped(multiplying, either(moving[0] > moving[1], *moving) / machine.memory_bandwidth)
 
     def _grid(self, product: Multiply) -> _Grid:
         """One wave of blocks, unless the tiles alone are more."""
         _, m, n, k = product.extents
-        m, n, type_ = max(m, n), min(m, n), product.a.type
-        number = 0 if m <= FRAGMENT else 1 if m <= 2 * FRAGMENT else 2 if n <= FRAGMENT else 3
-        tile = warp_tiles(type_)[number]
-        tiles = ceil_div(m, FRAGMENT * tile.rows) * ceil_div(n, FRAGMENT * tile.columns)
-        parts = max(1, min(tile.blocks * self.setup.card.sm_count // tiles, k // _FEWEST_TERMS))
-        return _Grid(number, tiles, parts, m * n * (16 if type_.is_complex else 8))
+        m, n, (*squares, thin, wide) = max(m, n), min(m, n), warp_tiles(product.a.type)
+        tile = next((each for each in squares if m <= each.rows), thin if n <= thin.columns else wide)
+        tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+        return _Grid(tile, tiles, max(1, min(tile.blocks * self.setup.card.sm_count // tiles, k // _FEWEST_TERMS)))
 
     def workspace_bytes(self, product: Multiply) -> int:
-        grid = self._grid(product)
-        return grid.parts * grid.part_bytes
+        return self._grid(product).parts * product.dest.view.size * (16 if product.a.type.is_complex else 8)
 
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         from distgemm.backends.cuda.driver import KernelCall, compiled
 
         _, m, n, k = product.extents
-        operands, (number, tiles, parts, _) = Operands.of(product, is_transposed=m < n), self._grid(product)
+        operands, (tile, tiles, parts) = Operands.of(product, is_transposed=m < n), self._grid(product)
         refs = operands.a, operands.b, operands.dest, operands.c or operands.dest
-        strides, slices = (each for ref in refs for each in ref.view.strides[1:]), 8 >> (max(m, n) - 1).bit_length()
-        words = bytearray(_ARGUMENTS.pack(0, max(m, n), min(m, n), k, parts, slices, *strides))
+        strides = (each for ref in refs for each in ref.view.strides[1:])
+        words = bytearray(_ARGUMENTS.pack(0, max(m, n), min(m, n), k, parts, *strides))
         source, fill = source_of(product.a.type), operands.setter(words)
-        summing = KernelCall(compiled(source, card.device, f"tile_{number}"), words, tiles * parts, source)
-        finishing = KernelCall(compiled(source, card.device), words, ceil_div(m * n * _WARP, _THREADS), source)
+        kernel = compiled(source, card.device, f"tile_{tile.rows}_{tile.columns}")
+        summing = KernelCall(kernel, words, tiles * parts, source, tile.shared_bytes)
+        finishing = KernelCall(
+            compiled(source, card.device), words, ceil_div(m * n, _WARPS), source._replace(shared_bytes=0)
+        )
 
         def launch(frame: Frame) -> None:
             fill(frame)

@@ -34,17 +34,22 @@ DEVICE void add_terms(T (&sums)[ROWS][COLUMNS][2], const T (&a)[ROWS], const T (
 #pragma unroll
     for (int j = 0; j < COLUMNS; ++j) {
         if (j >= columns) break;
+        if constexpr (is_complex<T>) {
 #pragma unroll
-        for (int i = 0; i < ROWS; i += is_complex<T> ? 1 : 2) {
-            if (i >= rows) break;
-            T* const own = sums[i][j];
-            if constexpr (is_complex<T>) {
-                add_fragments(own[0].re, own[1].re, own[0].im, own[1].im, a[i].re, a[i].im, b[j].re);
-                add_fragments(own[0].re, own[1].re, own[0].im, own[1].im, negated_if(true, a[i].im), a[i].re, b[j].im);
-            } else if (i + 1 < ROWS) {
-                add_fragments(own[0], own[1], sums[i + 1][j][0], sums[i + 1][j][1], a[i], a[i + 1], b[j]);
-            } else {
-                add_fragment(own[0], own[1], a[i], b[j]);
+            for (int turn = 0; turn < 2 * ROWS; ++turn) {
+                const int i = turn % ROWS;
+                T(&own)[2] = sums[i][j];
+                if (i >= rows) continue;
+                if (turn < ROWS) add_fragments(own[0].re, own[1].re, own[0].im, own[1].im, a[i].re, a[i].im, b[j].re);
+                else add_fragments(own[0].re, own[1].re, own[0].im, own[1].im, negated_if(true, a[i].im), a[i].re, b[j].im);
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < ROWS; i += 2) {
+                if (i >= rows) break;
+                T(&own)[2] = sums[i][j];
+                if (i + 1 < ROWS) add_fragments(own[0], own[1], sums[i + 1][j][0], sums[i + 1][j][1], a[i], a[i + 1], b[j]);
+                else add_fragment(own[0], own[1], a[i], b[j]);
             }
         }
     }

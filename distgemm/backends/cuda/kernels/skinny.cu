@@ -1,101 +1,95 @@
 // A thin result with a very long k, such as the overlaps of two blocks of vectors. It takes two launches.
 //
-// In the first, warps take runs of k in turn, straight from global memory, and each block leaves the sums of its part
-// of k for one tile. The second adds the parts. Every sum has a fixed order. The host also defines THREADS.
+// In the first, warps take runs of k in turn, each through shared memory of its own, and a block leaves the sums of its
+// part of k for one tile. The second adds the parts. Every sum has a fixed order.
+// The host also defines THREADS, and appends an ENTRY for each shape of tile.
 
 struct Arguments {
     Operands operands;
     Wide* parts;  // by row, column and part
     i64 m, n, k, part_count;
-    i64 slices;  // a result of under 5 x 5 fills a fragment with so many runs of k, side by side
     i64 a_row, a_term, b_term, b_column, d_row, d_column, c_row, c_column;  // strides
 };
 
 constexpr int WARPS = THREADS / 32;
 
-// Keeps the compiler from holding every multiple of a stride in registers.
-DEVICE const char* opaque(const char* address) {
-    asm("" : "+l"(address));
-    __builtin_assume(__isGlobal(address));
-    return address;
+// Copies `lines` x `terms` of a tile of LINES x TERMS, in which further terms become zeros. A warp's lanes go ALONG the
+// lines or across them.
+template <int LINES, int TERMS, int PITCH, bool ALONG>
+DEVICE void fetch(Input* tile, const Input* source, i64 line_stride, i64 term_stride, int lines, int terms) {
+    constexpr int FAST = ALONG ? TERMS : LINES, SLOW = ALONG ? LINES : TERMS, LANES = FAST < 32 ? FAST : 32;
+    const int fast = threadIdx.x % LANES, slow = threadIdx.x % 32 / LANES, line = ALONG ? slow : fast, term = ALONG ? fast : slow;
+    source += line * line_stride + term * term_stride, tile += line * PITCH + term;
+#pragma unroll
+    for (int i = 0; i < SLOW; i += 32 / LANES, source += 32 / LANES * (ALONG ? line_stride : term_stride)) {
+        asm("" : "+l"(source));  // or the compiler would hold every multiple of the stride in registers
+#pragma unroll
+        for (int j = 0; j < FAST; j += LANES)
+            if ((ALONG ? i : j) < lines - line)
+                copy_or_clear(tile + (ALONG ? i * PITCH + j : j * PITCH + i), source + j * (ALONG ? term_stride : line_stride),
+                              (ALONG ? j : i) < terms - term);
+    }
 }
 
-// A warp has ROWS x COLUMNS fragments, and loads DEPTH of each at once.
-template <int ROWS, int COLUMNS, int DEPTH> DEVICE void sum_part(const Arguments& args) {
-    __shared__ Wide staged[WARPS][8][8];
+template <int LINES, int TERMS, int PITCH>
+DEVICE void fetch(Input* tile, const Input* source, i64 line_stride, i64 term_stride, i64 lines, i64 terms) {
+    const int rows = min(lines, (i64)LINES), depth = min(terms, (i64)TERMS);
+    if (lines == 1 || abs(term_stride) <= abs(line_stride)) fetch<LINES, TERMS, PITCH, true>(tile, source, line_stride, term_stride, rows, depth);
+    else fetch<LINES, TERMS, PITCH, false>(tile, source, line_stride, term_stride, rows, depth);
+}
+
+// A tile of under 8 x 8 fills its fragment with SLICES of k side by side, and keeps the sums on the diagonal.
+template <int ROWS, int COLUMNS, int TERMS> DEVICE void sum_part(const Arguments& args) {
+    extern __shared__ Bytes<16> memory[];
+    constexpr int WIDTH = ROWS < 8 ? ROWS : 8, SLICES = 8 / WIDTH, TM = ROWS / WIDTH, TN = COLUMNS / WIDTH, PITCH = TERMS + 4 * SLICES;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    const int slices = ROWS * COLUMNS == 1 ? args.slices : 1, width = 8 / slices, line = lane / 4 % width;
-    const unsigned down = (args.m + 8 * ROWS - 1) / (8 * ROWS), across = (args.n + 8 * COLUMNS - 1) / (8 * COLUMNS);
-    const int part = blockIdx.x / (down * across), top = blockIdx.x % down * 8 * ROWS, left = blockIdx.x / down % across * 8 * COLUMNS;
-    const int step = 4 * slices, run = DEPTH * step, own = lane / 4 / width * 4 + lane % 4;
-    const i64 turn = args.part_count * WARPS * run, a_bytes = args.a_term * sizeof(Input), b_bytes = args.b_term * sizeof(Input);
-    i64 first = (part * WARPS + warp) * (i64)run;
+    const unsigned down = (args.m + ROWS - 1) / ROWS, across = (args.n + COLUMNS - 1) / COLUMNS;
+    const int part = blockIdx.x / (down * across), top = blockIdx.x % down * ROWS, left = blockIdx.x / down % across * COLUMNS;
+    Input* const own = (Input*)memory + warp * (ROWS + COLUMNS) * PITCH;
+    const Input* const fragment = own + lane / 4 % WIDTH * PITCH + lane / 4 / WIDTH * 4 + lane % 4;
+    const Input *const a = args.operands.a + top * args.a_row, *const b = args.operands.b + left * args.b_column;
 
-    // Beyond the matrix its last line is read again, and those sums are dropped.
-    const Input *a[ROWS], *b[COLUMNS];
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) a[i] = args.operands.a + min((i64)top + 8 * i + line, args.m - 1) * args.a_row + (first + own) * args.a_term;
-#pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) b[j] = args.operands.b + min((i64)left + 8 * j + line, args.n - 1) * args.b_column + (first + own) * args.b_term;
-
-    const auto advance = [&](i64 terms) {
-#pragma unroll
-        for (int i = 0; i < ROWS; ++i) a[i] = (const Input*)opaque((const char*)a[i] + terms * a_bytes);
-#pragma unroll
-        for (int j = 0; j < COLUMNS; ++j) b[j] = (const Input*)opaque((const char*)b[j] + terms * b_bytes);
-    };
-
-    Wide sums[ROWS][COLUMNS][2] = {};
-    const auto add_run = [&](auto depth, auto has_term) {
-        constexpr int COUNT = decltype(depth)::value;
-        Input x[COUNT][ROWS], y[COUNT][COLUMNS];
-#pragma unroll
-        for (int p = 0; p < COUNT; ++p, advance(step)) {
-#pragma unroll
-            for (int i = 0; i < ROWS; ++i) x[p][i] = has_term() ? *a[i] : Input{};
-#pragma unroll
-            for (int j = 0; j < COLUMNS; ++j) y[p][j] = has_term() ? *b[j] : Input{};
-        }
-        __syncwarp();  // keeps all the loads ahead of the first product
-#pragma unroll
-        for (int p = 0; p < COUNT; ++p) {
-            Wide u[ROWS], v[COLUMNS];
-#pragma unroll
-            for (int i = 0; i < ROWS; ++i) u[i] = widened(x[p][i], args.operands.conjugated & 1);
-#pragma unroll
-            for (int j = 0; j < COLUMNS; ++j) v[j] = widened(y[p][j], args.operands.conjugated & 2);
-            add_terms(sums, u, v);
-        }
-    };
+    Wide sums[TM][TN][2] = {};
 #pragma unroll 1
-    for (; first + run <= args.k; first += turn, advance(turn - run)) add_run(Count<DEPTH>(), [] { return true; });
-#pragma unroll 1
-    for (; first < args.k; first += step) add_run(Count<1>(), [&] { return first + own < args.k; });
+    for (i64 first = (part * WARPS + warp) * (i64)TERMS; first < args.k; first += args.part_count * WARPS * TERMS) {
+        fetch<ROWS, TERMS, PITCH>(own, a + first * args.a_term, args.a_row, args.a_term, args.m - top, args.k - first);
+        fetch<COLUMNS, TERMS, PITCH>(own + ROWS * PITCH, b + first * args.b_term, args.b_column, args.b_term, args.n - left, args.k - first);
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncwarp();
+#pragma unroll
+        for (int p = 0; p < TERMS; p += 4 * SLICES) {
+            Wide x[TM], y[TN];
+#pragma unroll
+            for (int i = 0; i < TM; ++i) x[i] = widened(fragment[8 * i * PITCH + p], args.operands.conjugated & 1);
+#pragma unroll
+            for (int j = 0; j < TN; ++j) y[j] = widened(fragment[(ROWS + 8 * j) * PITCH + p], args.operands.conjugated & 2);
+            add_terms(sums, x, y);
+        }
+        __syncwarp();
+    }
 
+    static_assert(sizeof(Wide[8][8]) <= (ROWS + COLUMNS) * PITCH * sizeof(Input));
+    Wide(*const staged)[8][8] = (Wide(*)[8][8])memory;
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i)
+    for (int i = 0; i < TM; ++i)
 #pragma unroll
-        for (int j = 0; j < COLUMNS; ++j) {
+        for (int j = 0; j < TN; ++j) {
             __syncthreads();
             for (int half = 0; half < 2; ++half) staged[warp][lane / 4][lane % 4 * 2 + half] = sums[i][j][half];
             __syncthreads();
             const int r = threadIdx.x / 8, c = threadIdx.x % 8, row = top + 8 * i + r, column = left + 8 * j + c;
-            if (r >= width || c >= width || row >= args.m || column >= args.n) continue;
+            if (r >= WIDTH || c >= WIDTH || row >= args.m || column >= args.n) continue;
             Wide sum = {};
 #pragma unroll 1
-            for (int each = 0; each < WARPS * slices; ++each) sum = sum + staged[each % WARPS][each / WARPS * width + r][each / WARPS * width + c];
+            for (int each = 0; each < WARPS * SLICES; ++each) sum = sum + staged[each % WARPS][each / WARPS * WIDTH + r][each / WARPS * WIDTH + c];
             args.parts[(row * args.n + column) * args.part_count + part] = sum;
         }
 }
 
-#define ENTRY(name, rows, columns, loads, blocks_per_sm) \
-    extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_sm) name(const Arguments args) { \
-        sum_part<rows, columns, loads>(args); \
+#define ENTRY(ROWS, COLUMNS, TERMS, BLOCKS_PER_SM)                                                                   \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) tile_##ROWS##_##COLUMNS(const Arguments args) { \
+        sum_part<ROWS, COLUMNS, TERMS>(args);                                                                        \
     }
-ENTRY(tile_0, ROWS_0, COLUMNS_0, DEPTH_0, BLOCKS_0)
-ENTRY(tile_1, ROWS_1, COLUMNS_1, DEPTH_1, BLOCKS_1)
-ENTRY(tile_2, ROWS_2, COLUMNS_2, DEPTH_2, BLOCKS_2)
-ENTRY(tile_3, ROWS_3, COLUMNS_3, DEPTH_3, BLOCKS_3)
 
 template <class T> DEVICE T from_other_lane(T x, int mask) {
     if constexpr (is_complex<T>) return {from_other_lane(x.re, mask), from_other_lane(x.im, mask)};

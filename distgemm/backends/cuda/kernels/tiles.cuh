@@ -1,15 +1,15 @@
 // One tile of any extents and strides, by one block. Slabs of SLAB terms pass through STAGES buffers of shared memory.
 //
-// The host also defines the block's DOWN x ACROSS warps, and a warp's TM x TN fragments. The warps take fragments in
-// turn, so they share a small tile evenly.
+// The block has DOWN x ACROSS warps, each with TM x TN fragments. They take fragments in turn, so they share a small
+// tile evenly.
 
-constexpr int TILE_ROWS = 8 * TM * DOWN, TILE_COLUMNS = 8 * TN * ACROSS, TILE_THREADS = 32 * DOWN * ACROSS;
-constexpr int PITCH = SLAB + 4;  // of a line in shared memory; it spreads a fragment over the banks
-constexpr int STAGE = (TILE_ROWS + TILE_COLUMNS) * PITCH;
+#define FULL_PATH 1
+template <int DOWN, int ACROSS, int TM, int TN, int SLAB, int STAGES, int BLOCKS_PER_SM> struct TileShape {
+    static constexpr int THREADS = 32 * DOWN * ACROSS, BLOCKS = BLOCKS_PER_SM;
+};
 
 // A thread's share of a factor's slabs: one term of every GROUP-th line. Neighbouring threads read neighbours in memory.
-template <int LINES> struct Fetcher {
-    static constexpr int GROUP = TILE_THREADS / SLAB;
+template <int LINES, int SLAB, int PITCH, int GROUP> struct Fetcher {
     const Input* source;
     int lines, line, term, line_stride, term_stride;
 
@@ -31,10 +31,12 @@ template <int LINES> struct Fetcher {
     }
 };
 
-DEVICE void multiply_tile(const Operands& operands, const Tile& tile, const Term* terms) {
+template <int DOWN, int ACROSS, int TM, int TN, int SLAB, int STAGES, int BLOCKS>
+DEVICE void multiply_tile(TileShape<DOWN, ACROSS, TM, TN, SLAB, STAGES, BLOCKS> shape, const Operands& operands, const Tile& tile, const Term* terms) {
     extern __shared__ Bytes<16> memory[];
-    constexpr int RESULT_PITCH = TILE_COLUMNS + 8;
-    static_assert(STAGES * STAGE * sizeof(Input) <= SHARED_BYTES && TILE_ROWS * RESULT_PITCH * sizeof(Finish) <= SHARED_BYTES);
+    constexpr int TILE_ROWS = 8 * TM * DOWN, TILE_COLUMNS = 8 * TN * ACROSS, THREADS = shape.THREADS;
+    // The pitches of lines in shared memory spread a fragment over the banks.
+    constexpr int PITCH = SLAB + 4, RESULT_PITCH = TILE_COLUMNS + 8, STAGE = (TILE_ROWS + TILE_COLUMNS) * PITCH;
     const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0), line = threadIdx.x % 32 / 4, lane = threadIdx.x % 4;
     // The warps are turned from block to block, so that those with an extra fragment use different tensor cores.
     const unsigned turned = (warp + blockIdx.x / 4) % (DOWN * ACROSS), top = turned / ACROSS * 8, left = turned % ACROSS * 8;
@@ -42,8 +44,8 @@ DEVICE void multiply_tile(const Operands& operands, const Tile& tile, const Term
     Wide sums[TM][TN][2] = {};
 
     for (Term term = tile.term;; term = terms[term.next]) {
-        Fetcher<TILE_ROWS> a(operands.a + term.a.at(tile.top, 0), tile.rows, term.a.row, term.a.column);
-        Fetcher<TILE_COLUMNS> b(operands.b + term.b.at(0, tile.left), tile.columns, term.b.column, term.b.row);
+        Fetcher<TILE_ROWS, SLAB, PITCH, THREADS / SLAB> a(operands.a + term.a.at(tile.top, 0), tile.rows, term.a.row, term.a.column);
+        Fetcher<TILE_COLUMNS, SLAB, PITCH, THREADS / SLAB> b(operands.b + term.b.at(0, tile.left), tile.columns, term.b.column, term.b.row);
         // The first turns only fetch.
 #pragma unroll 1
         for (int first = (1 - STAGES) * SLAB, stage = 0; first < term.k; first += SLAB) {
@@ -57,15 +59,21 @@ DEVICE void multiply_tile(const Operands& operands, const Tile& tile, const Term
             if (first < 0) continue;
             const Input* const in_a = (Input*)memory + stage + (top + line) * PITCH + lane;
             const Input* const in_b = (Input*)memory + stage + (TILE_ROWS + left + line) * PITCH + lane;
-#pragma unroll
-            for (int p = 0; p < SLAB; p += 4) {
-                if (first + p >= term.k) break;
+            const auto add = [&](int p, int rows, int columns) {
                 Wide x[TM], y[TN];
 #pragma unroll
                 for (int i = 0; i < TM; ++i) x[i] = widened(in_a[8 * DOWN * i * PITCH + p], operands.conjugated & 1);
 #pragma unroll
                 for (int j = 0; j < TN; ++j) y[j] = widened(in_b[8 * ACROSS * j * PITCH + p], operands.conjugated & 2);
                 add_terms(sums, x, y, rows, columns);
+            };
+            // Without tests between them, the next fragments are read while these are multiplied.
+            if (FULL_PATH && rows == TM && columns == TN && first + SLAB <= term.k) {
+#pragma unroll
+                for (int p = 0; p < SLAB; p += 4) add(p, TM, TN);
+            } else {
+#pragma unroll
+                for (int p = 0; p < SLAB && first + p < term.k; p += 4) add(p, rows, columns);
             }
         }
         __syncthreads();
@@ -85,7 +93,7 @@ DEVICE void multiply_tile(const Operands& operands, const Tile& tile, const Term
     __syncthreads();
 
     // A thread keeps to one column.
-    const int step = TILE_THREADS / tile.columns, column = threadIdx.x % tile.columns;
+    const int step = THREADS / tile.columns, column = threadIdx.x % tile.columns;
     int row = threadIdx.x / tile.columns;
     if (row >= step) return;
     const Finish* sum = staged + row * RESULT_PITCH + column;

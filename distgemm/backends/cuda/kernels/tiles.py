@@ -1,10 +1,8 @@
-"""The block's tile in tiles.cuh. Nothing here needs a GPU."""
+"""The shapes of a block's tile in tiles.cuh. Nothing here needs a GPU."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from distgemm.backends.cuda.jit.sources import KERNELS, Source
-from distgemm.backends.cuda.kernels.operands import Types, fragments_text
+from distgemm.backends.cuda.kernels.operands import Types
 from distgemm.backends.rules import Figure
 from distgemm.problem.elements import ElementType
 from distgemm.quantities import ceil_div, round_up
@@ -13,6 +11,8 @@ FRAGMENT = 8  # rows, and columns
 
 
 class TileShape(NamedTuple):
+    """The parameters of `TileShape` in tiles.cuh."""
+
     down: int  # warps
     across: int
     tm: int  # fragments of each warp
@@ -25,18 +25,26 @@ class TileShape(NamedTuple):
     def extents(self) -> tuple[int, int]:
         return FRAGMENT * self.down * self.tm, FRAGMENT * self.across * self.tn
 
-    def source(self, file: str, name: str, types: Types, constants: Mapping[str, int]) -> Source:
-        (rows, columns), size = self.extents, types.input.size
-        slabs = (rows + columns) * (self.slab + 4) * size
-        shared_bytes = max(self.stages * slabs, rows * (columns + 8) * types.finish.size)
-        own = {field.upper(): value for field, value in self._asdict().items()} | {"SHARED_BYTES": shared_bytes}
-        text = fragments_text([KERNELS + "tiles.cuh", file], types, own | dict(constants))
-        return Source(text, name, 32 * self.down * self.across, shared_bytes)
+    @property
+    def threads(self) -> int:
+        return 32 * self.down * self.across
+
+    @property
+    def text(self) -> str:
+        return f"TileShape<{', '.join(map(str, self))}>"
+
+    def shared_bytes(self, types: Types) -> int:
+        """For the slabs, whose place the sums take at the end."""
+        rows, columns = self.extents
+        slabs = self.stages * (rows + columns) * (self.slab + 4) * types.input.size
+        return max(slabs, rows * (columns + 8) * types.finish.size)
 
 
-def tile_shape(type_: ElementType) -> TileShape:
-    """The fastest of those tried on an H100."""
-    return TileShape(2, 2, 3, 3, 8, 3, 4) if type_.is_complex else TileShape(2, 2, 4, 4, 16, 2, 4)
+def tile_shapes(type_: ElementType) -> list[TileShape]:
+    """The fastest of those tried on Hopper. The first is the best for any extents."""
+    if type_.is_complex:
+        return [TileShape(2, 2, 3, 3, 8, 2, 4), TileShape(2, 2, 4, 4, 16, 2, 2)]
+    return [TileShape(2, 2, 4, 4, 16, 2, 4), TileShape(3, 2, 2, 3, 16, 3, 5), TileShape(2, 2, 6, 3, 16, 2, 4)]
 
 
 def cut(extent: Figure, longest: int) -> tuple[Figure, Figure]:

@@ -69,7 +69,7 @@ def source_of(input_: ElementType, dest: ElementType, b_along_k: bool, cluster: 
 
 def cluster_size(runs: RowRuns) -> int:
     """Two blocks that share B save a third of the traffic from the L2 cache, but pad each run to 256 rows."""
-    return 2 if runs.sizes.sum() >= 16 * ROWS * len(runs.sizes) else 1
+    return 2 if runs.sizes.sum() >= 3 * ROWS * len(runs.sizes) else 1
 
 
 def bind(runs: RowRuns, device: int, sm_count: int, queue: Queue) -> Launch:

@@ -1,0 +1,90 @@
+"""The entry of emulation, by which a large local product gets the int8 tensor cores without being asked."""
+
+from typing import TYPE_CHECKING
+
+from distgemm.backends.cuda.entries.base import Entry, Setup
+from distgemm.backends.cuda.entries.cublaslt import CublasEntry
+from distgemm.backends.protocols import Launch
+from distgemm.backends.rules import Figure
+from distgemm.backends.workload import Workload, either, overlapped
+from distgemm.cluster.machine import Machine
+from distgemm.ir.operations import Multiply
+from distgemm.problem import elements as el
+from distgemm.problem.elements import ElementType
+from distgemm.quantities import ceil_div
+
+if TYPE_CHECKING:
+    from distgemm.backends.cuda.card import Card
+
+SHORTEST_SIDE, SHORTEST_K = 2048, 512
+LEAST_GAIN = 1.2
+MOST_GUARD_SHARE = 0.05  # of the native time, which is what data that the guard turns away loses
+GUARD_BYTES_PER_LINE = 64
+_MOST_BYTES = 4 << 30  # more would gain nothing
+_SHORTEST_TILE = 1024
+# The int8 products for normal data and a k of a few thousand.
+_CHANNELS = {el.FLOAT32: 8, el.FLOAT64: 15, el.COMPLEX64: 16, el.COMPLEX128: 32}
+
+# Fitted on Hopper.
+_RATE_SHARE, _K_OVERHEAD = 1.05, 150
+_GUARD_LAUNCHES = 18  # with the host's wait
+_FLOPS_PER_RESIDUE = 16  # beside the rate of a float64 GEMM
+_RELEASE_BANDWIDTH = 2.7e12  # at which memory is allocated and freed
+
+
+class EmulatedEntry(Entry):
+    """Each call's guard reads the operands, and leaves to cuBLASLt what it cannot cover. So the host has to wait."""
+
+    name = "emulated"
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._native = setup, CublasEntry(setup)
+
+    def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
+        is_large = (m >= SHORTEST_SIDE) & (n >= SHORTEST_SIDE) & (k >= SHORTEST_K)
+        if is_large is False or not (self.setup.config.may_emulate and a is b is self.setup.precision.sums):
+            return False
+        return is_large & (a in _CHANNELS and self._native.rules.card.int8_supported)
+
+    def applies(self, product: Multiply) -> bool:
+        return self.workspace_bytes(product) <= self.setup.config.workspace and self._native.applies(product)
+
+    def seconds(self, work: Workload, machine: Machine) -> Figure:
+        """More than the native time, where emulating is not worth its risk or has no room."""
+        batch, m, n, k, size, channels = work.batch, work.m, work.n, work.k, work.a.size, _CHANNELS[work.a]
+        factors, result = batch * (m + n) * k, batch * m * n
+        guarding = 2 * factors * size / machine.memory_bandwidth + _GUARD_LAUNCHES * machine.operation_latency
+        sum_bytes = 1 if self.setup.card.version == (9, 0) else 4
+
+        # Square tiles of all of k, or of 16,384 terms. B is encoded again for each row of them.
+        depth, room = either(k < 16384, k, 16384), min(self.spare_bytes, _MOST_BYTES)
+        side = ((depth**2 + sum_bytes * max(room, 0) / channels) ** 0.5 - depth) / sum_bytes + 1
+        whole = channels * ((m + n) * k + sum_bytes * m * n)
+        encoded = factors + either(whole > room, (ceil_div(m, side) - 1) * batch * n * k, 0)
+        moving = encoded * (channels + size) + result * (channels * (1.2 + sum_bytes) + size)
+        reducing = (encoded + result) * channels * _FLOPS_PER_RESIDUE / 2 / machine.gemm_rates["float64"]
+        converting = overlapped(moving / machine.memory_bandwidth, reducing)
+        multiplying = 2 * channels * result * (k + _K_OVERHEAD * sum_bytes) / (_RATE_SHARE * machine.gemm_rates["int8"])
+        seconds = guarding + converting + multiplying + either(whole > room, room, whole) / _RELEASE_BANDWIDTH
+
+        native = self._native.seconds(work, machine)
+        pays = (LEAST_GAIN * seconds <= native) & (guarding <= MOST_GUARD_SHARE * native) & (side >= _SHORTEST_TILE)
+        return either(pays, seconds, 2 * native)
+
+    def keeps_batch(self, product: Multiply) -> bool:
+        return True
+
+    def workspace_bytes(self, product: Multiply) -> int:
+        lines = sum(product.dest.view.size // side for side in product.dest.view.shape[-2:])
+        return max(GUARD_BYTES_PER_LINE * lines + 1024, self._native.workspace_bytes(product))
+
+    def borrowed_bytes(self, product: Multiply) -> int:
+        from distgemm.emulation.guarded import usual_bytes
+
+        return usual_bytes(product, self.setup, min(self.spare_bytes, _MOST_BYTES))
+
+    def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
+        from distgemm.emulation.guarded import GuardedProduct
+
+        native = self._native.bind(product, card, overlaps_comm)
+        return GuardedProduct(product, native, self.setup, self.borrowed_bytes(product), overlaps_comm)
