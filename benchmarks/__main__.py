@@ -31,6 +31,7 @@ SECTIONS = {
         "programs": ("new-shape", "trailing", "basis", "tokens", "host-small", "graph", "called-once"),
         "large": ("square", "narrow", "autotune", "emulated"),
         "shapes": ("call", "small", "spectral", "baryon", "elemental", "odd"),
+        "default": ("default", "large-int8", "block-scales"),
         "grouped": ("stacks", "ragged-small", "ragged-mid", "ragged-large", "experts"),
         "kernels": ("mid", "skinny", "syrk"),
         "first_calls": ("first-small", "first-call"),

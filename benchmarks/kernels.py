@@ -42,7 +42,7 @@ def skinny(widths=range(1, 17)):
                 gpu.check(plan(a, b, out=d.fill_(float("nan"))), a, b)
                 contenders = {"distgemm": lambda: plan(a, b, out=d), "copy": lambda: flat[2].copy_(flat[0])}
                 times = gpu.race_on_device(contenders, 3, 0.002)
-            facts = {"type": gpu.name_of(dtype), "kernel": plan.stats.kernel}
+            facts = {"kernel": plan.stats.kernel}
             problem, peer = f"{gpu.name_of(dtype)} {label}", "a copy of as many bytes"
             yield Row("skinny", problem, times["distgemm"], peer, times["copy"], 0.85, facts=facts)
 

@@ -45,7 +45,21 @@ def _lines(rows, roofline):
                 gain = geometric_mean(row.facts["cublas_seconds"] / row.seconds for row in own)
                 summary = f"the worst of 2³ to 32³; their geometric mean is {mean:.2f}×, or {gain:.1f}× cuBLAS"
                 yield _line(worst, roofline, f"{worst.problem}, {summary}")
-        elif name.startswith(("auto-", "tune-")):
+        elif name == "mid":
+            ours, theirs = (geometric_mean(each) for each in zip(*((row.seconds, row.peer_seconds) for row in cases)))
+            worst = min(cases, key=lambda row: row.ratio)
+            problem = f"batches of 33³ to 96³ in s, d, c and z: the geometric mean; the worst is {worst.problem}, {worst.ratio:.2f}×"
+            yield _line(replace(worst, seconds=ours, peer="cuBLAS", peer_seconds=theirs, facts={}), roofline, problem)
+        elif name == "skinny":
+            for form in ("VᴴW", "V·X"):
+                own = [row for row in cases if form in row.problem]
+                worst, mean = min(own, key=lambda row: row.ratio), geometric_mean(row.ratio for row in own)
+                below = sum(row.ratio < row.target for row in own)
+                summary = (
+                    f"the worst of {len(own)}, of which {below} miss the goal; their geometric mean is {mean:.2f}×"
+                )
+                yield _line(worst, roofline, f"{worst.problem}: {summary}")
+        elif name.startswith(("auto-", "tune-", "not-")):
             worst = min(cases, key=lambda row: row.ratio)
             yield _line(worst, roofline, f"{worst.problem}: the worst of {len(cases)} cases")
         elif name == "called-once":

@@ -22,7 +22,7 @@ from distgemm.layout.layouts import CHEAPEST, Layout, Replicated
 from distgemm.problem.descriptor import GemmDesc
 from distgemm.problem.options import MatmulOptions
 from distgemm.runtime import selection
-from distgemm.runtime.adapters.torch_tensors import untraced, warn_of_dropped_gradient
+from distgemm.runtime.adapters.torch_tensors import TORCH, untraced, warn_of_dropped_gradient
 from distgemm.runtime.arguments import Keywords, as_scalar, is_host_scalar
 from distgemm.runtime.context import context_for, opened_context_for
 from distgemm.runtime.plan_cache import PlanCache
@@ -223,7 +223,8 @@ class Plan(_Planned):
         beta = self._beta if beta is None else beta
         operands = a, b, c, out, bias, a_scale, b_scale, d_scale
         product = self._run(operands, alpha, beta, stream)
-        warn_of_dropped_gradient(operands, stacklevel=3)
+        if TORCH.has_seen_gradient:
+            warn_of_dropped_gradient(operands, stacklevel=3)
         return product
 
 

@@ -68,13 +68,14 @@ class GpuRules(Rules):
         self.has_wgmma = setup.card.version == (9, 0) and setup.config.options.algo is GemmAlgo.DEFAULT
         self.has_block_scaling = setup.card.version == (9, 0)
         self._last: tuple[Multiply | None, Entry | None] = None, None
+        self._last_cheapest: tuple[Multiply | None, Entry] = None, self._cublas
         self._last_suited: tuple[Multiply | None, list[Entry]] = None, []
 
     def leave_spare(self, nbytes: int) -> None:
-        for entry in self._own:
-            entry.spare_bytes = nbytes
-        if self._last[1] is not self._cublas or self._last_suited[1]:
-            self._last = None, None
+        if self._setup.config.may_emulate:
+            for entry in self._own:
+                entry.spare_bytes = nbytes
+            self._last, self._last_cheapest = (None, None), (None, self._cublas)
 
     def borrowed_bytes(self, product: Multiply) -> int:
         entry = self.pick(product)
@@ -100,7 +101,7 @@ class GpuRules(Rules):
     def pick(self, product: Multiply) -> Entry | None:
         """The kernel for the product as it lies. None if it is best packed first."""
         if product is not self._last[0]:
-            entry = self._cheapest(product, [each for each in self._suited(product) if each.applies(product)])
+            entry = self._cheapest_as_it_lies(product)
             self._last = product, (entry if entry is not self._cublas or entry.applies(product) else None)
         return self._last[1]
 
@@ -111,6 +112,12 @@ class GpuRules(Rules):
             a, b, count = product.a.type, product.b.type, prod(batch)
             self._last_suited = product, [entry for entry in self._own if entry.suits(a, b, count, m, n, k)]
         return self._last_suited[1]
+
+    def _cheapest_as_it_lies(self, product: Multiply) -> Entry:
+        if product is not self._last_cheapest[0]:
+            rivals = [each for each in self._suited(product) if each.applies(product)]
+            self._last_cheapest = product, self._cheapest(product, rivals)
+        return self._last_cheapest[1]
 
     def _cheapest(self, product: Multiply, rivals: list[Entry]) -> Entry:
         """One of the rivals, or cuBLASLt."""
@@ -146,8 +153,7 @@ class GpuRules(Rules):
     def keeps_batch(self, product: Multiply) -> bool:
         if prod(product.dest.view.shape[:-2]) == 1:
             return False
-        rivals = [each for each in self._suited(product) if each.applies(product)]
-        return self._cheapest(product, rivals).keeps_batch(product)
+        return self._cheapest_as_it_lies(product).keeps_batch(product)
 
     def k_parts(self, product: Multiply) -> int:
         if not self._own:

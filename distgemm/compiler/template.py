@@ -6,6 +6,7 @@ the numbers gives the very program that those passes would.
 """
 
 from collections.abc import Hashable, Sequence
+from enum import IntEnum
 from math import prod
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from distgemm.ir.operations import ApplyEpilog, Collective, Contract, Copy, Mult
 from distgemm.ir.program import Instruction, Program
 from distgemm.layout.distribution import Holding
 from distgemm.layout.indices import lengths
-from distgemm.layout.layouts import Cheapest
+from distgemm.layout.layouts import Cheapest, Replicated
 from distgemm.layout.overlap import overlaps_itself
 from distgemm.layout.view import Order, View
 from distgemm.problem.call import OUT, ROLES, ArraySpec, Call
@@ -30,11 +31,19 @@ Specs = Sequence[ArraySpec | None]  # by role
 _NONE = -1  # as an axis: the lists that it indexes end with an extent of 1, or a stride of 0
 
 
-def template_key(call: Call, any_order: bool = False) -> Hashable:
-    """The call without its sizes. An axis shows if it is empty, single, repeating, or contiguous unless `any_order`."""
-    least = 1 if any_order else 2  # of the strides that look alike
+class Reach(IntEnum):
+    """Which other arrays a template serves, beside those of other sizes."""
+
+    ALIKE = 0
+    ANY_ORDER = 1  # of their axes in memory
+    ANY_MATRICES = 2  # also single and repeating axes, and conjugated factors
+
+
+def template_key(call: Call, reach: Reach = Reach.ALIKE) -> Hashable:
+    """The call without its sizes, and without what else the reach leaves open."""
+    least = 1 if reach else 2  # of the strides that look alike
     key: list[Hashable] = [
-        any_order,
+        reach,
         call.settings,
         call.scalars,
         call.overlapping,
@@ -42,15 +51,15 @@ def template_key(call: Call, any_order: bool = False) -> Hashable:
         call.shares_factors,
         call.is_redistribution,
     ]
-    for spec in call.specs:
+    for place, spec in enumerate(call.specs):
         if spec is None:
-            key.append(None)
+            continue
+        dtype, _, (_, shape, strides), library, device, conjugated, writable = spec
+        if reach is Reach.ANY_MATRICES:
+            key += place, dtype, library, device, conjugated and place > 1, writable, len(shape), 0 in shape
         else:
-            dtype, _, (_, shape, strides), *facts = spec
-            kinds = [
-                n if n < 2 else 2 + (stride if 0 <= stride < least else least) for n, stride in zip(shape, strides)
-            ]
-            key.append((dtype, *facts, *kinds))
+            kinds = [n if n < 2 else 2 + (step if 0 <= step < least else least) for n, step in zip(shape, strides)]
+            key += place, dtype, library, device, conjugated, writable, tuple(kinds)
     return tuple(key)
 
 
@@ -63,24 +72,35 @@ class _Source(NamedTuple):
 
 
 class _OpenRef(NamedTuple):
-    ref: Ref
+    ref: Ref  # conjugated where that is more than the caller's array is
     source: _Source
     axes: tuple[int, ...]  # the product's, which give its extents
     moving: tuple[int, ...] | None  # for each axis the source's, or _NONE where it repeats; None for a flat run
+    is_input: bool  # whose single axes have no stride
 
     def filled(self, specs: Specs, extents: list[int]) -> Ref:
-        (buffer, type_, _, conjugated, on_host, zone, is_packed), source, axes, moving = self
+        (buffer, type_, _, conjugated, on_host, zone, is_packed), source, axes, moving, is_input = self
         shape = tuple([extents[axis] for axis in axes])
         if source.place is None:
             offset, _, strides = View.dense(tuple([extents[axis] for axis in source.axes]), source.order)
         else:
-            offset, _, strides = specs[source.place].view  # type: ignore[union-attr]
+            _, _, (offset, own, strides), _, _, is_conjugate, _ = specs[source.place]  # type: ignore[misc]
+            conjugated ^= is_conjugate
+            if is_input and 1 in own:
+                strides = tuple([stride * (extent > 1) for extent, stride in zip(own, strides)])
         if moving is None:
             view = View(offset, (prod(shape),), (1,))
         else:
             strides = (*strides, 0)
             view = View(offset, shape, tuple([strides[axis] for axis in moving]))
         return Ref(buffer, type_, view, conjugated, on_host, zone, is_packed)
+
+
+class _Tie(NamedTuple):
+    own: int  # an array's axis
+    axis: int  # the product's
+    broadcasts: bool  # it may have extent 1 whatever the product has
+    grows: bool  # it may be longer where A has extent 1
 
 
 class Filled(NamedTuple):
@@ -93,11 +113,19 @@ class Template:
     def __init__(self, problem: Problem, target: Target, schedule: Schedule, lowered: Program, call: Call) -> None:
         self.problem, self.target, self._lowered = problem, target, lowered
         self.shared_axes = [axis for axis, count in enumerate(schedule.grid) if count == 1]  # whole on every rank
-        self.suits_any_order = problem.ranks == 1 and not lowered.buffers  # of the arrays' axes in memory
         self._budget, self._new_array = move_budget(problem, target), problem.result.new_arrays[lowered.rank]
         self._result_axes = problem.result_axes
         self._operands = {each.name: each for each in (*problem.inputs, *problem.unread, problem.d)}
         self._passed = {role: spec for role, spec in zip(ROLES, call.specs) if spec}
+        self.reach = Reach.ALIKE
+        if problem.ranks == 1 and not lowered.buffers:
+            are_matrices = all(role in ROLES[:4] and len(spec.view.shape) > 1 for role, spec in self._passed.items())
+            is_plain = (
+                are_matrices
+                and not problem.contraction
+                and not any(call.settings.layout(role) != Replicated() for role in self._passed)
+            )
+            self.reach = Reach.ANY_MATRICES if is_plain else Reach.ANY_ORDER
         has_sizes = any(getattr(call.settings.layout(role), "sizes", None) for role in self._operands)
         tile = lengths(schedule.tiles.region(lowered.rank))
         self._stated = [(axis, tile[axis]) for axis, count in enumerate(schedule.grid) if has_sizes and count > 1]
@@ -108,7 +136,10 @@ class Template:
         self._arrangements = [
             (ROLES.index(role), _arrangement(spec.view)) for role, spec in self._passed.items() if lowered.buffers
         ]
-        self._refs = [[self._opened(*each) for each in self._labelled_refs(op)] for op, *_ in lowered.instructions]
+        self._refs = [
+            [self._opened(*each, place != 2) for place, each in enumerate(self._labelled_refs(op))]
+            for op, *_ in lowered.instructions
+        ]
 
     @staticmethod
     def of(
@@ -132,13 +163,19 @@ class Template:
         )
         return Template(problem, target, schedule, lowered, calls[lowered.rank]) if is_open else None
 
-    def _tied_axes(self, role: str) -> list[tuple[int, int]]:
-        """The array's axes that are longer than 1, each with the product's. A repeated batch axis keeps its place."""
+    def _tied_axes(self, role: str) -> list[_Tie]:
+        """Those that may be longer than 1. A repeated batch axis keeps its place."""
         operand, shape = self._operands[role], self._passed[role].view.shape
+        is_open, batch = self.reach is Reach.ANY_MATRICES, len(operand.axes) - 2
         return [
-            (own, place if axis is None else axis)
+            _Tie(
+                own,
+                place if axis is None else axis,
+                is_open and (role == "c" or (role != "out" and place < batch)),
+                role == "b" and place < batch,
+            )
             for place, (own, axis) in enumerate(zip(operand.passed_axes, operand.axes))
-            if own is not None and shape[own] > 1
+            if own is not None and (is_open or shape[own] > 1)
         ]
 
     def _labelled_refs(self, operation: Operation | None) -> list[tuple[Ref, tuple[int, ...] | None]]:
@@ -158,7 +195,7 @@ class Template:
                 return [(send, None), (receive, None)]
         raise TypeError(operation)
 
-    def _opened(self, ref: Ref, spanned: tuple[int, ...] | None) -> _OpenRef:
+    def _opened(self, ref: Ref, spanned: tuple[int, ...] | None, is_input: bool = True) -> _OpenRef:
         buffer = self._lowered.buffers.get(ref.buffer)
         operand = self._operands[buffer.id.operand if buffer else ref.buffer]
         own_axes = _or_none(operand.axes)
@@ -168,22 +205,28 @@ class Template:
         else:
             origins = _or_none(operand.passed_axes)
             source = _Source(ROLES.index(ref.buffer), origins, ())
-        moving = tuple(origin if stride else _NONE for origin, stride in zip(origins, ref.view.strides))
-        return _OpenRef(ref, source, spanned or own_axes, moving if len(ref.view.shape) > 1 else None)
+            ref = ref._replace(conjugated=ref.conjugated != self._passed[ref.buffer].conjugated)
+        is_open = self.reach is Reach.ANY_MATRICES
+        moves = [own is not None for own in operand.passed_axes] if is_open else ref.view.strides
+        moving = tuple(origin if does else _NONE for origin, does in zip(origins, moves))
+        return _OpenRef(
+            ref, source, spanned or own_axes, moving if len(ref.view.shape) > 1 else None, is_open and is_input
+        )
 
     def fill(self, specs: Specs) -> Filled | None:
         """This rank's program for arrays with the template's key. None if it takes the early passes to tell.
 
         That includes all wrong arguments. The ranks have yet to compare their extents along the shared axes.
         """
-        problem, extents = self.problem, [1] * (len(self.problem.axes) + 1)
+        problem, extents = self.problem, [0] * (len(self.problem.axes) + 1)
         for place, ties in self._ties:
             shape = specs[place].view.shape  # type: ignore[union-attr]
-            for own, axis in ties:
-                if extents[axis] == 1:
+            for own, axis, broadcasts, grows in ties:
+                if extents[axis] <= grows:
                     extents[axis] = shape[own]
-                elif extents[axis] != shape[own]:
+                elif extents[axis] != shape[own] and not (broadcasts and shape[own] == 1):
                     return None
+        extents = [extent or 1 for extent in extents]
         if (out := specs[OUT]) and overlaps_itself(out.view):
             return None
         if any(_arrangement(specs[place].view) != known for place, known in self._arrangements):  # type: ignore[union-attr]

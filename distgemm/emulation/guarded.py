@@ -28,6 +28,7 @@ from distgemm.problem.elements import FLOAT64
 from distgemm.problem.refs import Ref
 
 _OUTER = "outer "  # before the names of the product's own buffers, beside those of the programs here
+_LEAST_BYTES = 16 << 20
 _RANGES = Ref(_OUTER + KERNEL_BUFFER, FLOAT64, View.dense((2, len(RangeStats._fields))))
 
 
@@ -35,7 +36,7 @@ def usual_bytes(product: Multiply, setup: Setup, room: int) -> int:
     """What the residues of normal data take within `room`. Wider ones take smaller tiles."""
     exactness, config = Exactness(usual_width(setup.precision.sums, product.extents[-1])), _config(setup)
     rules = GpuRules(Setup(setup.card, residue_precision(True), config), [])
-    return Tiling(_exact(product, setup, exactness), rules, room).need
+    return max(Tiling(_exact(product, setup, exactness), rules, room).need, min(room, _LEAST_BYTES))
 
 
 class GuardedProduct:

@@ -112,9 +112,9 @@ class Staircase:
 
     def halved_blocks(self, height: int) -> list[Rectangles]:
         """They cover what the inner blocks do, in one batch for each halving of the rows."""
-        firsts = self._cut(height)[0][1:]
-        heights = firsts & -firsts
-        columns = self._left[firsts - heights], self._left[firsts]
+        firsts, _ = self._cut(height)
+        heights = np.where(firsts, firsts & -firsts, self.length)
+        columns = np.where(firsts, self._left[np.maximum(firsts - heights, 0)], 0), self._left[firsts]
         return self._batched(firsts, np.minimum(heights, self.length - firsts), *columns, height, depth=1)
 
     def diagonal_blocks(self, height: int) -> list[Rectangles]:

@@ -3,6 +3,7 @@
 import cmath
 from collections.abc import Sequence
 from numbers import Number
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,10 +85,9 @@ class Arguments:
             self.alpha = _scaled(self.alpha, factor, ROLES[place])
         return None
 
-    def lie_on_device_as(self, arrays: Sequence[Any]) -> bool:
-        """Whether the arrays that were read are all on the GPU, and all used in place."""
-        is_in_place = all(owner is array for owner, array in zip(self.owners, arrays))
-        return is_in_place and all(spec.device is not None for spec in self.specs if spec)
+    def lie_as(self, arrays: Sequence[Any]) -> bool:
+        """Whether the arrays that were read are all used in place."""
+        return all(map(is_, self.owners, arrays))
 
     @property
     def kinds(self) -> ScalarKinds:

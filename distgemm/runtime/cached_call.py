@@ -63,6 +63,7 @@ class CachedCall:
     ) -> None:
         """Without a plan, a descriptor's offsets count as part of the addresses, so that one program serves all."""
         self._settings, self.passed_specs = settings, arguments.specs
+        self.keywords = keywords  # the first call's, which have to outlive a quick key with their identities
         specs: Specs = arguments.specs
         _check_locations(specs, arguments.places, engine)
         stated_sizes = None

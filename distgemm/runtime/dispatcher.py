@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import is_
 from typing import Any, NoReturn, TypeVar
 
 from distgemm.cluster import launcher
@@ -18,7 +20,7 @@ from distgemm.runtime.cached_call import CachedCall
 from distgemm.runtime.capture import check_capturable
 from distgemm.runtime.executable import Executable
 from distgemm.runtime.executor import Executor
-from distgemm.runtime.plan_cache import Entry, PlanCache
+from distgemm.runtime.plan_cache import Entry, PlanCache, Repeated
 from distgemm.runtime.planner import Planner, Purpose
 from distgemm.runtime.quick_key import quick_key
 from distgemm.runtime.replicas import check_replicas
@@ -46,11 +48,8 @@ class Dispatcher:
         self._agreed = 0  # the flags of the latest
         # Within an epoch no rank's workspace shrinks, so a plan that ran in it cannot run out of memory.
         self._epoch = 0
-
-    def call(
-        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
-    ) -> Any:
-        return self._collectively("a call", self._call, cache, keywords, arrays, alpha, beta, stream)
+        # Takes a cache, the keywords, the arrays, alpha, beta and the stream. A method would cost a frame more.
+        self.call: Callable[..., Any] = partial(self._collectively, "a call", self._call)
 
     def call_for_result(
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
@@ -126,7 +125,7 @@ class Dispatcher:
             if len(callers) > 1 and self.team.size > 1:
                 self._flags |= agreement.CALLS_OVERLAPPED
             with self._lock:
-                previous = self._enter()
+                previous = self._enter() if self.closed or self.team.failure else self.engine.enter()
                 try:
                     if self._agreed & agreement.CALLS_OVERLAPPED:
                         raise agreement.overlap_error()
@@ -158,7 +157,7 @@ class Dispatcher:
         self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> Any:
         try:
-            found = self._find_quickly(cache, arrays, alpha, beta, stream) if cache.by_quick_key else None
+            found = cache.by_quick_key and self._find_quickly(cache, keywords, arrays, alpha, beta, stream)
             result = self._run(cache, found or self._find(cache, keywords, arrays, alpha, beta, stream), arrays[OUT])
         except (MemoryError, MemoryLimitError) as error:
             cache.clear()  # memory has run short since planning, so the next call plans for what is left
@@ -172,10 +171,10 @@ class Dispatcher:
         return result
 
     def _find_quickly(
-        self, cache: PlanCache, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
+        self, cache: PlanCache, keywords: Keywords, arrays: Sequence[Any], alpha: Any, beta: Any, stream: Any
     ) -> _Found | None:
         """What `_find` gave for an earlier call like this one."""
-        key, addresses = quick_key(arrays, alpha, beta)
+        key, addresses = quick_key(None if cache.serial else keywords, arrays, alpha, beta)
         if not (known := cache.by_quick_key.get(key)):
             return None
         cached, aliasing, executable = known
@@ -196,7 +195,9 @@ class Dispatcher:
             cached = cache.cached_call(keywords, arguments, engine, team)
             streams = cached.streams(stream, engine)
             is_captured = any(streams) and engine.put_captured_first(streams)
-            out_mapping = self._output_mapping(cached, arguments) if cached.writes_to_host else None
+            out_mapping = (
+                _output_mapping(arguments) if cached.writes_to_host and self._may_write_to_file(cached) else None
+            )
             addresses = mappings.addresses_beside(out_mapping, arguments) if out_mapping else arguments.addresses
             aliasing = cached.aliasing(addresses)
             entry = cache.entry(cached, aliasing)
@@ -225,16 +226,17 @@ class Dispatcher:
             streams = [adapter_for(new).current_stream() or 0, *streams]
         if keywords.grouping:  # queued work needs its matrices, and the tables of an executable that no cache keeps
             arguments.owners.append((keywords.owners, executable))
-        if cache.serial and team.size == 1 and arguments.lie_on_device_as(arrays):
-            cache.keep_quick_key(quick_key(arrays, alpha, beta)[0], cached, aliasing, executable)
+        # Keywords that the caller makes anew for each call would never match a quick key.
+        is_repeated = slot and team.size == 1 and all(map(is_, cached.keywords, keywords))
+        if is_repeated and arguments.lie_as(arrays) and not self._may_write_to_file(cached):
+            key = quick_key(None if cache.serial else keywords, arrays, alpha, beta)[0]
+            cache.keep_quick_key(key, Repeated(cached, aliasing, executable))
         return cached, executable, arguments.owners, arguments.addresses, streams, is_captured, arguments.irregular_out
 
-    def _output_mapping(self, cached: CachedCall, arguments: Arguments) -> mappings.Mapping | None:
-        """Of an output that writes to a file. A lone C caller is spared the search, as BLAS forbids it to alias."""
-        if self.team.size == 1 and cached.out_adapter and cached.out_adapter.library == C_LIBRARY:
-            return None
-        mapping = mappings.mapping_of(arguments, OUT)
-        return mapping if mapping and mapping.is_shared else None
+    def _may_write_to_file(self, cached: CachedCall) -> bool:
+        """A lone C caller is spared the search for mappings, as BLAS forbids it to alias."""
+        is_lone_c = self.team.size == 1 and cached.out_adapter is not None and cached.out_adapter.library == C_LIBRARY
+        return cached.writes_to_host and not is_lone_c
 
     def _agree(self, intent: int, values: agreement.Values, flags: int, slots: int, error: Exception | None) -> int:
         """The slot that every rank has for its call, or 0. One rank's arguments may change while another's do not."""
@@ -348,7 +350,9 @@ class Dispatcher:
 
     def _launch(self, executor: Executor, operands: Any) -> None:
         frame = executor.frame
-        launch, frame.outcomes = None, []
+        launch = None
+        if frame.outcomes:
+            frame.outcomes = []
         try:
             for launch in executor.launches:
                 launch(frame)
@@ -359,6 +363,12 @@ class Dispatcher:
                 self.planner.transport.close()
             executor.engine.abandon()
             raise
+
+
+def _output_mapping(arguments: Arguments) -> mappings.Mapping | None:
+    """Of an output that writes to a file."""
+    mapping = mappings.mapping_of(arguments, OUT)
+    return mapping if mapping and mapping.is_shared else None
 
 
 def _intent(cache: PlanCache, keywords: Keywords) -> int:

@@ -49,6 +49,7 @@ class Executable:
     select: "Callable[[int, list[Any], Run], Executable] | None" = None
     resizable: Any = None  # the planner's means to make one for other sizes
     has_run: bool = False
+    has_quick_key: bool = False
     epoch: int = -1  # of the workspace, when it was last known to fit on every rank
     scalars: Scalars | None = field(default=None, init=False)  # as last given
 

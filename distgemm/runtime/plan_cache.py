@@ -6,11 +6,11 @@ every rank states is a hit.
 """
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from distgemm.backends.protocols import Engine, Memory
 from distgemm.comm.team import Team
-from distgemm.compiler.template import template_key
+from distgemm.compiler.template import Reach, template_key
 from distgemm.errors import ArgumentError
 from distgemm.problem.call import Call, Settings
 from distgemm.problem.result import PinnedResult
@@ -40,6 +40,14 @@ class Entry:
         self.slots = 0  # a bit for each slot whose executable was compiled for this call
 
 
+class Repeated(NamedTuple):
+    """What a quick key stands for."""
+
+    cached: CachedCall
+    aliasing: Aliasing
+    executable: Executable
+
+
 class PlanCache:
     """A context has one for calls without a plan, and each plan has its own."""
 
@@ -50,13 +58,14 @@ class PlanCache:
         self.pinned: PinnedResult | None = None
         self.latest: Executable | None = None
         self.captured: dict[Executable, Memory] = {}  # into CUDA graphs, each with the workspace that those use
-        self.by_quick_key: dict[Hashable, tuple[CachedCall, Aliasing, Executable]] = {}
+        self.by_quick_key: dict[Hashable, Repeated] = {}
         self.closed = False
         self._settings: dict[Hashable, Settings] = {}
         self._calls: dict[Hashable, CachedCall] = {}
         self._entries: dict[Call, Entry] = {}
         self._executables: dict[int, tuple[Entry, Executable]] = {}  # by the slot's bit, the least recently used first
         self._templates: dict[Hashable, tuple[Resizable, int]] = {}  # each with the number of its compilation
+        self._reaches: list[Reach] = []  # of those, the widest first
         self._compilations = 0
 
     @property
@@ -100,9 +109,10 @@ class PlanCache:
             entry = cached.plans[aliasing] = self._entries.get(call) or Entry(call)
         return entry
 
-    def keep_quick_key(self, key: Hashable, cached: CachedCall, aliasing: Aliasing, executable: Executable) -> None:
+    def keep_quick_key(self, key: Hashable, repeated: Repeated) -> None:
         if key is not None:
-            _remember(self.by_quick_key, key, (cached, aliasing, executable))
+            repeated.executable.has_quick_key = True
+            _remember(self.by_quick_key, key, repeated)
 
     def take(self, slot: int) -> Executable:
         held = self._executables[slot] = self._executables.pop(slot)
@@ -112,7 +122,11 @@ class PlanCache:
         slot = 1 << len(self._executables)
         if len(self._executables) == SLOTS:
             slot = next(iter(self._executables))
-            evicted, _ = self._executables.pop(slot)
+            evicted, gone = self._executables.pop(slot)
+            if gone.has_quick_key:
+                self.by_quick_key = {
+                    key: each for key, each in self.by_quick_key.items() if each.executable is not gone
+                }
             evicted.slots ^= slot
             if not evicted.slots:
                 del self._entries[evicted.call]
@@ -121,14 +135,17 @@ class PlanCache:
 
     def template_for(self, call: Call) -> tuple[Resizable | None, int]:
         """This rank's latest template for calls like this one, and the number by which the ranks know it."""
-        templates = self._templates
-        return templates.get(template_key(call, any_order=True)) or templates.get(template_key(call), (None, 0))
+        for reach in self._reaches:
+            if found := self._templates.get(template_key(call, reach)):
+                return found
+        return None, 0
 
     def keep_template(self, call: Call, resizable: Resizable | None) -> None:
         """All ranks call this after each compilation in full."""
         self._compilations += 1
         if resizable:
-            key = template_key(call, resizable.template.suits_any_order)
+            key = template_key(call, resizable.template.reach)
+            self._reaches = sorted({*self._reaches, resizable.template.reach}, reverse=True)
             _remember(self._templates, key, (resizable, self._compilations))
 
     def close(self) -> None:

@@ -7,14 +7,15 @@ import sys
 import pytest
 
 from distgemm.backends.cuda.cublaslt.gelu_repair import repair_source
-from distgemm.backends.cuda.entries import shallow
+from distgemm.backends.cuda.entries import mid, shallow, skinny
 from distgemm.backends.cuda.jit.sources import Source
 from distgemm.backends.cuda.kernels import deep as deep_design
 from distgemm.backends.cuda.kernels import small as small_design
-from distgemm.backends.cuda.kernels import small_generic
+from distgemm.backends.cuda.kernels import small_generic, wgmma
 from distgemm.backends.cuda.kernels.elementwise_design import Elementwise, Walk, elementwise_source
 from distgemm.backends.kernel_list import rules_for
 from distgemm.backends.protocols import KernelConfig
+from distgemm.cluster.cards import H100
 from distgemm.cluster.machine import H100_NODES
 from distgemm.emulation.kernels import cuda as exact_design
 from distgemm.emulation.moduli import Exactness
@@ -122,13 +123,26 @@ def test_emulation(compiles, type_, exactness):
 def test_tables_of_blocks(compiles, type_):
     blocks = Blocks.batch(batched(type_, 5, 5, 5).dest)
     operation = MultiplyBlocks(Products.of(blocks, blocks, blocks), True)
-    compiles(blocks_design.design(operation, resolve_precision(type_, type_, None, MatmulOptions())).source, (75,))
+    precision = resolve_precision(type_, type_, None, MatmulOptions())
+    for card, architectures in (None, (75,)), (H100, (80, 90)):
+        compiles(blocks_design.design(operation, precision, card).grids[0].source, architectures)
+
+
+@pytest.mark.parametrize("type_", [el.FLOAT32, el.COMPLEX128], ids=str)
+def test_mid_size_and_skinny_matrices(compiles, type_):
+    compiles(skinny.source_of(type_), (80, 100))
+    compiles(next(iter(mid.sources_of(type_).values())), (80, 100))
+
+
+def test_warpgroups(compiles):
+    compiles(wgmma.source_of(el.INT8, el.INT8, True, 2), (90,))
+    compiles(wgmma.source_of(el.FLOAT16, el.FLOAT32, False, 1), (90,))
 
 
 def test_real_rows_are_copied_for_a_complex_product(compiles):
     rows = Blocks.batch(batched(el.FLOAT32, 5, 5, 5).dest)
     precision = resolve_precision(el.FLOAT32, el.COMPLEX64, None, MatmulOptions())
-    compiles(blocks_design.design(CopyBlocks(rows, rows), precision).source, (75,))
+    compiles(blocks_design.design(CopyBlocks(rows, rows), precision, H100).grids[0].source, (75,))
 
 
 HALVING = Source('extern "C" __global__ void halve(float* x) { *x *= 0.5f; }', "halve", 1)

@@ -36,6 +36,45 @@ def test_random_descriptors(world, seeds):
         np.testing.assert_array_equal(exact(to_host(c)), exact(stack.expected()), f"seed {seed}")
 
 
+def test_blocks_of_several_tiles(world, seeds):
+    for seed in seeds(12 if world.on_gpu else 3):
+        stack = Stack(seed, extents=(0, 4, 24, 25, 32, 33, 70, 131), most=9)
+        a, b, c = map(world.put, stack.buffers.values())
+        np.testing.assert_array_equal(
+            exact(to_host(dg.gemm(stack.desc, a, b, c))), exact(stack.expected()), f"seed {seed}"
+        )
+
+
+@pytest.mark.gpu
+def test_without_tensor_cores(world, seeds, monkeypatch):
+    monkeypatch.setattr("distgemm.grouped.kernels.cuda.has_fragments", lambda card: False)
+    test_blocks_of_several_tiles(world, seeds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("sharded", [{}, EXPERTS], ids=["replicated", "sharded"])
+def test_experts_in_half_types(world, seed, sharded):
+    """Aligned operands, which Hopper multiplies in one launch for each 184 groups."""
+    dtype, (k, n), groups = (
+        (BF16, np.float16)[seed % 2],
+        ((72, 264), (200, 64), (64, 520))[seed % 3],
+        200 if seed == 4 else 9,
+    )
+    w, own = (
+        integers(np.random.default_rng(seed), (groups, k, n), 3, dtype),
+        np.random.default_rng([seed, world.rank * bool(sharded)]),
+    )
+    sizes = own.choice([0, 1, 63, 65, 130], groups) * (1, 1, 1, 1, 1, 9)[seed] + (seed == 4)
+    x, flips = integers(own, (sizes.sum(), k), 3, dtype), seed in (1, 2)
+    stored = np.ascontiguousarray(w.swapaxes(1, 2) if flips else w)
+    b = world.shard(stored, 0, dtype) if sharded else world.put(stored, dtype)
+    options = dg.MatmulOptions(transpose_b=flips, type_d="float32" if seed in (2, 3) else None)
+    d = dg.grouped_matmul(world.put(x, dtype), b, sizes, alpha=-2, options=options, **sharded)
+    due = np.concatenate([-2.0 * rows @ weights for rows, weights in zip(np.split(x, sizes.cumsum()), w)])
+    world.equal(d, exact(due.astype(to_host(d).dtype)))
+
+
 def test_random_lists(world, seeds):
     for seed in seeds(12):
         random, (dtype, largest) = np.random.default_rng(seed), GROUPED_TYPES[seed % 6]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.memory import poisoned, to_host
-from support.scenarios import E4M3, integers
+from support.scenarios import BF16, E4M3, exact, integers
 
 import distgemm as dg
 
@@ -101,3 +101,25 @@ def test_block_scales_that_cannot_be_applied_are_refused(world):
     for option in ({"reproducible": True}, {"compute_type": "emulated"}, {"fast_accum": True}):
         options = dg.MatmulOptions(**option)
         world.refuses(dg.UnsupportedError, "do not go with", dg.matmul, a, a, a_scale=scale, options=options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_block_scales_in_the_kernel(world, seed):
+    """Hopper converts no factor unless a split of k falls inside a block."""
+    random, split = RANDOM(seed), "mnk"[seed % 3]
+    m, n, k = (int(random.choice(sides)) for sides in ([9, 130, 400], [131, 256, 520], [200, 256 * world.size, 1000]))
+    x, w = integers(random, (m, k), 2, float), integers(random, (k, n), 2, float)
+    sides, blocks = random.choice([1, 128], 2), -(-k // 128)
+    scales = [random.integers(1, 5, (-(-lines // side), blocks)) / 2 for lines, side in zip((m, n), sides)]
+    left, right = (each.repeat(side, 0).repeat(128, 1)[:lines, :k] for each, side, lines in zip(scales, sides, (m, n)))
+    c, dtype = integers(random, (m, n), 9, float), (np.float32, BF16)[seed % 2]
+    arrays = {"a": world.put(x, E4M3), "b": world.put(w.T.copy(), E4M3).T if seed % 4 else world.put(w, E4M3)}
+    arrays |= {"a_scale": world.put(scales[0], np.float32), "b_scale": world.put(scales[1], np.float32).T}
+    arrays |= {"out": world.put(poisoned((m, n), dtype)), "c": world.put(c, dtype)}
+    options, beta = dg.MatmulOptions(type_a=E4M3, type_b=E4M3), seed % 5 % 2
+    with dg.plan(**arrays, alpha=2, beta=beta, split=split, options=options) as plan:
+        world.equal(plan(**arrays), exact((2 * (x * left) @ (w * right.T) + beta * c).astype(dtype)))
+    is_hopper = world.context._dispatcher.engine.machine.card.version == (9, 0)
+    if is_hopper and (world.size == 1 or split != "k"):
+        assert not any("scaled" in name for name in plan._cache.latest.executor.program.buffers)

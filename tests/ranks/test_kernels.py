@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from support.forcing import force
 from support.memory import Embedded, poisoned, to_host
 from support.scenarios import BF16, exact, integers
 
 import distgemm as dg
-from distgemm.backends import kernel_list
+from distgemm.backends.cuda.kernels.operands import has_fragments
 
 pytestmark = pytest.mark.mpi
 TYPES = (np.float32, np.float64, np.complex64, np.complex128, np.float16, BF16)
@@ -16,23 +17,6 @@ TYPES = (np.float32, np.float64, np.complex64, np.complex128, np.float16, BF16)
 def one_rank(world):
     if world.size > 1:
         pytest.skip("kernels are local")
-
-
-def force(monkeypatch, kernel):
-    """Leaves one kernel beside cuBLASLt, at no cost and for any amount of work."""
-    own = [entry for entry in kernel_list.OWN_KERNELS if entry.name == kernel]
-    monkeypatch.setattr(kernel_list, "OWN_KERNELS", own)
-    for entry in own:
-        monkeypatch.setattr(entry, "seconds", lambda self, work, machine: 0.0)
-    for name, value in {
-        "small.FEWEST_MATRICES": 1,
-        "deep.SHORTEST_K": 128,
-        "deep.LEAST_WORK": 0,
-        "deep.SMALLEST_SIDE": 1,
-    }.items():
-        monkeypatch.setattr(f"distgemm.backends.cuda.entries.{name}", value)
-    if kernel == "realigned":
-        monkeypatch.setattr("distgemm.backends.cuda.cublaslt.rules.repays_realignment", lambda *figures: True)
 
 
 def random_product(world, seed, dtype, extents, batch, plain=False):
@@ -88,6 +72,40 @@ def test_a_long_k(world, monkeypatch, kernel, seed):
     extents = *random.choice([1, 9, 33, 40, 70, 80], 2).tolist(), int(random.choice([300, 1027, 2048]))
     stats = random_product(world, seed, TYPES[2 + seed % 2], extents, int(random.choice([1, 3])))
     assert kernel != "deep" or stats.kernel == "deep"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("kernel", ["mid", "skinny", "tall"])
+def test_mid_size_and_thin_matrices(world, monkeypatch, kernel, seed):
+    if not has_fragments(world.context._dispatcher.engine.machine.card):
+        pytest.skip("needs float64 tensor cores")
+    force(monkeypatch, kernel)
+    random = np.random.default_rng([seed, 3])
+    width, other = (1, 2, 3, 5, 11, 16, 23, 64)[seed // 4], int(random.choice([1, 2, 4, 7, 13]))
+    extents = {
+        "mid": random.choice([1, 7, 33, 48, 49, 64, 65, 96, 97, 131], 3).tolist(),
+        "skinny": [
+            *random.permutation([width, other if seed % 3 else width + 3]).tolist(),
+            (5, 1024, 20_011)[seed % 3],
+        ],
+        "tall": [*random.permutation([(512, 2049, 300)[seed % 3], width]).tolist(), other],
+    }[kernel]
+    assert random_product(world, seed, TYPES[seed % 4], extents, 1 + 4 * (kernel == "mid")).kernel == kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n", "k", "order"), [(5, 16, 16, "C"), (1040, 272, 400, "F"), (4500, 528, 1296, "C")])
+def test_large_int8_on_warpgroups(world, monkeypatch, m, n, k, order):
+    if world.context._dispatcher.engine.machine.card.version != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    force(monkeypatch, "wgmma")
+    a, b = (np.random.default_rng(rows).integers(-128, 128, (rows, k)).astype(np.int8) for rows in (m, n))
+    out = world.put(np.full((m, n) if order == "C" else (n, m), 7, np.int32))
+    arrays = {"a": world.put(a), "b": world.put(b).T, "out": out if order == "C" else out.T}
+    with dg.plan(**arrays) as plan:
+        world.equal(plan(**arrays), a.astype(float) @ b.T.astype(float))
+        assert plan.stats.kernel == "wgmma"
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BF16])

@@ -120,3 +120,22 @@ def test_a_refused_scalar_leaves_no_trace(world):
         world.equal(dg.matmul(a, a, alpha=2, d_scale=3), 12)
         world.refuses(dg.ArgumentError, "real", dg.matmul, a, a, **wrong)
     world.equal(dg.matmul(a, a, alpha=2, d_scale=3), 12)
+
+
+def test_a_repeated_call_without_a_plan_notices_every_change(world):
+    """On one rank such calls are known by a quick key, which goes with the executable when that is evicted."""
+    values = np.random.default_rng(0).integers(-99, 99, (2, 80, 80)).astype(float)
+    (x, y), flipped = map(world.put, values), dg.MatmulOptions(transpose_a=True)
+    for size in (8, *range(9, 80 if world.size == 1 else 10), 8):
+        (a, b), p, q = values[:, :size, :size], x[:size, :size], y[:size, :size]
+        for _ in range(3):
+            world.equal(dg.matmul(p, q), a @ b)
+            if size == 8:
+                world.equal(dg.matmul(p, q, options=flipped), a.T @ b)
+                world.equal(dg.matmul(q, p, alpha=3), 3 * b @ a)
+                world.equal(dg.matmul(p.T, q), a.T @ b)
+    cache = world.context._dispatcher.cache
+    assert {each.executable for each in cache.by_quick_key.values()} <= {
+        each for _, each in cache._executables.values()
+    }
+    assert bool(cache.by_quick_key) == (world.size == 1)

@@ -121,7 +121,7 @@ class Rank:
             self.array(sums)[...] = self.array(sums.seen_as(stack)).sum(axis=0)
             operation = replace(operation, parts=1)
         if isinstance(operation, CustomOperation):
-            bind_emulating(None, self.kernels, self.config._replace(workspace=1 << 20), operation, None)(self.frame)
+            bind_emulating(None, 0, self.kernels, self.config._replace(workspace=1 << 20), operation, None)(self.frame)
         elif operation is not None:
             self.kernels.bind(operation, Queue.COMPUTE)(self.frame)
 

@@ -12,6 +12,8 @@ from distgemm.backends.protocols import Engine, KernelConfig, Launch
 from distgemm.backends.rules import Rules
 from distgemm.ir.operations import Copy, Local, Multiply, Queue
 
+_LEAST_WORKSPACE = 1 << 20
+
 
 class CudaKernels:
     """The GPU's `Kernels`. Its rules are those of a dry run, with cuBLASLt itself at hand."""
@@ -35,7 +37,10 @@ class CudaKernels:
             self.names.append(entry.name)
             launch = entry.bind(operation, self._card, overlaps_comm)
             self.transient_bytes = max(self.transient_bytes, entry.borrowed_bytes(operation))
-            self.buffer_bytes = max(self.buffer_bytes, entry.workspace_bytes(operation))
+            if needed := entry.workspace_bytes(operation):
+                # Growing the workspace waits for the device, so a loop of new shapes should do so in few steps.
+                rounded = min(1 << (needed - 1 | _LEAST_WORKSPACE - 1).bit_length(), self._config.workspace)
+                self.buffer_bytes = max(self.buffer_bytes, needed, rounded)
             return launch
         if isinstance(operation, Copy):
             if operation.source.on_host or operation.dest.on_host:

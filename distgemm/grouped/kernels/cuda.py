@@ -5,14 +5,13 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
 from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands, Types, fragments_text, has_fragments
 from distgemm.backends.cuda.kernels.tiles import FRAGMENT, cut, tile_shapes
 from distgemm.cluster.cards import CardSpec
 from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
-from distgemm.grouped.tables import Blocks, Column, Products, bounds, constant, ranges
+from distgemm.grouped.tables import Blocks, Column, Products, bounds, constant, grouped_by, ranges, take
 from distgemm.layout.view import View
 from distgemm.problem.elements import ElementType
 from distgemm.problem.precision import Precision, addend_type
@@ -20,11 +19,8 @@ from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div
 
 _THREADS, _WARP, _PLAIN_TILE = 128, 32, 16
-# As in operands.cuh.
-_STRIDED = np.dtype([("offset", "i8"), ("row", "i4"), ("column", "i4")])
-_TERM = np.dtype([("a", _STRIDED), ("b", _STRIDED), ("k", "i4"), ("next", "i4")])
-_PLACE = [(name, "i4") for name in ("top", "left", "rows", "columns")]
-_TILE = np.dtype([("term", _TERM), ("dest", _STRIDED), ("c", _STRIDED), *_PLACE])
+_DEPTH_STEP = 32  # terms; blocks that differ by fewer keep their order, and so their places in the caches
+_TILE_BYTES = 88  # of a Tile in operands.cuh
 _TABLES = struct.Struct(f"{OPERANDS.size}x 3q")
 
 
@@ -49,15 +45,13 @@ class Grid(NamedTuple):
 
 class Design(NamedTuple):
     operands: Operands
-    table: NDArray[np.uint8]  # the tiles, and then the terms
+    table: Column  # the tiles, and then the terms
     grids: list[Grid]
 
     def words(self, grid: Grid, address: int) -> bytearray:
         """The kernel's parameter, less its operands, for a copy of the table at `address`."""
         tiles = sum(each.tiles for each in self.grids)
-        return bytearray(
-            _TABLES.pack(address + grid.first * _TILE.itemsize, address + tiles * _TILE.itemsize, grid.tiles)
-        )
+        return bytearray(_TABLES.pack(address + grid.first * _TILE_BYTES, address + tiles * _TILE_BYTES, grid.tiles))
 
 
 def warp_work(type_: ElementType) -> WarpWork:
@@ -104,33 +98,25 @@ def design(operation: MultiplyBlocks | CopyBlocks, precision: Precision, card: C
     if 2 * np.count_nonzero(abs(products.dest.row_stride) < abs(products.dest.column_stride)) > products.dest.length:
         products = products.transposed  # the kernels write along rows
     a, b, dest, counts, c = products
-    operands = Operands(_whole(a), _whole(b), c and _whole(c), _whole(dest), is_scaled)
-    tiles, terms = _records(products)
-    type_ = dest.buffer.type
+    operands, type_ = Operands(_whole(a), _whole(b), c and _whole(c), _whole(dest), is_scaled), dest.buffer.type
 
-    if isinstance(operation, CopyBlocks) or not uses_tensor_cores(precision, card):
+    if (copies := isinstance(operation, CopyBlocks)) or not uses_tensor_cores(precision, card):
         # A copy computes nothing, but its arithmetic has to compile for its own type.
-        copies = isinstance(operation, CopyBlocks)
         sums, finish = (addend_type(type_),) * 2 if copies else (precision.sums, precision.finish)
-        source_ = plain_source(a.buffer.type, b.buffer.type, type_, sums, finish, copies)
-        tiles = _cut(tiles, _PLAIN_TILE, _PLAIN_TILE)
-        return Design(
-            operands, _joined(tiles, terms), [Grid(source_, ceil_div(len(tiles) * _WARP, _THREADS), 0, len(tiles))]
-        )
+        tiles = _cut(dest, np.arange(dest.length), _PLAIN_TILE, _PLAIN_TILE)
+        plain, count = plain_source(a.buffer.type, b.buffer.type, type_, sums, finish, copies), len(tiles.blocks)
+        return Design(operands, _table(products, tiles), [Grid(plain, ceil_div(count * _WARP, _THREADS), 0, count)])
 
-    by_blocks, by_warps = tensor_sources(Types(precision.a, type_, precision.finish))
-    work = warp_work(precision.a)
-    large = np.flatnonzero(np.maximum(dest.rows, dest.columns) > FRAGMENT * work.side)
+    (by_blocks, by_warps), work = tensor_sources(Types(precision.a, type_, precision.finish)), warp_work(precision.a)
+    is_large = np.maximum(dest.rows, dest.columns) > FRAGMENT * work.side
+    large, small = np.flatnonzero(is_large), np.flatnonzero(~is_large)
     # The longest sums start first, so that the card does not wait for one at the end.
-    depths = np.diff(bounds(a.columns)[bounds(counts)])[large]
-    shared = _cut(tiles[large[np.argsort(-depths, kind="stable")]], *tile_shapes(precision.a)[0].extents)
-    alone = np.delete(tiles, large) if len(large) else tiles
-    warps = ceil_div(len(alone), work.run)
-    grids = (
-        Grid(by_blocks, len(shared), 0, len(shared)),
-        Grid(by_warps, ceil_div(warps * _WARP, by_warps.threads), len(shared), len(alone)),
-    )
-    return Design(operands, _joined(shared, alone, terms), [each for each in grids if each.tiles])
+    longest_first, _ = grouped_by(-np.diff(bounds(a.columns)[bounds(counts)])[large] // _DEPTH_STEP)
+    order = np.append(large[longest_first], small) if len(large) else small
+    tiles = _cut(dest, order, *tile_shapes(precision.a)[0].extents)
+    shared, blocks = len(tiles.blocks) - len(small), ceil_div(len(small) * _WARP, work.run * by_warps.threads)
+    grids = Grid(by_blocks, shared, 0, shared), Grid(by_warps, blocks, shared, len(small))
+    return Design(operands, _table(products, tiles), [each for each in grids if each.tiles])
 
 
 def _whole(blocks: Blocks) -> Ref:
@@ -138,32 +124,49 @@ def _whole(blocks: Blocks) -> Ref:
     return blocks.buffer.seen_as(View(0, (), ()))
 
 
-def _records(products: Products) -> tuple[NDArray[np.void], NDArray[np.void]]:
-    """A tile for each whole block, with its first term, and the further terms."""
-    a, b, dest, counts, c = products
-    edges, tiles = bounds(counts), np.zeros(dest.length, _TILE)
-    terms = tiles["term"] if a.length == dest.length else np.empty(a.length, _TERM)
-    for records, blocks in (terms["a"], a), (terms["b"], b), (tiles["dest"], dest), (tiles["c"], c or dest):
-        records["offset"], records["row"], records["column"] = blocks.offset, blocks.row_stride, blocks.column_stride
-    terms["k"], terms["next"], tiles["rows"], tiles["columns"] = a.columns, -1, dest.rows, dest.columns
-    if a.length == dest.length:
-        return tiles, np.empty(0, _TERM)
-    further = ranges(edges[:-1] + 1, counts - 1)
-    terms["next"][further - 1] = np.arange(len(further))
-    tiles["term"] = terms[edges[:-1]]
-    return tiles, terms[further]
+class _Tiles(NamedTuple):
+    blocks: Column  # the one that each is a part of
+    corners: Column  # pairs of top and left
+    extents: Column  # pairs of rows and columns
 
 
-def _cut(blocks: NDArray[np.void], most_rows: int, most_columns: int) -> NDArray[np.void]:
-    (down, rows), (across, columns) = cut(blocks["rows"], most_rows), cut(blocks["columns"], most_columns)
-    counts: Column = down.astype(np.int64) * across
-    tiles, (rows, columns, across) = blocks.repeat(counts), (each.repeat(counts) for each in (rows, columns, across))
+def _pairs(low: Column, high: Column) -> Column:
+    """Two 32-bit fields as one word."""
+    return low & 0xFFFFFFFF | high << 32
+
+
+def _cut(dest: Blocks, order: Column, most_rows: int, most_columns: int) -> _Tiles:
+    rows, columns = take(dest.rows, order), take(dest.columns, order)
+    if rows.max() <= most_rows and columns.max() <= most_columns:
+        return _Tiles(order, constant(0, len(order)), _pairs(rows, columns))
+    (down, height), (across, width) = cut(rows, most_rows), cut(columns, most_columns)
+    counts = down * across
+    order, rows, columns, height, width, across = (
+        x.repeat(counts) for x in (order, rows, columns, height, width, across)
+    )
     row, column = np.divmod(ranges(0 * counts, counts), across)
-    tiles["top"], tiles["left"] = row * rows, column * columns
-    tiles["rows"] = np.minimum(rows, tiles["rows"] - tiles["top"])
-    tiles["columns"] = np.minimum(columns, tiles["columns"] - tiles["left"])
-    return tiles
+    top, left = row * height, column * width
+    return _Tiles(order, _pairs(top, left), _pairs(np.minimum(height, rows - top), np.minimum(width, columns - left)))
 
 
-def _joined(*parts: NDArray[np.void]) -> NDArray[np.uint8]:
-    return np.concatenate([part.view(np.uint8) for part in parts])
+def _table(products: Products, tiles: _Tiles) -> Column:
+    """A Tile for each, which has its block's first Term, and then the further Terms."""
+    a, b, dest, counts, c = products
+    firsts, following = bounds(counts)[:-1], np.full(a.length, -1)
+    further = ranges(firsts + 1, counts - 1) if a.length > dest.length else firsts[:0]
+    following[further - 1] = np.arange(len(further))
+
+    def strided(*matrices: Blocks) -> list[Column]:
+        return [word for each in matrices for word in (each.offset, _pairs(each.row_stride, each.column_stride))]
+
+    terms, own_terms = [*strided(a, b), _pairs(a.columns, following)], firsts[tiles.blocks]
+    words = [
+        *(each[own_terms] for each in terms),
+        *(each[tiles.blocks] for each in strided(dest, c or dest)),
+        *tiles[1:],
+    ]
+    table = np.empty(len(words) * len(own_terms) + len(terms) * len(further), np.int64)
+    head, tail = np.split(table, [len(words) * len(own_terms)])
+    head.reshape(-1, len(words))[...] = np.array(words).T
+    tail.reshape(-1, len(terms))[...] = np.array([each[further] for each in terms]).T
+    return table

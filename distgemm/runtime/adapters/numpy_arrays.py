@@ -1,6 +1,7 @@
 """NumPy's arrays."""
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,9 @@ class NumpyAdapter(Adapter):
         if spec is None or not flags.aligned:
             raise NeedsCopy(self, array, on_host=True)
         return spec, array.ctypes.data, array
+
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.num)
 
     def regular_copy(self, array: Any, stream: int | None) -> Reading:
         regular = array.astype(array.dtype.newbyteorder("="))

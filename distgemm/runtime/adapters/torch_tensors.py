@@ -59,7 +59,7 @@ class TorchAdapter(Adapter):
     def identify(self, tensor: Any) -> tuple[int, Hashable]:
         address, size = tensor.data_ptr(), tensor.element_size()
         has_storage = address > tensor.storage_offset() * size
-        views = tensor.is_conj(), tensor.is_neg(), has_storage
+        views = tensor.is_conj(), tensor.is_neg(), has_storage, tensor.requires_grad
         return address, (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.is_cuda, views)
 
     def regular_copy(self, tensor: Any, stream: int | None) -> Reading:

@@ -27,10 +27,10 @@ from distgemm.problem.refs import Ref
 A100 = machine_of(typical_card((8, 0)))
 
 
-def planned(type_, batch, m, n, k, machine=H100_NODES, **options):
+def planned(type_, batch, m, n, k, machine=H100_NODES, limit=None, **options):
     settings = checked_settings(*[dg.Replicated()] * 2, None, dg.Replicated(), dg.MatmulOptions(**options), "auto")
     arrays = {"a": ((batch, m, k), type_), "b": ((batch, k, n), type_)}
-    return dry_run(imagined_calls(arrays, settings, ScalarKinds(), 1, True), machine, None)
+    return dry_run(imagined_calls(arrays, settings, ScalarKinds(), 1, True), machine, limit)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,11 @@ def planned(type_, batch, m, n, k, machine=H100_NODES, **options):
         (el.COMPLEX128, (64, 70, 70, 12288), "deep", 842),
         (el.COMPLEX64, (64, 70, 70, 12288), "deep", 929),
         (el.BFLOAT16, (45037, 64, 24, 80), "cublaslt", 272),
-        (el.FLOAT64, (1, 8192, 8192, 8192), "cublaslt", 19780),
+        (el.FLOAT64, (1, 8192, 8192, 8192), "emulated", 15000),
+        (el.FLOAT64, (1, 4096, 4096, 4096), "cublaslt", 2500),
+        (el.FLOAT64, (1, 4, 4, 1 << 24), "skinny", 350),
+        (el.FLOAT64, (1, 1 << 24, 4, 4), "tall", 370),
+        (el.FLOAT64, (8000, 65, 65, 65), "mid", 340),
         (el.BFLOAT16, (1, 8191, 8191, 8191), "cublaslt", 1739),
     ],
 )
@@ -61,6 +65,22 @@ def test_the_dry_run_follows_the_card_and_the_options():
     assert [kernel_list.default_workspace(each) >> 20 for each in (A100, H100_NODES)] == [4, 32]
     with pytest.raises(dg.UnsupportedError, match="TF32"):
         planned(el.FLOAT32, 1, 9, 9, 9, machine_of(typical_card((7, 0))), compute_type="32f_fast_tf32")
+
+
+def test_emulation_is_the_default_only_of_blocking_calls_with_room(monkeypatch):
+    cube = el.COMPLEX128, 1, 8192, 8192, 8192
+    assert planned(*cube).stats.kernel == planned(*cube, A100).stats.kernel == "emulated"
+    for options in {"blocking": False}, {"compute_type": "64f"}, {"algo": "autotune"}:
+        assert planned(*cube, **options).stats.kernel == "cublaslt"
+    assert planned(*cube, machine_of(typical_card((7, 0)))).stats.kernel == "cublaslt"
+    for limit, kernel in (1 << 30, "emulated"), (1 << 27, "cublaslt"):
+        stats = planned(*cube, limit=limit).stats
+        assert stats.kernel == kernel and stats.peak_workspace_bytes <= limit
+    monkeypatch.setenv("DISTGEMM_EMULATION", "off")
+    assert planned(*cube).stats.kernel == "cublaslt"
+    monkeypatch.setenv("DISTGEMM_EMULATION", "0")
+    with pytest.raises(dg.ArgumentError, match="DISTGEMM_EMULATION is '0'"):
+        planned(*cube)
 
 
 def test_measured_rates_do_not_change_the_pick():

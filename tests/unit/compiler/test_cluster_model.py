@@ -130,7 +130,7 @@ def test_calibration_finds_the_figures_behind_its_times():
 
 
 def test_presets_nodes_and_what_fits(capsys):
-    flags = "--ranks 8 --m 65536 --n 65536 --k 65536 --dtype f64 " + " ".join(
+    flags = "--ranks 8 --m 65536 --n 65536 --k 65536 --dtype f64 --compute-type 64f " + " ".join(
         f"--{role}-layout sharded:0" for role in ("a", "b", "out")
     )
     fast, slow, apart = (

@@ -21,7 +21,7 @@ WHOLE, ROWS, CYCLIC = dg.Replicated(), dg.Sharded(0), dg.BlockCyclic((2, 2), (25
 
 def counts(machine, ranks, k, n, layout, out, type_=el.FLOAT64, gram=False, **options):
     """For AᴴB: each rank's terms, and the most bytes that one receives."""
-    options = dg.MatmulOptions(conjugate_transpose_a=True, **options)
+    options = dg.MatmulOptions(conjugate_transpose_a=True, compute_type=f"{8 * type_.real.size}f", **options)
     settings, arrays = Settings(layout, layout, out, out, options), dict.fromkeys("ab", ((k, n), type_))
     calls = imagined_calls(arrays, settings, ScalarKinds(), ranks, machine.has_device)
     problem = build_problem([call._replace(shares_factors=gram) for call in calls], machine.has_device)

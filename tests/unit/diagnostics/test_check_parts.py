@@ -1,6 +1,7 @@
 """The oracle, the sizes and the search for outliers of `check`, on machines that no test has."""
 
 from itertools import combinations
+from math import prod
 
 import numpy as np
 import pytest
@@ -36,9 +37,7 @@ def test_every_addend_counts():
     assert np.array_equal(sum(addends), table) and all(each.any() for each in addends)
 
 
-@pytest.mark.parametrize(
-    "entry", [each for each in OWN_KERNELS if not each.needs_strides], ids=lambda entry: entry.name
-)
+@pytest.mark.parametrize("entry", [each for each in OWN_KERNELS if each.example], ids=lambda entry: entry.name)
 def test_each_kernel_wins_its_example(entry):
     type_, extents = entry.example
     assert GeneratedProduct(extents, type_).dry_run(1, H100_NODES, None).stats.kernel == entry.name
@@ -49,7 +48,7 @@ def test_a_ranks_work_does_not_grow_with_the_job():
     for case in cases(budget, (64, 64)):
         assert case.plain.nbytes <= 2.1 * budget.operand_bytes, case.name
         if isinstance(case, ProductCase):
-            assert max(case.extents[-2:]) <= 8192, case.name
+            assert prod(case.extents[-2:]) <= 8192**2, case.name
 
 
 def test_pairings_reach_all_neighbours_in_few_rounds():

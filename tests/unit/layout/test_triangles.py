@@ -31,6 +31,8 @@ def test_rectangles_cover_what_they_should_once(triangle):
         inner, diagonal = stairs.inner_blocks(height), stairs.diagonal_blocks(height)
         np.testing.assert_array_equal(times_covered(stairs.exactly(), mask.shape), mask)
         np.testing.assert_array_equal(times_covered(inner + stairs.within_diagonal_blocks(height), mask.shape), mask)
+        halved = stairs.halved_blocks(height)
+        np.testing.assert_array_equal(times_covered(halved, mask.shape), times_covered(inner, mask.shape))
         rough = times_covered(stairs.block_rows(height), mask.shape)
         np.testing.assert_array_equal(times_covered(inner + diagonal, mask.shape), rough)
         assert (mask <= rough).all() and rough.max() <= 1

@@ -6,7 +6,7 @@ A new shape pays for all that is done here before its first launch, so nothing i
 import ctypes
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from math import prod
@@ -43,6 +43,7 @@ _MOST_CANDIDATES = 32
 _MOST_ALGORITHMS = 128
 _TILE_NAMES = {tile.value: tile.name for tile in lt.MatmulTile}  # such as TILE_128x256
 Desc, Config, Reduction = lt.MatmulDescAttribute, lt.MatmulAlgoConfigAttribute, lt.ReductionScheme
+_ALGORITHM_ID = Config.ID.value
 _CONFIG_TYPES = {name: lt.get_matmul_algo_config_attribute_dtype(name)() for name in Config}
 _VECTOR_POINTERS = Desc.BIAS_POINTER, Desc.A_SCALE_POINTER, Desc.B_SCALE_POINTER
 
@@ -88,7 +89,7 @@ class Candidate:
         self._result = result  # which keeps the memory at `address` alive
         self.address = ctypes.addressof(result)
         self.workspace: int = result.workspace
-        self.algorithm = _get(lt.matmul_algo_config_get_attribute, self.address, Config.ID, 4)
+        self.algorithm = _get(lt.matmul_algo_config_get_attribute, self.address, _ALGORITHM_ID, 4)
 
     @property
     def k_parts(self) -> int:
@@ -280,7 +281,7 @@ class Descriptors:
         (left, right, c), d, size = self._layouts[:3], self._layouts[-1], candidate.workspace
 
         # Naming `self` and `candidate` keeps alive all that the call points to.
-        def run(stream: int, workspace: int, x: int, y: int, z: int, out: int, *vectors: int) -> None:
+        def run(stream: int, workspace: int, x: int, y: int, z: int, out: int, vectors: Sequence[int] = ()) -> None:
             for place, attribute in self._vectors:
                 self._set(attribute, vectors[place], 8)
             algo = candidate.address

@@ -112,14 +112,16 @@ class LibraryProduct:
         run, queue, needs_workspace = descriptors.runner(candidate), Queue.COMPUTE, candidate.workspace > 0
         is_scaled, has_c, accumulates = product.epilog.scaled, product.epilog.c is not None, int(product.accumulate)
 
+        places = [(*a, *b, *c, *d, vectors) for a, b, c, d, *vectors in calls]
+
         def launch(frame: Frame) -> None:
             at = frame.addresses
             stream, workspace = frame.streams[queue], at[KERNEL_BUFFER] if needs_workspace else 0
             wanted = frame.alpha if is_scaled else 1, frame.beta if has_c else accumulates
             if wanted != descriptors.scalars:
                 descriptors.set_scalars(*wanted)
-            for (a, i), (b, j), (c, p), (d, q), *vectors in calls:
-                more = [at[buffer] + offset for buffer, offset in vectors] if vectors else vectors
-                run(stream, workspace, at[a] + i, at[b] + j, at[c] + p, at[d] + q, *more)
+            for a, i, b, j, c, p, d, q, vectors in places:
+                more = [at[buffer] + offset for buffer, offset in vectors] if vectors else ()
+                run(stream, workspace, at[a] + i, at[b] + j, at[c] + p, at[d] + q, more)
 
         return launch

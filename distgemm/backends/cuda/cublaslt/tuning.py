@@ -104,7 +104,7 @@ class _Trial:
     def _run(self, candidate: Candidate, repeats: int = 1) -> None:
         run = self.descriptors.runner(candidate)
         for _ in range(repeats):
-            run(_STREAM, self.workspace, *self.pointers)
+            run(_STREAM, self.workspace, *self.pointers[:4], self.pointers[4:])
 
     def _milliseconds(self, candidate: Candidate, repeats: int) -> float:
         start = Event(runtime.eventDefault).record(_STREAM)

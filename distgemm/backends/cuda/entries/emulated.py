@@ -1,8 +1,9 @@
 """The entry of emulation, by which a large local product gets the int8 tensor cores without being asked."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from distgemm.backends.cuda.entries.base import Entry, Setup
+from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.entries.cublaslt import CublasEntry
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
@@ -37,8 +38,9 @@ class EmulatedEntry(Entry):
 
     name = "emulated"
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self._native = setup, CublasEntry(setup)
+    @cached_property
+    def _native(self) -> CublasEntry:
+        return CublasEntry(self.setup)
 
     def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
         is_large = (m >= SHORTEST_SIDE) & (n >= SHORTEST_SIDE) & (k >= SHORTEST_K)

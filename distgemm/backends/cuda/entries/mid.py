@@ -49,7 +49,7 @@ class MidEntry(FragmentsEntry):
     """cuBLASLt's tiles come in steps of 32, so it wastes most on extents just past one."""
 
     name = "mid"
-    example = el.FLOAT64, (4000, 65, 67, 66)
+    example = el.FLOAT64, (1000, 65, 67, 66)
 
     def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
         is_many = batch >= FEWEST_MATRICES
