@@ -74,7 +74,8 @@ def check(d, a, b, tolerance=None):
         return (widened(matrix) * vector[..., None, :]).sum(-1)
 
     due = times(a, times(b, x))
-    error = float(torch.linalg.vector_norm(times(d, x) - due) / torch.linalg.vector_norm(due))
+    # D's norm is what D·x has on average. That of D·x itself may be far smaller by chance, if D has rank 1.
+    error = float(torch.linalg.vector_norm(times(d, x) - due) / torch.linalg.vector_norm(widened(d)))
     if tolerance is None:
         summed = torch.finfo(torch.float64 if d.dtype in (torch.float64, torch.complex128) else torch.float32).eps
         tolerance = 4 * (2 + a.shape[-1] ** 0.5) * summed + (

@@ -48,7 +48,7 @@ def _lines(rows, roofline):
         elif name == "mid":
             ours, theirs = (geometric_mean(each) for each in zip(*((row.seconds, row.peer_seconds) for row in cases)))
             worst = min(cases, key=lambda row: row.ratio)
-            problem = f"batches of 33³ to 96³ in s, d, c and z: the geometric mean; the worst is {worst.problem}, {worst.ratio:.2f}×"
+            problem = f"33³ to 96³ in s, d, c, z: the geometric mean; the worst is {worst.problem}, {worst.ratio:.2f}×"
             yield _line(replace(worst, seconds=ours, peer="cuBLAS", peer_seconds=theirs, facts={}), roofline, problem)
         elif name == "skinny":
             for form in ("VᴴW", "V·X"):

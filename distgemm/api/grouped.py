@@ -62,7 +62,8 @@ def grouped_matmul(
     if not isinstance(form, Listed):
         return result
     for each in out or ():
-        ADAPTERS[type(each)].note_written(each)
+        if note_written := ADAPTERS[type(each)].note_written:
+            note_written(each)
     return _matrices(result, form) if out is None else out
 
 

@@ -105,11 +105,13 @@ def _labels(problem: Problem) -> str:
 def method_notes(problem: Problem, schedule: Schedule, machine: Machine) -> list[str]:
     """About how the sums are made. Native ones need a word only where emulation was in question."""
     _, m, n, k = problem.axes.by_group(schedule.largest_tile)
-    if not (machine.has_device and problem.precision.a in BLAS_TYPES and min(m, n, 4 * k) >= SHORTEST_SIDE):
+    if not (machine.has_device and problem.a.type in BLAS_TYPES and min(m, n, 4 * k) >= SHORTEST_SIDE):
         return []
     if not may_emulate(problem, machine):
         return ["no emulation: it needs a blocking call, compute_type and algo unset, and DISTGEMM_EMULATION not off"]
-    return [f"emulation needs a priced gain of {LEAST_GAIN} times, and a guard within {MOST_GUARD_SHARE:.0%} of native"]
+    return [
+        f"emulation needs a priced gain of {LEAST_GAIN} times, and a guard that costs {MOST_GUARD_SHARE:.0%} at most"
+    ]
 
 
 def local_products(program: Program) -> list[str]:

@@ -26,9 +26,11 @@ from distgemm.ir.operations import ApplyEpilog, Local, Multiply, Operation, Queu
 from distgemm.layout.view import View
 from distgemm.problem.elements import FLOAT64
 from distgemm.problem.refs import Ref
+from distgemm.quantities import ceil_div, round_up
 
 _OUTER = "outer "  # before the names of the product's own buffers, beside those of the programs here
 _LEAST_BYTES = 16 << 20
+STRIPS, _STRIP_ELEMENTS = 4, 1 << 23
 _RANGES = Ref(_OUTER + KERNEL_BUFFER, FLOAT64, View.dense((2, len(RangeStats._fields))))
 
 
@@ -36,7 +38,9 @@ def usual_bytes(product: Multiply, setup: Setup, room: int) -> int:
     """What the residues of normal data take within `room`. Wider ones take smaller tiles."""
     exactness, config = Exactness(usual_width(setup.precision.sums, product.extents[-1])), _config(setup)
     rules = GpuRules(Setup(setup.card, residue_precision(True), config), [])
-    return max(Tiling(_exact(product, setup, exactness), rules, room).need, min(room, _LEAST_BYTES))
+    exact, (*_, m, n, _) = _exact(product, setup, exactness), product.extents
+    strip = round_up(max(n // STRIPS, ceil_div(_STRIP_ELEMENTS, m)), 256)
+    return max(Tiling(exact, rules, room, strip).need, min(room, _LEAST_BYTES))
 
 
 class GuardedProduct:

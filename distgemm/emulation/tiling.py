@@ -40,14 +40,14 @@ class _Scratch(NamedTuple):
 class Tiling:
     """The tiles of one emulated product."""
 
-    def __init__(self, product: ExactMultiply, rules: Rules, room: int) -> None:
+    def __init__(self, product: ExactMultiply, rules: Rules, room: int, widest: int = _LONGEST_SIDE) -> None:
         self.product, self.rules, self.packing = product, rules, rules.packing(INT8, INT8)
         self.extents = (*product.a_norms.view.shape, product.a.view.shape[-1])
         batch, side = self.extents[:-3], min(self.extents[-3:-1])
         # That kernel takes one matrix at a time.
         self.reduces = rules.has_wgmma and side >= SHORTEST_REDUCED_SIDE * (1 if prod(batch) == 1 else 2)
         longest_k = ((1 << self.packing.sums.digits) - self.packing.sums.is_integer) // _LARGEST_TERM // 128 * 128
-        limits = (*(1 if self.reduces else extent for extent in batch), _LONGEST_SIDE, _LONGEST_SIDE, longest_k)
+        limits = (*(1 if self.reduces else extent for extent in batch), _LONGEST_SIDE, widest, longest_k)
         self.tile = tuple(map(min, self.extents, limits))
         self.need, self.fewest = self._scratch(self.tile).end, prod(self._counts(self.tile))
         while self.need > room and (smaller := self._smaller()):

@@ -110,6 +110,7 @@ class CachedCall:
         self._libraries = libraries if engine.device is not None else None  # whether each has an array on the device
         out = specs[OUT]
         self.out_adapter = out and adapter_for(out)
+        self.note_written = self.out_adapter and self.out_adapter.note_written
         self.writes_to_host = out is not None and out.device is None and 0 not in out.view.shape
 
     def streams(self, stream: Any, engine: Engine) -> list[int]:
@@ -127,7 +128,8 @@ class CachedCall:
         return found or [CUPY.current_stream() or 0]
 
     def aliasing(self, addresses: Sequence[int]) -> Aliasing:
-        overlapping, c_is_out, out_address = [], False, addresses[OUT]
+        overlapping: tuple[str, ...] = ()
+        c_is_out, out_address = False, addresses[OUT]
         for place, low, high in self.windows:
             distance = addresses[place] - out_address
             if low < distance < high:
@@ -136,9 +138,9 @@ class CachedCall:
                 if place == _C and _is_same_array(spec, out, distance):
                     c_is_out = True
                 elif share_memory(out.view, out.itemsize, spec.view, spec.itemsize, distance):
-                    overlapping.append(ROLES[place])
+                    overlapping += (ROLES[place],)
         is_gram = addresses[1] - addresses[0] == self.gram_distance
-        return (tuple(overlapping), c_is_out, is_gram) if overlapping or c_is_out or is_gram else APART
+        return (overlapping, c_is_out, is_gram) if overlapping or c_is_out or is_gram else APART
 
 
 def _gram_distance(a: ArraySpec | None, b: ArraySpec | None, settings: Settings) -> int | None:

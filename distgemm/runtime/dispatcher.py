@@ -27,6 +27,7 @@ from distgemm.runtime.replicas import check_replicas
 
 _WORKSPACE_KEPT = 1 << 30  # a larger workspace goes back when its product is over
 _C = ROLES.index("c")
+_DEFAULT = [0]  # the streams of most calls
 _START = "the start of a call"
 _Value = TypeVar("_Value")
 # What a call comes to, its executable, its arrays' owners and addresses, its streams, whether the first of those is
@@ -179,7 +180,7 @@ class Dispatcher:
             return None
         cached, aliasing, executable = known
         streams = cached.streams(stream, self.engine)
-        if cached.aliasing(addresses) != aliasing or (any(streams) and self.engine.put_captured_first(streams)):
+        if cached.aliasing(addresses) != aliasing or (streams != _DEFAULT and self.engine.put_captured_first(streams)):
             return None
         if (scalars := (alpha, 1 if beta is None else beta, 1)) != executable.scalars:
             executable.set_scalars(scalars)
@@ -307,8 +308,8 @@ class Dispatcher:
         if executable.select:
             cache.latest = self._select(executable, streams[0], owners)
             executor = cache.latest.executor
-        if cached.out_adapter:
-            cached.out_adapter.note_written(out)
+        if cached.note_written:
+            cached.note_written(out)
         self._launch(executor, owners)
 
         exporter = new_array and adapter_for(new_array)

@@ -102,4 +102,4 @@ def test_small_host_operands_stay_on_the_cpu_unless_cuda_is_named(world, monkeyp
             for rows in (5, 6, 7):
                 world.equal(dg.matmul(small[:rows], small, comm=context), small[:rows] @ small)
             assert dg.plan(world.put(small), small, comm=context).stats.kernel == "cublaslt"
-            assert dg.plan(large, large, comm=context).stats.kernel == "cublaslt"
+            assert dg.plan(large, large, comm=context).stats.kernel in ("cublaslt", "emulated")

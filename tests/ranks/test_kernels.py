@@ -148,6 +148,11 @@ def test_many_complex_matrix_vector_products(world, seed):
     random_product(world, seed, np.complex64, ((90, 1, 70), (1, 50, 40))[seed % 2], 11)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_long_complex_matrix_vector_product(world, seed):
+    random_product(world, seed, np.complex64, ((9, 1, 2500), (1, 1, 40_000), (1, 11, 40_000))[seed % 3], 1)
+
+
 def test_a_repeated_call_notices_every_change(world):
     values = np.random.default_rng(0).integers(-99, 99, (3, 8, 8)).astype(float)
     x, y, d = map(world.put, values)

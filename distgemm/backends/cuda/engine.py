@@ -112,10 +112,9 @@ class CudaEngine:
         return _handle_of(stream)
 
     def begin(self, frame: Frame, streams: Sequence[int], has_host_operands: bool) -> None:
-        if streams[0] == _PER_THREAD_STREAM:
+        if (stream := streams[0]) == _PER_THREAD_STREAM:
             self._stand_in = self._stand_in or cupy.cuda.Stream(non_blocking=True)
-            streams = self._stand_in.ptr, *streams
-        stream = streams[0]
+            stream, streams = self._stand_in.ptr, (self._stand_in.ptr, *streams)
         if not frame.streams:
             frame.streams.update((queue, side.ptr) for queue, side in self._side_streams.items())
         frame.streams[_COMPUTE] = stream

@@ -10,17 +10,26 @@ struct Arguments {
     i64 count;
 };
 
-extern "C" __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) by_blocks(const Arguments args) {
-    multiply_tile(Shape(), args.operands, args.tiles[blockIdx.x], args.terms);
-}
-
 // Starts to bring a matrix into the L2 cache, unless it is mostly gaps. Only whole vectors inside it are named.
 template <class T> DEVICE void prefetch(const T* buffer, const Strided& matrix, int rows, int columns) {
 #if __CUDA_ARCH__ >= 900
     const u64 first = (u64)(buffer + matrix.offset) + 15 & ~15, end = (u64)(buffer + matrix.at(rows - 1, columns - 1) + 1) & ~15;
-    if (columns && rows && first < end && end - first <= min(2ll * rows * columns * sizeof(T), 16384ull))
+    if (columns && rows && first < end && end - first <= min(3ll * rows * columns * sizeof(T), 131072ull))
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"((unsigned)(end - first)));
 #endif
+}
+
+#define AHEAD -1
+// A block's first tile asks for its whole factors, so that the later slabs and tiles find them in the cache.
+extern "C" __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) by_blocks(const Arguments args) {
+    if (AHEAD >= 0 && threadIdx.x == 0 && blockIdx.x + AHEAD < args.count) {
+        const Tile& tile = args.tiles[blockIdx.x + AHEAD];
+        const Term& term = tile.term;
+        if (!tile.left) prefetch(args.operands.a, {term.a.at(tile.top, 0), term.a.row, term.a.column}, tile.rows, term.k);
+        if (!tile.top) prefetch(args.operands.b, {term.b.at(0, tile.left), term.b.row, term.b.column}, term.k, tile.columns);
+    }
+    const Tile tile = args.tiles[blockIdx.x];
+    multiply_tile(Shape(), args.operands, tile, args.terms);
 }
 
 // The fragments come straight from global memory. The columns are dealt so that a store writes runs of four.

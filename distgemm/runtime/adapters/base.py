@@ -1,6 +1,6 @@
 """What distgemm needs from an array library."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +20,7 @@ class Adapter:
 
     library = ""  # the name in its specs
     exports_finished_arrays = False  # whether `export` must wait for the call's work
+    note_written: Callable[[Any], None] | None = None  # tells the library that an array's elements change
 
     def claims(self, kind: type) -> bool:
         """Whether arrays of this class are this adapter's. It must not import the library."""
@@ -51,9 +52,6 @@ class Adapter:
     def current_stream(self) -> int | None:
         """The stream on which the library is queueing work, or None if it uses no GPU."""
         return None
-
-    def note_written(self, array: Any) -> None:
-        """Tells the library that the array's elements change."""
 
     def borrowed_memory(self, array: Any) -> object | None:
         """The object that keeps a host array's memory mapped, or None if that memory is certainly private."""

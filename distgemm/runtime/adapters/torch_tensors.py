@@ -15,10 +15,17 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
+def _note_written(tensor: Any) -> None:
+    """Autograd then refuses a backward pass that needs the old elements."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 class TorchAdapter(Adapter):
     library = "torch"
     has_seen_gradient = False  # whether any tensor that was read required one, until the warning has been given
     has_warned = False
+    note_written = staticmethod(_note_written)
 
     def claims(self, kind: type) -> bool:
         return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
@@ -90,11 +97,6 @@ class TorchAdapter(Adapter):
         # What compiled PyTorch code calls. `current_stream` builds an object, which takes several microseconds.
         handle: int = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
         return handle
-
-    def note_written(self, tensor: Any) -> None:
-        """Autograd then refuses a backward pass that needs the old elements."""
-        if not tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
 
     def borrowed_memory(self, tensor: Any) -> object | None:
         storage = tensor.untyped_storage()

@@ -16,6 +16,8 @@ from distgemm.problem.options import ComputeType
 from distgemm.problem.precision import FAST_MODES, Precision
 from distgemm.problem.refs import PLAIN, Ref
 
+_LONG_VECTOR = 2048
+
 
 @lru_cache(maxsize=256)
 def cublas_rules(precision: Precision, card: CardSpec, bugs: tuple[Bug, ...], needs_int8: bool) -> "CublasRules":
@@ -151,9 +153,13 @@ def repays_realignment(batch: Figure, m: Figure, n: Figure, k: Figure, aligned: 
 
 
 def _conjugates_a_vector_product_slowly(product: Multiply) -> bool:
-    """cuBLAS's fast kernels for many matrix-vector products conjugate only a matrix that is contiguous along k."""
+    """cuBLAS's fast matrix-vector kernels conjugate only a matrix that is contiguous along k.
+
+    The others are slow on many products, and they do not split a long k, which takes thousands of times longer.
+    """
     *batch, m, n, k = product.extents
-    if not min(m, n) == 1 < min(max(m, n), k) // 4 or prod(batch) <= 8:
+    are_many = prod(batch) > 8 and min(max(m, n), k) >= 8
+    if min(m, n) > 1 or not (are_many or (prod(batch) <= 8 and k >= _LONG_VECTOR)):
         return False
     matrix, vector, k_axis = (product.a, product.b, -1) if n == 1 else (product.b, product.a, -2)
     return vector.conjugated or (matrix.conjugated and matrix.view.strides[k_axis] != 1)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SHORTEST_SIDE, SHORTEST_K = 2048, 512
 LEAST_GAIN = 1.2
-MOST_GUARD_SHARE = 0.05  # of the native time, which is what data that the guard turns away loses
+MOST_GUARD_SHARE = 0.05  # of the time of a product whose data the guard turns away
 GUARD_BYTES_PER_LINE = 64
 _MOST_BYTES = 4 << 30  # more would gain nothing
 _SHORTEST_TILE = 1024
@@ -28,7 +28,8 @@ _CHANNELS = {el.FLOAT32: 8, el.FLOAT64: 15, el.COMPLEX64: 16, el.COMPLEX128: 32}
 
 # Fitted on Hopper.
 _RATE_SHARE, _K_OVERHEAD = 1.05, 150
-_GUARD_LAUNCHES = 18  # with the host's wait
+_GUARD_LAUNCHES = 25  # with the host's wait
+_GUARD_PASSES = {el.FLOAT32: 2.7, el.FLOAT64: 2.2, el.COMPLEX64: 3.3, el.COMPLEX128: 3.3}  # over A and B
 _FLOPS_PER_RESIDUE = 16  # beside the rate of a float64 GEMM
 _RELEASE_BANDWIDTH = 2.7e12  # at which memory is allocated and freed
 
@@ -55,7 +56,8 @@ class EmulatedEntry(Entry):
         """More than the native time, where emulating is not worth its risk or has no room."""
         batch, m, n, k, size, channels = work.batch, work.m, work.n, work.k, work.a.size, _CHANNELS[work.a]
         factors, result = batch * (m + n) * k, batch * m * n
-        guarding = 2 * factors * size / machine.memory_bandwidth + _GUARD_LAUNCHES * machine.operation_latency
+        guarding = _GUARD_PASSES[work.a] * factors * size / machine.memory_bandwidth
+        guarding += _GUARD_LAUNCHES * machine.operation_latency
         sum_bytes = 1 if self.setup.card.version == (9, 0) else 4
 
         # Square tiles of all of k, or of 16,384 terms. B is encoded again for each row of them.
@@ -63,14 +65,18 @@ class EmulatedEntry(Entry):
         side = ((depth**2 + sum_bytes * max(room, 0) / channels) ** 0.5 - depth) / sum_bytes + 1
         whole = channels * ((m + n) * k + sum_bytes * m * n)
         encoded = factors + either(whole > room, (ceil_div(m, side) - 1) * batch * n * k, 0)
-        moving = encoded * (channels + size) + result * (channels * (1.2 + sum_bytes) + size)
+        moving = encoded * (channels + size) + result * (channels * (1.6 + sum_bytes) + size)
         reducing = (encoded + result) * channels * _FLOPS_PER_RESIDUE / 2 / machine.gemm_rates["float64"]
         converting = overlapped(moving / machine.memory_bandwidth, reducing)
         multiplying = 2 * channels * result * (k + _K_OVERHEAD * sum_bytes) / (_RATE_SHARE * machine.gemm_rates["int8"])
         seconds = guarding + converting + multiplying + either(whole > room, room, whole) / _RELEASE_BANDWIDTH
 
         native = self._native.seconds(work, machine)
-        pays = (LEAST_GAIN * seconds <= native) & (guarding <= MOST_GUARD_SHARE * native) & (side >= _SHORTEST_TILE)
+        pays = (
+            (LEAST_GAIN * seconds <= native)
+            & (guarding <= MOST_GUARD_SHARE * (native + guarding))
+            & (side >= _SHORTEST_TILE)
+        )
         return either(pays, seconds, 2 * native)
 
     def keeps_batch(self, product: Multiply) -> bool:

@@ -2,13 +2,12 @@
 
 import struct
 from functools import cache, reduce
-from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from distgemm.backends.cuda.entries.fragments import FragmentsEntry
 from distgemm.backends.cuda.jit.sources import KERNELS, Source
 from distgemm.backends.cuda.kernels.operands import LARGEST_SPAN, OPERANDS, Operands, fragments_text
-from distgemm.backends.cuda.kernels.tiles import TileShape, cut, tile_shapes
+from distgemm.backends.cuda.kernels.tiles import FRAGMENT, TileShape, cut, tile_shapes
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload, either, overlapped
@@ -26,9 +25,23 @@ SHORTEST_SIDE, _LONGEST_SIDE = 17, 192
 _MOST_MATRICES = 2**26  # a launch has fewer than 2^31 blocks
 _ARGUMENTS = struct.Struct(f"{OPERANDS.size}x q2i q2i 2i q2i q2i 4i 4q 4i")
 
-# Fitted on an H100.
-_BANDWIDTH_SHARE, _K_OVERHEAD = 0.9, 4
-_RATE_SHARES = {False: 0.65, True: 0.8}  # by whether the type is complex
+
+class _Fit(NamedTuple):
+    """The cost model for one type, on an H100."""
+
+    bandwidth_share: float
+    rate_shares: tuple[float, ...]  # of the float64 rate, for each shape of tile
+    k_overhead: float  # the terms that a tile's start and end are worth
+    idle_share: float  # what the unused part of a tile costs, beside the used one
+
+
+_FITS = {
+    el.FLOAT32: _Fit(1, (0.83, 0.7, 0.87), 26, 0.9),
+    el.FLOAT64: _Fit(0.98, (0.72, 0.46, 0.66), 27, 0.75),
+    el.COMPLEX64: _Fit(0.87, (0.95, 0.88), 14, 0.66),
+    el.COMPLEX128: _Fit(0.96, (0.95, 0.88), 18, 0.79),
+}
+_MARGIN = 1.05  # so that where the models are unsure, cuBLASLt runs
 
 
 @cache
@@ -38,11 +51,6 @@ def sources_of(type_: ElementType) -> dict[TileShape, Source]:
     text = fragments_text([KERNELS + "tiles.cuh", KERNELS + "mid.cu"], types, {})
     text += "".join(f"ENTRY({name}, {shape.text})\n" for shape, name in names.items())
     return {shape: Source(text, name, shape.threads, shape.shared_bytes(types)) for shape, name in names.items()}
-
-
-def _padded_area(m: Figure, n: Figure, shape: TileShape) -> Figure:
-    """A tile takes about as long however little of it is used."""
-    return round_up(m, shape.extents[0]) * round_up(n, shape.extents[1])
 
 
 class MidEntry(FragmentsEntry):
@@ -64,11 +72,19 @@ class MidEntry(FragmentsEntry):
         return super().applies(product) and max(spans) <= LARGEST_SPAN
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
-        areas = (_padded_area(work.m, work.n, shape) for shape in tile_shapes(work.a))
-        area = reduce(lambda x, y: either(x < y, x, y), areas)
-        flops = work.batch * area * (work.k + _K_OVERHEAD) * work.a.flops_per_term
-        moving = work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)
-        return overlapped(moving, flops / (_RATE_SHARES[work.a.is_complex] * machine.gemm_rates["float64"]))
+        fit, areas = _FITS[work.a], self._areas(work.a, work.batch, work.m, work.n)
+        flops = reduce(lambda x, y: either(x < y, x, y), areas) * (work.k + fit.k_overhead) * work.a.flops_per_term
+        moving = work.nbytes / (fit.bandwidth_share * machine.memory_bandwidth)
+        return _MARGIN * overlapped(moving, flops / machine.gemm_rates["float64"])
+
+    def _areas(self, type_: ElementType, batch: Figure, m: Figure, n: Figure) -> list[Figure]:
+        """For each shape of tile, the sums that its time is worth at the full rate. The last wave is half idle."""
+        fit, used, areas = _FITS[type_], round_up(m, FRAGMENT) * round_up(n, FRAGMENT), []
+        for shape, share in zip(tile_shapes(type_), fit.rate_shares):
+            (rows, columns), wave = shape.extents, shape.blocks_per_sm * self.setup.card.sm_count
+            area = used + fit.idle_share * (round_up(m, rows) * round_up(n, columns) - used)
+            areas.append((batch * area + wave / 2 * rows * columns) / share)
+        return areas
 
     def keeps_batch(self, product: Multiply) -> bool:
         return True
@@ -80,7 +96,7 @@ class MidEntry(FragmentsEntry):
         operands = Operands.of(product, is_transposed=abs(row_stride) < abs(column_stride))
         a, b, d, c = (ref.view.strides for ref in (operands.a, operands.b, operands.dest, operands.c or operands.dest))
         (batch, m, n), sources = operands.dest.view.shape, sources_of(product.a.type)
-        shape = min(sources, key=lambda shape: (_padded_area(m, n, shape), -prod(shape.extents)))
+        _, shape = min(zip(self._areas(product.a.type, batch, m, n), sources))
         source = sources[shape]
         (down, rows), (across, columns) = map(cut, (m, n), shape.extents)
         whole = 0, *a[1:], 0, *b[1:], product.extents[-1], -1, 0, *d[1:], 0, *c[1:], 0, 0, m, n

@@ -30,6 +30,7 @@ _set_parts = struct.Struct("q").pack_into
 
 # Fitted on an H100.
 _BANDWIDTH_SHARE, _CACHE_BANDWIDTH_SHARE, _RATE_SHARE = 1.03, 1.5, 0.7
+_VECTOR_SLOWDOWN = 1.3  # the library's matrix-vector kernels are a little faster
 
 
 class WarpTile(NamedTuple):
@@ -94,7 +95,8 @@ class SkinnyEntry(FragmentsEntry):
         fetched = (long * across + short * down) * work.k * work.a.size  # from the L2 cache
         moving = (either(down * across > 1, fetched / _CACHE_BANDWIDTH_SHARE, 0), work.nbytes / _BANDWIDTH_SHARE)
         multiplying = flops / (_RATE_SHARE * machine.gemm_rates["float64"])
-        return overlapped(multiplying, either(moving[0] > moving[1], *moving) / machine.memory_bandwidth)
+        seconds = overlapped(multiplying, either(moving[0] > moving[1], *moving) / machine.memory_bandwidth)
+        return seconds * either((short == 1) & (long > 4), _VECTOR_SLOWDOWN, 1) + machine.operation_latency
 
     def _grid(self, product: Multiply) -> _Grid:
         """One wave of blocks, unless the tiles alone are more."""

@@ -3,7 +3,6 @@
 // The block has DOWN x ACROSS warps, each with TM x TN fragments. They take fragments in turn, so they share a small
 // tile evenly.
 
-#define FULL_PATH 1
 template <int DOWN, int ACROSS, int TM, int TN, int SLAB, int STAGES, int BLOCKS_PER_SM> struct TileShape {
     static constexpr int THREADS = 32 * DOWN * ACROSS, BLOCKS = BLOCKS_PER_SM;
 };
@@ -59,21 +58,14 @@ DEVICE void multiply_tile(TileShape<DOWN, ACROSS, TM, TN, SLAB, STAGES, BLOCKS> 
             if (first < 0) continue;
             const Input* const in_a = (Input*)memory + stage + (top + line) * PITCH + lane;
             const Input* const in_b = (Input*)memory + stage + (TILE_ROWS + left + line) * PITCH + lane;
-            const auto add = [&](int p, int rows, int columns) {
+#pragma unroll
+            for (int p = 0; p < SLAB && first + p < term.k; p += 4) {
                 Wide x[TM], y[TN];
 #pragma unroll
                 for (int i = 0; i < TM; ++i) x[i] = widened(in_a[8 * DOWN * i * PITCH + p], operands.conjugated & 1);
 #pragma unroll
                 for (int j = 0; j < TN; ++j) y[j] = widened(in_b[8 * ACROSS * j * PITCH + p], operands.conjugated & 2);
                 add_terms(sums, x, y, rows, columns);
-            };
-            // Without tests between them, the next fragments are read while these are multiplied.
-            if (FULL_PATH && rows == TM && columns == TN && first + SLAB <= term.k) {
-#pragma unroll
-                for (int p = 0; p < SLAB; p += 4) add(p, TM, TN);
-            } else {
-#pragma unroll
-                for (int p = 0; p < SLAB && first + p < term.k; p += 4) add(p, rows, columns);
             }
         }
         __syncthreads();
