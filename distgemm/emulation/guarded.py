@@ -30,7 +30,8 @@ from distgemm.quantities import ceil_div, round_up
 
 _OUTER = "outer "  # before the names of the product's own buffers, beside those of the programs here
 _LEAST_BYTES = 16 << 20
-STRIPS, _STRIP_ELEMENTS = 4, 1 << 23
+# The memory is allocated for each call, and that takes longer the more it is. So D is made in strips of columns.
+_STRIPS, _LEAST_STRIP_ELEMENTS = 2, 1 << 23
 _RANGES = Ref(_OUTER + KERNEL_BUFFER, FLOAT64, View.dense((2, len(RangeStats._fields))))
 
 
@@ -39,7 +40,7 @@ def usual_bytes(product: Multiply, setup: Setup, room: int) -> int:
     exactness, config = Exactness(usual_width(setup.precision.sums, product.extents[-1])), _config(setup)
     rules = GpuRules(Setup(setup.card, residue_precision(True), config), [])
     exact, (*_, m, n, _) = _exact(product, setup, exactness), product.extents
-    strip = round_up(max(n // STRIPS, ceil_div(_STRIP_ELEMENTS, m)), 256)
+    strip = round_up(max(n // _STRIPS, ceil_div(_LEAST_STRIP_ELEMENTS, m)), 256)
     return max(Tiling(exact, rules, room, strip).need, min(room, _LEAST_BYTES))
 
 

@@ -38,7 +38,7 @@ class _Scratch(NamedTuple):
 
 
 class Tiling:
-    """The tiles of one emulated product."""
+    """The tiles of one emulated product. They fit `room` bytes if they can, and have at most `widest` columns."""
 
     def __init__(self, product: ExactMultiply, rules: Rules, room: int, widest: int = _LONGEST_SIDE) -> None:
         self.product, self.rules, self.packing = product, rules, rules.packing(INT8, INT8)

@@ -19,7 +19,7 @@ from distgemm.problem.refs import Ref
 from distgemm.quantities import ceil_div
 
 _THREADS, _WARP, _PLAIN_TILE = 128, 32, 16
-_DEPTH_STEP = 32  # terms; blocks that differ by fewer keep their order, and so their places in the caches
+_DEPTH_STEP = 256  # terms; blocks that differ by fewer keep their order, and so their places in the caches
 _TILE_BYTES = 88  # of a Tile in operands.cuh
 _TABLES = struct.Struct(f"{OPERANDS.size}x 3q")
 

@@ -19,11 +19,10 @@ template <class T> DEVICE void prefetch(const T* buffer, const Strided& matrix, 
 #endif
 }
 
-#define AHEAD -1
 // A block's first tile asks for its whole factors, so that the later slabs and tiles find them in the cache.
 extern "C" __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) by_blocks(const Arguments args) {
-    if (AHEAD >= 0 && threadIdx.x == 0 && blockIdx.x + AHEAD < args.count) {
-        const Tile& tile = args.tiles[blockIdx.x + AHEAD];
+    if (threadIdx.x == 0) {
+        const Tile& tile = args.tiles[blockIdx.x];
         const Term& term = tile.term;
         if (!tile.left) prefetch(args.operands.a, {term.a.at(tile.top, 0), term.a.row, term.a.column}, tile.rows, term.k);
         if (!tile.top) prefetch(args.operands.b, {term.b.at(0, tile.left), term.b.row, term.b.column}, term.k, tile.columns);

@@ -39,6 +39,7 @@ _FAMILIES = {
 }
 _NARROW = _Family(32, 52, 100, 1)  # the others, which run on tensor cores at many times those rates
 _MISALIGNED = _Family(32, 6, 71, 0.65, 0.145)  # half types that cannot be loaded in whole vectors
+_MISALIGNED_FLOAT64 = _FAMILIES["float64"]._replace(k_overhead=110)
 _STEP_SECONDS = 17e-9  # of one block along k. The library splits k only where there is no batch.
 # A matrix-vector product takes an SM for this long, and for this much more with each element of its result.
 _VECTOR_SECONDS, _VECTOR_ELEMENT_SECONDS = 125e-9, 3e-9
@@ -73,6 +74,8 @@ class CublasEntry(Entry):
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         work, key = work.folded(), self.rules.rate_key
+        if key == "float64" and work.alignment < VECTOR_BYTES:
+            return self._seconds(work, machine, _MISALIGNED_FLOAT64)
         usual = self._seconds(work, machine, _FAMILIES.get(key, _NARROW))
         if key != "float16" or work.alignment == VECTOR_BYTES:
             return usual

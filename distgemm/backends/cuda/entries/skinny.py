@@ -45,13 +45,14 @@ class WarpTile(NamedTuple):
 def warp_tiles(type_: ElementType) -> list[WarpTile]:
     """Squares up to 16 x 16, one for a single thin side, and the largest that has registers."""
 
-    def tile(rows: int, columns: int, most_blocks: int) -> WarpTile:
+    def tile(rows: int, columns: int, most_blocks: int, depth: int = 1) -> WarpTile:
         slices = max(FRAGMENT // rows, 1)
-        terms = max(128, 2048 // rows) // type_.size
+        terms = depth * max(128, 2048 // rows) // type_.size
         shared_bytes = _WARPS * (rows + columns) * (terms + 4 * slices) * type_.size
         return WarpTile(rows, columns, terms, min(most_blocks, _SM_SHARED_BYTES // shared_bytes), shared_bytes)
 
-    squares = [tile(side, side, 6) for side in (1, 2, 4, 8, 16)]
+    # Wide elements need longer runs of a column, or those that start between two cache lines waste much of them.
+    squares = [*(tile(side, side, 6) for side in (1, 2, 4, 8)), tile(16, 16, 6, 2 if type_.size > 4 else 1)]
     return [*squares, tile(32, 8, 5), tile(32, 16 if type_.is_complex else 32, 4)]
 
 
