@@ -24,7 +24,7 @@ _SUMS = {type_: addend_type(type_) for type_ in (*el.BLAS_TYPES, el.FLOAT16, el.
 # Fitted on an H100.
 _RATE_SHARE = 0.8  # of the library's rate for the type of the sums
 _K_OVERHEAD = 12  # the terms that storing a sum is worth
-_ODD_SLOWDOWN = 1.3  # odd lines are read from shared memory an element at a time
+_ODD_SLOWDOWN, _LONGEST_UNSLOWED = 1.3, 32  # long, odd lines are read from shared memory an element at a time
 # For how long each step along k keeps a matrix in shared memory, by the size of its elements.
 _STEP_SECONDS = {2: 130e-9, 4: 40e-9, 8: 32e-9, 16: 23e-9}
 _SM_SHARED_BYTES = 228 << 10
@@ -62,7 +62,8 @@ class SmallEntry(Entry):
         waves = batch * _staged_bytes(m, n, k, work.a) / (self.setup.card.sm_count * _SM_SHARED_BYTES)
         waiting = waves * k * _STEP_SECONDS[work.a.size]
         multiplying = flops / (_RATE_SHARE * machine.gemm_rates[sums.name]) + waiting
-        return overlapped(moving, multiplying * either(m % 2 + n % 2 + k % 2 == 3, _ODD_SLOWDOWN, 1))
+        is_slowed = (m > _LONGEST_UNSLOWED) & (n > _LONGEST_UNSLOWED) & (m % 2 + n % 2 + k % 2 == 3)
+        return overlapped(moving, multiplying * either(is_slowed, _ODD_SLOWDOWN, 1))
 
     def keeps_batch(self, product: Multiply) -> bool:
         return True
