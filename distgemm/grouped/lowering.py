@@ -27,6 +27,7 @@ from distgemm.problem.refs import PLAIN, EpilogTerms, Ref
 from distgemm.quantities import ceil_div
 
 _LARGEST_STEP_BYTES = 256 << 20  # larger steps gain nothing
+_LARGEST_COPY = 1 << 16  # elements of a block in a table of copies, which has an entry for each 256
 
 
 def divide(products: Products, ranks: int, target: Target, in_one_step: bool) -> Column:
@@ -105,7 +106,7 @@ class GroupedLowering:
         if not dest.length:
             return
         sizes = dest.sizes
-        is_large = (sizes > self.small) | source.spans_beyond(LARGEST_SPAN) | dest.spans_beyond(LARGEST_SPAN)
+        is_large = (sizes > min(self.small, _LARGEST_COPY)) | source.spans_beyond(LARGEST_SPAN) | dest.spans_beyond(LARGEST_SPAN)
         if len(small := np.flatnonzero((sizes > 0) & ~is_large)):
             self._emit(phase, CopyBlocks(source.take(small), dest.take(small)))
         for block in np.flatnonzero((sizes > 0) & is_large).tolist():

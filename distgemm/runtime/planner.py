@@ -36,6 +36,7 @@ from distgemm.runtime.executor import Executor
 from distgemm.runtime.tuning import Tuner
 
 BindCustom = Callable[[Kernels, KernelConfig, CustomOperation, Queue], Launch]
+_MOST_SCRATCH_RATIO = 16  # to the operands' bytes: with this much, no memory limit changes a product's kernels
 
 
 class Purpose(NamedTuple):
@@ -154,10 +155,13 @@ class Planner:
                 return None
         config = KernelConfig(config.precision, config.options, dict(call.alignments), *config[3:])
         kernels = planner.engine.kernels(config)
+        nbytes = sum([spec.nbytes for spec in (*call.specs, filled.new_array) if spec])
+        ample = min(_MOST_SCRATCH_RATIO * nbytes, 2 * kernels.rules.staging_cap)
+        if (limit := template.target.memory_limit) < ample and limit != self.memory_limit:
+            return None  # memory was short when the template was made, and may not be now
         program = pipeline.fit(filled.lowered, problem, template.target, filled.extents, config, kernels.rules)
         executor = Executor(program, planner.engine, kernels, planner.transport)
         replicas = first.replicas and [(role, template.whole(role, call.specs, filled)) for role, _ in first.replicas]
-        nbytes = sum([spec.nbytes for spec in (*call.specs, filled.new_array) if spec])
         return Executable(
             executor, first.precision, filled.new_array, first.anyone_allocates, replicas, nbytes, False, first.report
         )

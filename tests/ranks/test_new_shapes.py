@@ -41,6 +41,20 @@ def test_a_growing_basis_is_compiled_once(world, full_compilations):
     assert len(full_compilations) == 1
 
 
+def test_a_past_shortage_of_memory_does_not_shape_a_large_product(world, full_compilations, monkeypatch):
+    from mpi4py import MPI
+
+    x = np.random.default_rng(0).integers(-9, 10, (300, 300)).astype(float)
+    with dg.Context(MPI.COMM_SELF) as context:
+        with monkeypatch.context() as short:
+            short.setattr("distgemm.runtime.planner.free_limit", lambda *figures: 8 << 20)
+            dg.matmul(world.put(x[:4, :5]), world.put(x[:5, :6]), comm=context)
+        for side, count in (7, 1), (300, 2), (299, 2):
+            a = x[:side, :side].copy()
+            world.equal(dg.matmul(world.put(a), world.put(a), comm=context), a @ a)
+            assert len(full_compilations) == count
+
+
 def test_the_updates_of_a_factorisation(world, full_compilations):
     from mpi4py import MPI
 
