@@ -105,8 +105,8 @@ class GroupedLowering:
     def _copy(self, phase: str, source: Blocks, dest: Blocks) -> None:
         if not dest.length:
             return
-        sizes = dest.sizes
-        is_large = (sizes > min(self.small, _LARGEST_COPY)) | source.spans_beyond(LARGEST_SPAN) | dest.spans_beyond(LARGEST_SPAN)
+        sizes, largest = dest.sizes, min(self.small, _LARGEST_COPY)
+        is_large = (sizes > largest) | source.spans_beyond(LARGEST_SPAN) | dest.spans_beyond(LARGEST_SPAN)
         if len(small := np.flatnonzero((sizes > 0) & ~is_large)):
             self._emit(phase, CopyBlocks(source.take(small), dest.take(small)))
         for block in np.flatnonzero((sizes > 0) & is_large).tolist():
