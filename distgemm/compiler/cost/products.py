@@ -19,8 +19,8 @@ from distgemm.problem.refs import Ref
 
 # A rule of thumb: at about this many rows, columns or terms the library's kernels run at half their rate.
 HALF_RATE_EXTENT = {"cuda": 48, "cpu": NumpyRules.half_rate_extent}
-# The host takes 25 to 48 us over a planned call, and no call is shorter, however little its kernels have to do.
-CALL_SECONDS = 35e-6
+# The host takes 20 to 30 us over a planned call, and no call is shorter, however little its kernels have to do.
+CALL_SECONDS = 27e-6
 
 
 def may_emulate(problem: Problem, machine: Machine) -> bool:

@@ -15,7 +15,7 @@ from distgemm.problem.refs import Ref
 _LOWEST_BLOCK, _MOST_BLOCKS = 64, 32
 # The kernels' costs leave out the last, partly filled wave of a product. It is taken to be worth this many launches.
 _TAIL_LAUNCHES = 8
-_WORTHWHILE = 0.85  # half a Gram product has to beat the whole by this factor
+_WORTHWHILE = 0.93  # half a Gram product has to beat the whole by this factor
 
 
 class Halved(NamedTuple):
