@@ -211,11 +211,7 @@ def _multiply(context: Context, sizes: Shape, trans: str, alpha: complex, beta: 
         stream=host.stream_for(context, 0),
         comm=context,
     )
-    if (
-        os.environ.get("DISTGEMM_SCALAPACK_LOG", "0") not in ("", "0")
-        and not context.rank
-        and context.backend == "cuda"
-    ):
+    if os.environ.get("DISTGEMM_SCALAPACK_LOG") == "1" and context.backend == "cuda" and not context.rank:
         latest = context._dispatcher.cache.latest
         for line in (latest.outcomes if latest else []) or ["it ran natively: emulation is off, or not priced faster"]:
             print(f"distgemm: {line}", file=sys.stderr, flush=True)
