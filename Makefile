@@ -1,7 +1,7 @@
 # make run         a verified product with each split, on RANKS ranks
 # make test        the tests; with a GPU, on the GPU
 # make test-ranks  all of tests/ranks on each count in TEST_RANKS
-# make test-long   faults, killed jobs, leaks and fuzzing at full length, the kernels under NVRTC, and 2 and 8 ranks
+# make test-long   faults, killed jobs, leaks and fuzzing at full length, NVRTC, the examples, `check`, and 2 and 8 ranks
 # make test-gpu    the GPU tests over NCCL and over MPI, in the environment that is active
 # make lint        ruff, mypy and shellcheck
 # make dev         only installs the tools that the tests and lint need
@@ -29,6 +29,7 @@ in_venv := PATH="$(abspath $(VENV))/bin:$$PATH"
 on_ranks := python -m pytest -q --only-mpi
 # The tests in which the number of ranks matters most.
 distributing := $(foreach name,random_products arrays einsum grouped,tests/ranks/test_$(name).py)
+slow_jobs := tests/jobs/test_examples.py tests/jobs/test_check.py
 
 # Open MPI refuses more ranks than cores unless told. These are its settings for versions 4 and 5.
 export OMPI_MCA_rmaps_base_oversubscribe ?= 1
@@ -42,7 +43,8 @@ run: $(ready)
 dev: $(tools)
 
 test: $(tools)
-	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/release tests/native/test_hosts.py
+	$(in_venv) python -m pytest -q -n 2 --dist loadfile tests/unit tests/jobs tests/release tests/native/test_hosts.py \
+	  $(addprefix --ignore=,$(slow_jobs))
 	$(in_venv) mpirun -n 1 $(on_ranks) tests/ranks
 	$(in_venv) mpirun -n 3 $(on_ranks) tests/ranks
 
@@ -50,7 +52,7 @@ test-ranks: $(tools)
 	for n in $(TEST_RANKS); do $(in_venv) mpirun -n $$n $(on_ranks) tests/ranks || exit; done
 
 test-long: $(tools)
-	$(in_venv) python -m pytest -q -n 2 tests/long
+	$(in_venv) python -m pytest -q -n 2 tests/long $(slow_jobs)
 	$(in_venv) mpirun -n 2 $(on_ranks) tests/ranks/test_gradients.py $(distributing)
 	$(in_venv) mpirun -n 8 $(on_ranks) $(distributing)
 

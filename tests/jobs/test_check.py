@@ -35,7 +35,10 @@ def test_two_ranks_run_everything():
 
 def test_faults_in_a_kernel_and_a_collective_fail_and_a_slow_rank_is_named(tmp_path):
     script = ROOT / "tests" / "support" / "planted_faults.py"
-    done = python(script, "kernel", "collective", "slow", "save", ranks=2, status=1, cwd=tmp_path)
+    overruled = {"DISTGEMM_TRANSPORT": "nccl"}  # by the script's flag, in every context that `check` opens
+    done = python(
+        script, "kernel", "collective", "slow", "save", ranks=2, status=1, cwd=tmp_path, environment=overruled
+    )
     report = json.loads(done.stdout.splitlines()[0])
     wrong = {row["name"]: row["wrong_ranks"] for row in report["rows"] if row["error"] != 0}
     assert report["passed"] is False and not (tmp_path / "machine.json").exists()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,7 +26,8 @@ _PHASE = "timing ranks and links"
 def time_ranks(context: Context, side: int) -> list[float]:
     """Each rank's seconds for one float32 cube, in a context of its own so that none waits for another. Collective."""
     team = Resources(context).team
-    with team.check(lambda: Context(load_mpi().COMM_SELF, backend=context.backend, device=context.device)) as alone:
+    same: dict[str, Any] = {"backend": context.backend, "transport": context.transport, "device": context.device}
+    with team.check(lambda: Context(load_mpi().COMM_SELF, **same)) as alone:
         a = np.ones((side, side), np.float32)
         if (device := context.device) is not None:
             a = team.check(lambda: to_device(a, device), _PHASE)
