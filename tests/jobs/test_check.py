@@ -28,8 +28,10 @@ def test_two_ranks_run_everything():
     assert all(rows[f"layout {name}"]["collectives"] for name in LAYOUTS)
     assert all(f"type {type_}" in rows for type_ in el.NARROWEST_FIRST if type_ is not el.INT32)
     assert rows["kernel emulated float32"]["kernel"] == rows["kernel reproducible"]["kernel"] == "emulated"
+    assert rows["grouped float64"]["kernel"] == rows["grouped experts"]["kernel"] == "grouped"
+    assert rows.keys() >= {"grouped complex64", "block scales", "contraction"}
     for name, row in rows.items():
-        assert row["error"] == 0 or "float8" in name
+        assert row["error"] == 0 or "float8" in name or name == "block scales"
         assert min(row["seconds"], row["predicted_seconds"], row["baseline_seconds"]) > 0
 
 
@@ -42,7 +44,7 @@ def test_faults_in_a_kernel_and_a_collective_fail_and_a_slow_rank_is_named(tmp_p
     report = json.loads(done.stdout.splitlines()[0])
     wrong = {row["name"]: row["wrong_ranks"] for row in report["rows"] if row["error"] != 0}
     assert report["passed"] is False and not (tmp_path / "machine.json").exists()
-    assert wrong == {"type complex64": [1], "collective reduce": [1], "layout root": [1]}
+    assert wrong == {key: [1] for key in ["type complex64", "grouped complex64", "collective reduce", "layout root"]}
     assert "type complex64 (on rank 1)" in done.stderr
     assert [each.split(" (")[0] for each in report["slow"]] == ["rank 1"]
 

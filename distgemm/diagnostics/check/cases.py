@@ -8,6 +8,7 @@ from typing import NamedTuple
 from distgemm.backends.kernel_list import OWN_KERNELS
 from distgemm.cluster.machine import Machine
 from distgemm.diagnostics.check.baseline import PlainWork
+from distgemm.diagnostics.check.oracle import FP8_TOLERANCE
 from distgemm.diagnostics.check.pieces import Family
 from distgemm.layout.indices import Shape
 from distgemm.problem import elements as el
@@ -16,7 +17,6 @@ from distgemm.problem.options import MatmulOptions
 from distgemm.quantities import ceil_div, round_up
 
 _SIDE_STEP, _SHORTEST_SIDE, _LONGEST_SIDE = 64, 256, 8192
-_FP8_TOLERANCE = 2.0**-7  # their tensor cores keep fewer bits of a sum than float32 has
 _TF32 = MatmulOptions(compute_type="32f_fast_tf32")
 _ALL_GATHERED = Family.FIRST_AXIS, Family.LAST_AXIS, Family.FIRST_AXIS
 _SHARDED_ON_K = Family.LAST_AXIS, Family.FIRST_AXIS, Family.FIRST_AXIS
@@ -38,6 +38,10 @@ _TYPES = {type_: (type_, type_.name) for type_ in el.BLAS_TYPES} | {
     el.INT8: (el.INT32, "int8"),
     el.INT4: (el.INT32, "int8"),
 }
+
+
+def rate_key(type_: ElementType) -> str:
+    return _TYPES[type_][1]
 
 
 class Budget(NamedTuple):
@@ -92,7 +96,7 @@ class ProductCase(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        return _FP8_TOLERANCE if self.type in el.FP8 else 0
+        return FP8_TOLERANCE if self.type in el.FP8 else 0
 
 
 def cases(budget: Budget, grid: tuple[int, int]) -> Iterator[MoveCase | ProductCase]:

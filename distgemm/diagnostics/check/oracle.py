@@ -13,8 +13,13 @@ from numpy.typing import NDArray
 Table = NDArray[Any]
 Indices = Sequence[NDArray[np.intp]]  # the global indices of a piece, along each axis
 
+FP8_TOLERANCE = 2.0**-7  # their tensor cores keep fewer bits of a sum than float32 has
 _BATCH_PERIOD, _PERIODS = 5, (127, 113, 131)  # then of m, n and k
 _SMALL = (-3, -2, -1, 1, 2, 3)  # every type holds these
+
+
+def small_integers(random: np.random.Generator, shape: Sequence[int]) -> Table:
+    return random.choice(_SMALL, tuple(shape))
 
 
 def moved_table() -> Table:
@@ -29,7 +34,7 @@ def product_tables(extents: Sequence[int], is_complex: bool, digits: int | None)
     """
     *batch, m, n, k = map(min, extents, (_BATCH_PERIOD, *_PERIODS)[-len(extents) :])
     random = np.random.default_rng(list(extents))
-    a, b = (random.choice(_SMALL, (1 + is_complex, *batch, *sides)) for sides in ((m, k), (k, n)))
+    a, b = (small_integers(random, (1 + is_complex, *batch, *sides)) for sides in ((m, k), (k, n)))
     repeats = np.bincount(np.arange(extents[-1]) % k)
     if digits:
         largest = 2**digits // (16 * int(repeats[0]))
@@ -40,6 +45,12 @@ def product_tables(extents: Sequence[int], is_complex: bool, digits: int | None)
         return a[0].astype(float), b[0].astype(float), (weighted[0] @ b[0]).astype(float)
     real, imaginary = weighted[0] @ b[0] - weighted[1] @ b[1], weighted[0] @ b[1] + weighted[1] @ b[0]
     return a[0] + 1j * a[1], b[0] + 1j * b[1], real + 1j * imaginary
+
+
+def whole_product(extents: Sequence[int], is_complex: bool) -> list[Table]:
+    """A, B and A·B in full, for extents m, n and k."""
+    (m, n, k), tables = map(np.arange, extents), product_tables(extents, is_complex, None)
+    return [piece_of(table, indices, table.dtype) for table, indices in zip(tables, ((m, k), (k, n), (m, n)))]
 
 
 def addend(table: Table, rank: int, ranks: int) -> Table:

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from distgemm.api import plan
-from distgemm.cluster.launcher import load_mpi
 from distgemm.diagnostics.benchmark import time_calls, to_device
 from distgemm.diagnostics.check.baseline import Baseline
 from distgemm.problem.options import MatmulOptions
@@ -23,17 +22,14 @@ _ALL_PAIRS_AMONG = 16
 _PHASE = "timing ranks and links"
 
 
-def time_ranks(context: Context, side: int) -> list[float]:
-    """Each rank's seconds for one float32 cube, in a context of its own so that none waits for another. Collective."""
-    team = Resources(context).team
-    same: dict[str, Any] = {"backend": context.backend, "transport": context.transport, "device": context.device}
-    with team.check(lambda: Context(load_mpi().COMM_SELF, **same)) as alone:
-        a = np.ones((side, side), np.float32)
-        if (device := context.device) is not None:
-            a = team.check(lambda: to_device(a, device), _PHASE)
-        with team.check(lambda: plan(a, a, options=MatmulOptions(compute_type="32f"), comm=alone), _PHASE) as product:
-            out = team.check(lambda: product(a, a), _PHASE)
-            return [min(each) for each in time_calls(team, lambda: product(a, a, out=out), _REPEATS, _PHASE)]
+def time_ranks(context: Context, alone: Context, side: int) -> list[float]:
+    """Each rank's seconds for one float32 cube. `alone` has only this rank, so none waits for another. Collective."""
+    team, a = Resources(context).team, np.ones((side, side), np.float32)
+    if (device := context.device) is not None:
+        a = team.check(lambda: to_device(a, device), _PHASE)
+    with team.check(lambda: plan(a, a, options=MatmulOptions(compute_type="32f"), comm=alone), _PHASE) as product:
+        out = team.check(lambda: product(a, a), _PHASE)
+        return [min(each) for each in time_calls(team, lambda: product(a, a, out=out), _REPEATS, _PHASE)]
 
 
 def pairings(ranks: int) -> list[int]:

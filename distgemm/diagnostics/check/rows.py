@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distgemm.api import matmul, plan, redistribute
+from distgemm.compiler.cost.products import CALL_SECONDS
 from distgemm.diagnostics.benchmark import time_calls, to_device
 from distgemm.diagnostics.check import oracle
 from distgemm.diagnostics.check.baseline import Baseline, PlainWork
-from distgemm.diagnostics.check.cases import MoveCase, ProductCase
+from distgemm.diagnostics.check.cases import MoveCase, ProductCase, rate_key
+from distgemm.diagnostics.check.local_cases import LocalCase
 from distgemm.diagnostics.check.oracle import Table
 from distgemm.diagnostics.check.pieces import Family, Piece, piece_for
 from distgemm.layout.indices import Shape
@@ -79,10 +82,36 @@ class Runner:
         out = self._poisoned(dest, case.result_type, case.on_host)
         with plan(a, b, out=out, **keywords) as planned:
             seconds = self._seconds(lambda: planned(a, b, out=out))
-            report = report_of(planned)
+            report = replace(report_of(planned), stats=planned.stats)  # which know of a guard's fallback
         planned_errors = self._errors(out, right, dest, case.result_type)
         errors = [*map(max, errors or planned_errors, planned_errors)]
         return self._row(case, case.extents, report, errors, case.tolerance, seconds)
+
+    def local(self, case: LocalCase, alone: Context) -> Row:
+        """`alone` has only this rank."""
+        device = self._context.device
+
+        def put(array: Table) -> Any:
+            return self._team.check(lambda: array if device is None else to_device(array, device), _PHASE)
+
+        factors, out = [*map(put, case.factors)], put(np.full_like(case.right, np.nan))
+        arrays = {name: put(scale) for name, scale in case.scales.items()} | {case.output: out}
+        with self._team.check(lambda: case.plan(*factors, **arrays, comm=alone), _PHASE) as planned:
+            self._team.check(lambda: planned(*factors, **arrays), _PHASE)
+            seconds = self._seconds(lambda: planned(*factors, **arrays))
+            report = Report(planned.stats, None, predict=lambda: self._roofline(case))
+        errors = self._team.allgather_checked(
+            lambda: oracle.error_of(out if device is None else out.get(), case.right), _PHASE
+        )
+        return self._row(case, case.plain.extents, report, errors, case.tolerance, seconds)
+
+    def _roofline(self, case: LocalCase) -> float:
+        """At the model's rates. The planner has no price for a grouped product."""
+        machine, (type_, extents, *_) = Resources(self._context).machine, case.plain
+        assert type_
+        multiplying = prod(extents) * type_.flops_per_term / machine.gemm_rates[rate_key(type_)]
+        moving = sum(each.nbytes for each in (*case.factors, case.right)) / machine.memory_bandwidth
+        return max(multiplying, moving, CALL_SECONDS)
 
     def _piece(self, family: Family, shape: Shape) -> Piece:
         return piece_for(family, shape, self._team.rank, self._grid)
@@ -126,7 +155,7 @@ class Runner:
 
     def _row(
         self,
-        case: MoveCase | ProductCase,
+        case: MoveCase | ProductCase | LocalCase,
         shape: Shape,
         report: Report,
         errors: list[float],

@@ -2,11 +2,15 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
-from distgemm.cluster.launcher import node_name
+from distgemm.cluster.launcher import load_mpi, node_name
 from distgemm.diagnostics.check import outliers
 from distgemm.diagnostics.check.cases import Budget, MoveCase, cases
+from distgemm.diagnostics.check.local_cases import local_cases
 from distgemm.diagnostics.check.rows import Row, Runner
 from distgemm.errors import DistGemmError, UnsupportedError
 from distgemm.problem import elements as el
@@ -58,13 +62,19 @@ def run_check(context: Context, grid: tuple[int, int]) -> CheckResult:
     nbytes = min(nbytes, min(free, resources.host_bytes()) // _OPERANDS_HELD)
     # The nominal rates, since a machine file may be what is wrong.
     budget = Budget(team.on_first_rank(lambda: engine.machine), seconds, nbytes)
-    _run_cases(Runner(context, grid, repeats), budget, grid, result)
+    runner, side = Runner(context, grid, repeats), budget.side(el.FLOAT32)
+    _run_cases(runner, budget, grid, result)
+    with _alone(context) as alone:
+        for case in local_cases():
+            with _naming(case.name):
+                result.rows.append(runner.local(case, alone))
+        products = outliers.time_ranks(context, alone, side) if team.size > 1 else []
 
     if team.size == 1:
         result.skipped["collectives"] = "there is one rank"
         return result
-    side, swapped = budget.side(el.FLOAT32), nbytes // 2
-    products, links = outliers.time_ranks(context, side), outliers.time_links(context, swapped)
+    swapped = nbytes // 2
+    links = outliers.time_links(context, swapped)
     result.gemm_rates = [2 * side**3 / each for each in products]
     for level, each in outliers.by_level(links, nodes).items():
         result.link_bandwidths[level] = swapped / max(each.values()), swapped / min(each.values())
@@ -72,6 +82,24 @@ def run_check(context: Context, grid: tuple[int, int]) -> CheckResult:
         margin = _MARGIN_ON_SHARED_CPUS if shares_cpus else 1
         result.slow = [*outliers.slow_ranks(products, nodes, margin), *outliers.slow_links(links, nodes, margin)]
     return result
+
+
+def _alone(context: Context) -> AbstractContextManager[Context]:
+    """A context like this one, for each rank by itself. Collective."""
+    if context.size == 1:
+        return nullcontext(context)
+    resources = Resources(context)
+    same: dict[str, Any] = {"backend": context.backend, "transport": context.transport, "device": context.device}
+    return resources.team.check(lambda: Context(load_mpi().COMM_SELF, memory_limit=resources.memory_limit, **same))
+
+
+@contextmanager
+def _naming(row: str) -> Iterator[None]:
+    try:
+        yield
+    except DistGemmError as error:
+        error.args = (f"in the row `{row}`: {error}",)
+        raise
 
 
 def _share_cpus(nodes: tuple[str, ...], cpus: tuple[set[int], ...]) -> bool:
@@ -83,14 +111,14 @@ def _share_cpus(nodes: tuple[str, ...], cpus: tuple[set[int], ...]) -> bool:
 
 def _run_cases(runner: Runner, budget: Budget, grid: tuple[int, int], result: CheckResult) -> None:
     for case in cases(budget, grid):
-        try:
-            row = runner.move(case) if isinstance(case, MoveCase) else runner.product(case)
-        except DistGemmError as error:
-            if isinstance(error, UnsupportedError) and not isinstance(case, MoveCase) and case.is_optional:
+        with _naming(case.name):
+            try:
+                row = runner.move(case) if isinstance(case, MoveCase) else runner.product(case)
+            except UnsupportedError as error:
+                if isinstance(case, MoveCase) or not case.is_optional:
+                    raise
                 result.skipped[case.name] = str(error)
                 continue
-            error.args = (f"in the row `{case.name}`: {error}",)
-            raise
         if isinstance(case, MoveCase) or case.kernel in (None, row.kernel) or row.wrong_ranks:
             result.rows.append(row)
         else:

@@ -5,13 +5,27 @@ from math import prod
 
 import numpy as np
 import pytest
+from support.simulated_einsums import contraction_of
 
+import distgemm as dg
+from distgemm.backends.cuda.kernels import wgmma
 from distgemm.backends.kernel_list import OWN_KERNELS
 from distgemm.cluster.machine import H100_NODES
+from distgemm.compiler.dry_run import dry_run, imagined_calls
 from distgemm.diagnostics.check import oracle
 from distgemm.diagnostics.check.cases import Budget, ProductCase, cases
+from distgemm.diagnostics.check.local_cases import CONTRACTION, local_cases
 from distgemm.diagnostics.check.outliers import pairings, slow_links, slow_ranks
 from distgemm.diagnostics.generated import GeneratedProduct
+from distgemm.grouped.forms import Described
+from distgemm.grouped.kernels.cuda import design
+from distgemm.grouped.operations import MultiplyBlocks
+from distgemm.grouped.runs import as_runs
+from distgemm.layout.view import View
+from distgemm.problem import elements as el
+from distgemm.problem.call import ScalarKinds, Settings
+from distgemm.problem.precision import resolve_precision
+from distgemm.problem.refs import Ref
 
 NODES = ["n0"] * 4 + ["n1"] * 4
 
@@ -37,10 +51,40 @@ def test_every_addend_counts():
     assert np.array_equal(sum(addends), table) and all(each.any() for each in addends)
 
 
-@pytest.mark.parametrize("entry", [each for each in OWN_KERNELS if each.example], ids=lambda entry: entry.name)
-def test_each_kernel_wins_its_example(entry):
-    type_, extents = entry.example
-    assert GeneratedProduct(extents, type_).dry_run(1, H100_NODES, None).stats.kernel == entry.name
+def kernel_of_the_contraction():
+    subscripts, *shapes = CONTRACTION
+    settings = Settings(contraction=contraction_of(subscripts, *shapes))
+    arrays = {role: (shape, el.FLOAT64) for role, shape in zip("ab", shapes)}
+    return dry_run(imagined_calls(arrays, settings, ScalarKinds(), 1, True), H100_NODES, None).stats.kernel
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("entry", OWN_KERNELS, ids=lambda entry: entry.name)
+def test_each_kernel_has_a_case_that_it_wins(entry, ranks):
+    if not entry.example:
+        assert kernel_of_the_contraction() == entry.name
+        return
+    type_, (batch, *sides) = entry.example
+    layouts = dict.fromkeys(("a_layout", "b_layout", "out_layout"), dg.Sharded(0))
+    product = GeneratedProduct((ranks * batch, *sides), type_, Settings(**layouts, split="batch"))
+    assert product.dry_run(ranks, H100_NODES, None).stats.kernel == entry.name
+
+
+def test_the_grouped_cases_reach_each_kernel_for_tables():
+    reached = {}
+    for case in local_cases():
+        if case.name.startswith("grouped"):
+            type_, (desc,) = el.element_type(case.right.dtype), case.plan.args
+            refs = (Ref(role, type_, View.dense(x.shape)) for role, x in zip("abc", (*case.factors, case.right)))
+            products = Described(desc).products(*refs, dg.MatmulOptions())
+            if (runs := as_runs(products, False)) and wgmma.takes(runs, dict.fromkeys("abc", 16)):
+                reached[type_.name] = ["wgmma"]
+            else:
+                precision = resolve_precision(type_, type_, None, dg.MatmulOptions())
+                grids = design(MultiplyBlocks(products, False), precision, H100_NODES.card).grids
+                reached[type_.name] = [grid.source.name for grid in grids]
+    both = ["by_blocks", "by_warps"]
+    assert reached == {"float64": both, "complex64": both, "bfloat16": ["wgmma"]}
 
 
 def test_a_ranks_work_does_not_grow_with_the_job():
