@@ -153,21 +153,31 @@ def _oriented(scale: Input, matrix: Input, role: str, is_transposed: bool) -> In
     if len(shape) != 2 or shape == (1, 1):
         return scale
     blocks = {own[::way]: block for own, block in block_shapes(f"{role}_scale", lines, k).items()}
-    if shape in blocks and shape not in ((lines, 1), (1, lines)):
-        return _for_each_line(scale, blocks[shape], int(role == "b"), lines, is_transposed)
+    axis, library_axis = int(shape[0] == 1), int(role == "b")
+    line, is_along_k = ("row", "column")[library_axis], axis != library_axis ^ is_transposed
+    is_its_own = any(_is_array_of(scale, matrix, name) for name in matrix.stored.scales)
+    is_vector = shape in ((lines, 1), (1, lines))
+    # Checkpoints give their block scales this name.
+    if shape in blocks and (not is_vector or (is_along_k and is_its_own and str(scale.locator).endswith("_inv"))):
+        return _for_each_line(scale, blocks[shape], library_axis, lines, is_transposed)
+    if shape in blocks and is_along_k:
+        doubt = (
+            f"{scale.locator} has the shape {shape}, which fits one scale for each {line} of the result, and also one "
+            f"for each block of {BLOCK} terms; save the first with one axis, or repeat the second to {(lines, lines)}"
+        )
+        if is_its_own or axis != library_axis:
+            raise ArgumentError(doubt)
+        return replace(scale, stored=described(scale.stored, note=f"{doubt}. It is taken for the first"))
     if 1 not in shape or (shape[::way] in blocks and lines not in shape):
         raise ArgumentError(
             f"{scale.locator} has the shape {shape}, but scales for blocks of {BLOCK} lie along {matrix.locator} as it "
             f"is stored, and need the shape {' or '.join(map(str, blocks))}; check --trans-{role}"
         )
-    axis, library_axis = int(shape[0] == 1), int(role == "b")
-    is_along_k = axis != library_axis ^ is_transposed and shape[axis] == matrix.stored.shape[axis - 2]
-    is_its_own = any(_is_array_of(scale, matrix, name) for name in matrix.stored.scales)
-    if is_along_k and (is_its_own or axis != library_axis):
+    if is_along_k and shape[axis] == k and (is_its_own or axis != library_axis):
         raise ArgumentError(
             f"{scale.locator} has the shape {shape}, so it scales the {('rows', 'columns')[axis]} of {matrix.locator}, "
             f"which this product sums over; check --trans-{role}, or if it scales the result's "
-            f"{('rows', 'columns')[library_axis]}, save it with one axis"
+            f"{line}s, save it with one axis"
         )
     if axis == library_axis:
         return scale

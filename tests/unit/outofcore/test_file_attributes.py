@@ -196,6 +196,27 @@ def test_block_scales_lie_along_the_weight_as_it_is_stored(any_size, monkeypatch
         refuses(f"x.npz:x {weight} --trans-b T --b-scale x.npz:other -o E.npy", "as it is stored")
 
 
+@pytest.mark.parametrize("k", [257, 384])
+def test_as_many_blocks_of_terms_as_lines(k):
+    w, x = f4(np.fmod(integers(3, k), 8)), f4(np.fmod(integers(5, k, seed=1), 16))
+    s = f4([[2, 3, 5]])
+    by_blocks, by_lines = x @ (w * s.repeat(128, 1)[:, :k]).T, x @ w.T * s
+    save_file({"w": w, "w_scale_inv": s, "t": w.T.copy(), "t_scale_inv": s.T.copy()}, "inv.safetensors")
+    np.savez("x", x=x, turned=x.T, w=w, w_scale=s, t=w.T, row=s, column=s.T, flat=s[0], square=s.repeat(3, 0))
+    for stored, as_b, as_a in ("w", "T", "N"), ("t", "N", "T"):
+        weight, scale = f"inv.safetensors:{stored}", f"inv.safetensors:{stored}_scale_inv"
+        assert not gives(f"x.npz:x {weight} --trans-b {as_b} --b-scale {scale}", by_blocks)
+        assert not gives(f"{weight} x.npz:turned --trans-a {as_a} --a-scale {scale}", by_blocks.T)
+    as_b = "x.npz:x x.npz:w --trans-b T --b-scale"
+    refuses(f"{as_b} x.npz:w_scale -o E.npy", "and also one for each block")
+    refuses("x.npz:w x.npz:turned --a-scale x.npz:row -o E.npy", "and also one for each block")
+    refuses("x.npz:x x.npz:t --b-scale x.npz:column -o E.npy", "and also one for each block")
+    assert "taken for the first" in gives(f"{as_b} x.npz:row", by_lines)  # as 0.1.0 reads it
+    assert "taken for the first" in gives("x.npz:t x.npz:turned --trans-a T --a-scale x.npz:column", by_lines.T)
+    for name, due in ("flat", by_lines), ("column", by_lines), ("square", by_blocks):
+        assert "each block" not in gives(f"{as_b} x.npz:{name}", due)
+
+
 def test_scales_in_other_files():
     np.savez("x", w=B, w_scale=B[:1].T, row=A[:, :1].T, turned=A.T)
     with h5py.File("x.h5", "w") as file:
