@@ -38,7 +38,6 @@ class EmulatedEntry(Entry):
     """Each call's guard reads the operands, and leaves to cuBLASLt what it cannot cover. So the host has to wait."""
 
     name = "emulated"
-    example = el.COMPLEX64, (1, 4608, 4480, 4352)
 
     @cached_property
     def _native(self) -> CublasEntry:

@@ -26,7 +26,6 @@ class WgmmaEntry(Entry):
     """It walks the tiles in bands, whose operands stay in the cache."""
 
     name = "wgmma"
-    example = el.INT8, (1, SHORTEST_SIDE, SHORTEST_SIDE, SHORTEST_SIDE)
 
     def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
         if not (a is b is el.INT8 and self.setup.precision.sums is el.INT32 and self.setup.card.version == (9, 0)):
