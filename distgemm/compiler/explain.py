@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import singledispatch
 from math import prod
 
-from distgemm.backends.cuda.entries.emulated import LEAST_GAIN, MOST_GUARD_SHARE, SHORTEST_SIDE
+from distgemm.backends.cuda.entries.emulated import LEAST_GAIN, MOST_GUARD_SHARE, SHORTEST_K, SHORTEST_SIDE
 from distgemm.cluster.machine import Machine
 from distgemm.compiler.cost.products import may_emulate
 from distgemm.compiler.cost.schedules import Cost
@@ -105,7 +105,7 @@ def _labels(problem: Problem) -> str:
 def method_notes(problem: Problem, schedule: Schedule, machine: Machine) -> list[str]:
     """About how the sums are made. Native ones need a word only where emulation was in question."""
     _, m, n, k = problem.axes.by_group(schedule.largest_tile)
-    if not (machine.has_device and problem.a.type in BLAS_TYPES and min(m, n, 4 * k) >= SHORTEST_SIDE):
+    if not (machine.has_device and problem.a.type in BLAS_TYPES and min(m, n) >= SHORTEST_SIDE and k >= SHORTEST_K):
         return []
     if not may_emulate(problem, machine):
         return ["no emulation: it needs a blocking call, compute_type and algo unset, and DISTGEMM_EMULATION not off"]

@@ -18,6 +18,7 @@ from distgemm.layout.layouts import Layout, Partial, Replicated, Sharded
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import MatmulOptions
+from distgemm.problem.precision import native_compute_type
 from distgemm.runtime.context import Context
 from distgemm.runtime.resources import Resources
 
@@ -96,7 +97,7 @@ def measure_machine(context: Context) -> tuple[Machine, list[str]]:
 
     rates = dict(nominal.gemm_rates)
     for key, type_ in _RATE_TYPES.items():
-        native = f"{8 * type_.real.size}f" if type_ in el.BLAS_TYPES else None
+        native = native_compute_type(type_)
         try:
             seconds = meter.product(type_, n, n, n, compute_type="32f_fast_tf32" if key == "tf32" else native)
             rates[key] = (8 if type_.is_complex else 2) * n**3 / net(seconds)

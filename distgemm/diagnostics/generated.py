@@ -17,6 +17,7 @@ from distgemm.layout.indices import Shape, lengths
 from distgemm.layout.layouts import Partial
 from distgemm.problem.call import ScalarKinds, Settings
 from distgemm.problem.elements import ElementType, element_type
+from distgemm.problem.options import transposes
 from distgemm.problem.precision import resolve_precision
 from distgemm.verify.projection import Shard
 
@@ -47,8 +48,8 @@ class GeneratedProduct:
     def arrays(self) -> dict[str, tuple[Shape, ElementType]]:
         """The global shape, as stored, and the type of each input."""
         (*batch, m, n, k), options, result = self.extents, self.settings.options, self.result_type
-        a = (k, m) if options.transpose_a or options.conjugate_transpose_a else (m, k)
-        b = (n, k) if options.transpose_b or options.conjugate_transpose_b else (k, n)
+        a = (k, m) if transposes(options, "a") else (m, k)
+        b = (n, k) if transposes(options, "b") else (k, n)
         arrays = {"a": ((*batch, *a), self._type("a", self.type)), "b": ((*batch, *b), self._type("b", self.type))}
         if self.scalars.get("beta"):
             arrays["c"] = (*batch, m, n), self._type("c", result)

@@ -59,6 +59,11 @@ def natural_result(a: ElementType, b: ElementType) -> ElementType:
     return el.BFLOAT16 if joint in el.FP8 else joint
 
 
+def native_compute_type(type_: ElementType) -> str | None:
+    """The `compute_type` that keeps a product of this type from being emulated, if it could be."""
+    return f"{8 * type_.real.size}f" if type_ in el.BLAS_TYPES else None
+
+
 def compute_types(a: ElementType, b: ElementType) -> list[ComputeType]:
     """The compute types that can multiply these operands, with the default first."""
     joint = narrowest_holding(a, b)

@@ -15,7 +15,7 @@ from distgemm.api.arrays import Array
 from distgemm.api.communicators import refusing
 from distgemm.errors import ArgumentError, UnsupportedError
 from distgemm.layout.layouts import Layout, Partial, Replicated
-from distgemm.problem.options import Epilog, MatmulOptions
+from distgemm.problem.options import Epilog, MatmulOptions, transposes
 from distgemm.problem.subscripts import check_text, parse
 from distgemm.runtime.adapters.torch_tensors import untraced
 from distgemm.runtime.arguments import as_scalar, is_host_scalar
@@ -181,7 +181,7 @@ def _matmul_terms(ndims: Mapping[str, int], options: MatmulOptions) -> tuple[dic
     batch = ascii_uppercase[: max(ndims["a"], ndims["b"], 2) - 2]
     terms = {}
     for role, matrix in ("a", "mk"), ("b", "kn"):
-        is_transposed = getattr(options, f"transpose_{role}") or getattr(options, f"conjugate_transpose_{role}")
+        is_transposed = transposes(options, role)
         terms[role] = _last(batch + matrix[:: -1 if is_transposed else 1], ndims[role]) if ndims[role] > 1 else "k"
     output = batch + "m" * (ndims["a"] > 1) + "n" * (ndims["b"] > 1)
     addends = {"c": _last(output, ndims.get("c", 0)), "bias": _last("n", ndims.get("bias", 0))}

@@ -14,6 +14,7 @@ from distgemm.layout.indices import Shape
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import MatmulOptions
+from distgemm.problem.precision import native_compute_type
 from distgemm.quantities import ceil_div, round_up
 
 _SIDE_STEP, _SHORTEST_SIDE, _LONGEST_SIDE = 64, 256, 8192
@@ -124,7 +125,7 @@ def _all_gathered(name: str, type_: ElementType, budget: Budget, ranks: int) -> 
     """Each rank multiplies a cube: its own rows of A by all of B."""
     n = budget.side(type_)
     plain = PlainWork(type_, (n, n, n), "all_gather", n * n * type_.size)
-    native = MatmulOptions(compute_type=f"{8 * type_.real.size}f" if type_ in el.BLAS_TYPES else None)
+    native = MatmulOptions(compute_type=native_compute_type(type_))
     return ProductCase(name, type_, (ranks * n, n, n), _ALL_GATHERED, plain, "m", native)
 
 
