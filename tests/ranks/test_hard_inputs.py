@@ -118,9 +118,12 @@ def test_alpha_beta_and_c(world, dtype):
     info, turn = np.finfo(dtype), 0.6 - 0.8j if np.dtype(dtype).kind == "c" else -1
     scalars = (0.3 * turn, 0.7), (float(info.max) / 1024, turn), (float(info.smallest_normal) / 64, 1), (1.1, 0)
     cases = [(kind, *each) for kind in ("normal", "graded inversely 120") for each in scalars]
-    del cases[6]  # cuBLASLt may apply alpha to a factor, whose small values then underflow
+    if world.size > 1:
+        cases = cases[::7]
+    elif world.on_gpu:
+        del cases[6]  # cuBLASLt may apply alpha to a factor, whose small values then underflow
     with planned(world, dtype, 3, 3, 20, has_c=True) as multiply:
-        for kind, alpha, beta in cases if world.size == 1 else cases[::6]:
+        for kind, alpha, beta in cases:
             a, b = hard_operands(kind, dtype, 3, 3, 20)
             c = -alpha / beta * (a @ b) if beta else np.full((3, 3), np.nan, dtype)
             assert multiply((kind, alpha), a, b, c, alpha=alpha, beta=beta)[1] == (kind == "normal")

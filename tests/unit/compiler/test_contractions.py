@@ -43,7 +43,7 @@ def compiled(text, extents, ranks=1, rank=0, **layouts):
     [
         ("abcd,cdij->abij", dict.fromkeys("abcd", 80) | {"i": 20, "j": 20}, "cublaslt", []),
         ("aebf,dfce->abcd", dict.fromkeys("abcdef", 64), "cublaslt", ["a", "b"]),
-        ("ec,abed->abcd", dict.fromkeys("abcde", 100), None, []),
+        ("ec,abed->abcd", dict.fromkeys("abcde", 100), "mid", []),
         ("bda,dc->abc", dict.fromkeys("abd", 400) | {"c": 20}, "cublaslt", []),
         ("jl,eilk->eijk", dict.fromkeys("ijkl", 7) | {"e": 50_000}, "small", []),
         ("dega,gfbc->abcdef", dict.fromkeys("afg", 20) | dict.fromkeys("bcde", 18), "shallow", ["a", "b"]),
