@@ -35,6 +35,13 @@ def transposed(view: View) -> View:
     return view.permute([*range(ndim - 2), ndim - 1, ndim - 2])
 
 
+def transposed_product(product: Multiply) -> Multiply:
+    """Dᵀ = Bᵀ · Aᵀ, in the same memory."""
+    swapped = Multiply(product.b, product.a, product.dest, product.epilog, product.accumulate)
+    a, b, *results = [transposed(ref.view) for ref in (swapped.a, swapped.b, *swapped.results)]
+    return swapped.with_views(a, b, results)
+
+
 def as_matrix(ref: Ref, swapped: bool, op: str) -> Matrix | None:
     """The matrices of `ref`, transposed if `swapped`, as `op` of a column-major matrix, if they are one."""
     if ref.conjugated != (op == "C"):

@@ -65,8 +65,8 @@ class GpuRules(Rules):
         self.nominal = machine_of(setup.card)
         is_free = setup.config.options.algo in _FREE_CHOICES and not setup.config.residues
         self._own = [entry(setup) for entry in OWN_KERNELS] if is_free else []
-        self.has_wgmma = setup.card.version == (9, 0) and setup.config.options.algo is GemmAlgo.DEFAULT
-        self.has_block_scaling = setup.card.version == (9, 0)
+        self.has_wgmma = setup.card.is_hopper and setup.config.options.algo is GemmAlgo.DEFAULT
+        self.has_block_scaling = setup.card.is_hopper
         self._last: tuple[Multiply | None, Entry | None] = None, None
         self._last_cheapest: tuple[Multiply | None, Entry] = None, self._cublas
         self._last_suited: tuple[Multiply | None, list[Entry]] = None, []

@@ -49,6 +49,11 @@ class CardSpec(NamedTuple):
     preset: str = ""  # its name for --machine
 
     @property
+    def is_hopper(self) -> bool:
+        """Whether it has warpgroup instructions, and cuBLASLt's fp8 scales for blocks of 128."""
+        return self.version == (9, 0)
+
+    @property
     def peak_tflops(self) -> float:
         return self.operations_per_sm_cycle * self.sm_count * self.clock_ghz / 1000
 

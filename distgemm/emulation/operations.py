@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distgemm.backends.cuda.kernels.wgmma import RowRuns
 from distgemm.emulation.moduli import CrtBasis, Exactness, Pass
 from distgemm.ir.operations import Accesses, CustomOperation
 from distgemm.problem.elements import ElementType
@@ -85,16 +84,6 @@ class Encode(CustomOperation):
 
     def accesses(self) -> Accesses:
         return [self.source, self.norms], [self.dest]
-
-
-@dataclass(frozen=True, eq=False)
-class MultiplyResidues(CustomOperation):
-    """Each channel's product, reduced by its modulus. That leaves a quarter of the bytes that int32 sums take."""
-
-    runs: RowRuns
-
-    def accesses(self) -> Accesses:
-        return [self.runs.a, self.runs.b], [self.runs.dest]
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from distgemm.backends.blas import transposed
-from distgemm.backends.cuda.kernels.wgmma import RowRuns
+from distgemm.backends.cuda.kernels.wgmma import MultiplyRuns
 from distgemm.backends.rules import Rules
 from distgemm.compiler.legalize.folding import merge_batch
 from distgemm.compiler.legalize.packing import matrix_order, packed_array
 from distgemm.emulation.moduli import Pass, passes
-from distgemm.emulation.operations import CrtReconstruct, Encode, ExactMultiply, MultiplyResidues, Rounding
+from distgemm.emulation.operations import CrtReconstruct, Encode, ExactMultiply, Rounding
 from distgemm.errors import UnsupportedError
 from distgemm.ir.operations import ApplyEpilog, Multiply, Operation
 from distgemm.layout.indices import Shape
@@ -172,8 +172,11 @@ class Tiling:
         return [reconstruct, ApplyEpilog(scratch.rounded, cut(product.dest), epilog, product.accumulate)]
 
 
-def _reduced_product(a: Ref, b: Ref, dest: Ref, moduli: list[int]) -> MultiplyResidues:
-    """Of dense arrays with a matrix for each channel, whose lines in A and in B run along k."""
+def _reduced_product(a: Ref, b: Ref, dest: Ref, moduli: list[int]) -> MultiplyRuns:
+    """Each channel's product, reduced by its modulus. That leaves a quarter of the bytes that int32 sums take.
+
+    The arrays are dense, with a matrix for each channel, and the lines of A and of B run along k.
+    """
     if dest.view.strides[-1] != 1:
         a, b = b, a
     count, (m, k), n = len(moduli), a.view.shape[-2:], b.view.shape[-2]
@@ -181,7 +184,7 @@ def _reduced_product(a: Ref, b: Ref, dest: Ref, moduli: list[int]) -> MultiplyRe
         ref.seen_as(View.dense((count * m, length), offset=ref.view.offset)) for ref, length in ((a, k), (dest, n))
     )
     right = b.seen_as(View.dense((count, k, n), (0, 2, 1), b.view.offset))
-    return MultiplyResidues(RowRuns(left, right, result, np.full(count, m), np.arange(count), np.array(moduli)))
+    return MultiplyRuns(left, right, result, np.full(count, m), np.arange(count), np.array(moduli))
 
 
 def _distinct_batch(ref: Ref, norms: Ref, box: Shape) -> Shape:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from distgemm.backends.cuda.kernels.wgmma import MultiplyRuns
 from distgemm.backends.protocols import KernelConfig
 from distgemm.comm.team import Team
 from distgemm.compiler.explain import Stats, fact_lines, local_products
@@ -16,7 +17,7 @@ from distgemm.grouped.kernels.binder import bind_on_cpu, bind_on_gpu
 from distgemm.grouped.kernels.cpu import TEMPORARIES
 from distgemm.grouped.kernels.cuda import uses_tensor_cores
 from distgemm.grouped.lowering import GroupedLowering, divide
-from distgemm.grouped.operations import MultiplyBlocks, MultiplyRuns
+from distgemm.grouped.operations import MultiplyBlocks
 from distgemm.grouped.problem import GroupedProblem, read_problem
 from distgemm.grouped.tables import Blocks, Column
 from distgemm.ir.builder import run_of
@@ -111,7 +112,7 @@ def _in_tables(program: Program) -> list[int]:
     """The number of products in each."""
     operations = (each.operation for each in program.instructions)
     tables = (each for each in operations if isinstance(each, MultiplyBlocks | MultiplyRuns))
-    return [each.products.a.length if isinstance(each, MultiplyBlocks) else len(each.runs.sizes) for each in tables]
+    return [each.products.a.length if isinstance(each, MultiplyBlocks) else len(each.sizes) for each in tables]
 
 
 def _explain(problem: GroupedProblem, program: Program, where: str, stats: Stats) -> str:

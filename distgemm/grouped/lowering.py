@@ -13,7 +13,7 @@ from distgemm.compiler.memory import MOST_STEPS, MemoryNeed
 from distgemm.compiler.schedule.moves import PADDING_RATIO
 from distgemm.compiler.target import Target
 from distgemm.grouped.forms import RowGroups
-from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks, MultiplyRuns
+from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
 from distgemm.grouped.runs import as_runs
 from distgemm.grouped.tables import Blocks, Column, Products, Rows, bounds
 from distgemm.ir.buffers import BufferId, Use
@@ -71,7 +71,7 @@ class GroupedLowering:
         if not products.dest.length:
             return
         if self._has_wgmma and (runs := as_runs(products, self.scaled)) and wgmma.takes(runs, self._alignments):
-            self._emit("multiply", MultiplyRuns(runs))
+            self._emit("multiply", runs)
             return
         a, b, dest, counts, c = products
         is_large = (products.elements > self.small) | a.spans_beyond(LARGEST_SPAN) | b.spans_beyond(LARGEST_SPAN)

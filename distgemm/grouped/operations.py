@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from distgemm.backends.cuda.kernels.wgmma import RowRuns
 from distgemm.grouped.tables import Blocks, Products
 from distgemm.ir.operations import Accesses, CustomOperation
 
@@ -17,16 +16,6 @@ class MultiplyBlocks(CustomOperation):
     def accesses(self) -> Accesses:
         a, b, dest, _, c = self.products
         return [each.buffer for each in (a, b, c) if each], [dest.buffer]
-
-
-@dataclass(frozen=True, eq=False)
-class MultiplyRuns(CustomOperation):
-    """Products of any size that differ only in their number of rows, as a mixture of experts has them."""
-
-    runs: RowRuns
-
-    def accesses(self) -> Accesses:
-        return [self.runs.a, self.runs.b], [self.runs.dest]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distgemm.backends.cuda.kernels.wgmma import RowRuns
+from distgemm.backends.cuda.kernels.wgmma import MultiplyRuns
 from distgemm.grouped.tables import Blocks, Products
 from distgemm.layout.view import View
 from distgemm.problem.refs import Ref
@@ -10,7 +10,7 @@ from distgemm.problem.refs import Ref
 SHORTEST_SIDE = 64  # with a shorter n or k the kernel's tiles are mostly empty
 
 
-def as_runs(products: Products, is_scaled: bool) -> RowRuns | None:
+def as_runs(products: Products, is_scaled: bool) -> MultiplyRuns | None:
     """None unless the products are of a half type, and of that form."""
     a, b, dest, _, c = products
     if a.buffer.type.size != 2 or c or a.length != dest.length:
@@ -25,7 +25,7 @@ def as_runs(products: Products, is_scaled: bool) -> RowRuns | None:
     step = int(np.gcd.reduce(b.offset - first))
     matrices = (b.offset - first) // max(step, 1)
     right = b.buffer.seen_as(View(first, (int(matrices.max()) + 1, k, n), (step, *strides)))
-    return RowRuns(left, right, result, dest.rows, matrices, is_scaled=is_scaled)
+    return MultiplyRuns(left, right, result, dest.rows, matrices, is_scaled=is_scaled)
 
 
 def _matrix(blocks: Blocks) -> Ref | None:

@@ -33,7 +33,7 @@ def may_emulate(problem: Problem, machine: Machine) -> bool:
 def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDArray[np.float64]:
     """The times of some native local products. `lengths` is indexed by axis, then product."""
     precision = problem.precision
-    if problem.is_scaled_fp8 and machine.card and machine.card.version == (9, 0):
+    if problem.is_scaled_fp8 and machine.card and machine.card.is_hopper:
         precision = replace(precision, a=problem.a.type, b=problem.b.type)
     rules = rules_for(machine, KernelConfig(precision, problem.options, {}, may_emulate=may_emulate(problem, machine)))
     if problem.contraction:

@@ -39,12 +39,6 @@ _TYPES = {type_: (type_, type_.name) for type_ in el.BLAS_TYPES} | {
     el.INT8: (el.INT32, "int8"),
     el.INT4: (el.INT32, "int8"),
 }
-# A type and (batch, m, n, k) for each own kernel that a GEMM can reach. The last two need more than the budget.
-KERNEL_EXAMPLES: dict[str, tuple[ElementType, Shape]] = {
-    **{entry.name: entry.example for entry in OWN_KERNELS if entry.example},
-    "wgmma": (el.INT8, (1, 8192, 8192, 8192)),
-    "emulated": (el.COMPLEX64, (1, 4608, 4480, 4352)),
-}
 
 
 def rate_key(type_: ElementType) -> str:
@@ -160,8 +154,8 @@ def _kernels(budget: Budget, ranks: int) -> Iterator[ProductCase]:
     has_device, n = budget.machine.has_device, budget.side(el.FLOAT64) // 2
     yield local("cublaslt" if has_device else "numpy", el.FLOAT64, (4, n, n, n))
     if has_device:
-        for kernel, example in KERNEL_EXAMPLES.items():
-            yield local(kernel, *example)
+        # Some kernels are picked only for products beyond the budget.
+        yield from (local(entry.name, *entry.example) for entry in OWN_KERNELS if entry.example)
         yield _all_gathered("host operands", el.FLOAT32, budget, ranks)._replace(on_host=True)
     for type_ in el.FLOAT32, el.COMPLEX128:
         case = _all_gathered(f"kernel emulated {type_}", type_, budget, ranks)

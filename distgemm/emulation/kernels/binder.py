@@ -3,7 +3,7 @@
 from distgemm.backends.cuda.kernels import wgmma
 from distgemm.backends.protocols import Frame, KernelConfig, Kernels, Launch
 from distgemm.emulation.kernels import cpu
-from distgemm.emulation.operations import Emulating, MultiplyResidues
+from distgemm.emulation.operations import Emulating
 from distgemm.ir.operations import Operation, Queue
 
 
@@ -11,10 +11,10 @@ def bind_emulating(
     device: int | None, spare_sms: int, kernels: Kernels, config: KernelConfig, operation: Operation, queue: Queue
 ) -> Launch:
     """`device` is the GPU, or None on the CPU. `spare_sms` are left to transfers that run beside the products."""
-    if isinstance(operation, MultiplyResidues):
+    if isinstance(operation, wgmma.MultiplyRuns):
         card = kernels.rules.nominal.card
         assert card and device is not None
-        return wgmma.bind(operation.runs, device, card.sm_count - spare_sms, queue)
+        return wgmma.bind(operation, device, card.sm_count - spare_sms, queue)
     assert isinstance(operation, Emulating)
     if device is None:
         kernels.transient_bytes = config.workspace

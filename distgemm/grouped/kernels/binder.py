@@ -6,7 +6,7 @@ from distgemm.backends.protocols import Frame, Kernels, Launch
 from distgemm.cluster.cards import CardSpec
 from distgemm.grouped.kernels import cpu
 from distgemm.grouped.kernels.cuda import design
-from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks, MultiplyRuns
+from distgemm.grouped.operations import CopyBlocks, MultiplyBlocks
 from distgemm.ir.operations import CustomOperation, Queue
 from distgemm.problem.precision import Precision
 
@@ -24,8 +24,8 @@ def bind_on_cpu(kernels: Kernels, precision: Precision, small: int, operation: C
 def bind_on_gpu(device: int, card: CardSpec, precision: Precision, operation: CustomOperation, queue: Queue) -> Launch:
     from distgemm.backends.cuda.driver import DeviceMemory, Event, KernelCall, compiled, copy_bytes
 
-    if isinstance(operation, MultiplyRuns):
-        return wgmma.bind(operation.runs, device, card.sm_count, queue)
+    if isinstance(operation, wgmma.MultiplyRuns):
+        return wgmma.bind(operation, device, card.sm_count, queue)
     assert isinstance(operation, MultiplyBlocks | CopyBlocks)
     found = design(operation, precision, card)
     memory = DeviceMemory(found.table.nbytes)

@@ -8,6 +8,7 @@ from support.contractions import random_values
 from support.host_cuda import host_library
 
 from distgemm.backends.cuda.entries.shallow import design
+from distgemm.backends.protocols import Frame
 from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem.elements import element_type
@@ -55,12 +56,11 @@ def test_interleaved_axes_and_ragged_edges(tmp_path, dtype, k, swapped):
         refs.append(Ref(name, type_, view, conjugated=name == "x"))
     product = Multiply(*refs[:2][:: -1 if swapped else 1], refs[2], EpilogTerms(scaled=True, c=refs[2]))
 
-    source, words, blocks, factors = design(product, sm_count=1)
-    assert words[7] > 2  # tiles for each block, so that every buffer is used again
-    for place, factor in factors.items():
-        words[place] = arrays[factor.buffer].ctypes.data
-    words[0] = words[1] = d.ctypes.data
-    np.frombuffer(words, np.complex128, 2, 16)[:] = 2, -3
+    source, words, blocks, operands = design(product, sm_count=1)
+    assert words[10] > 2  # tiles for each block, so that every buffer is used again
+    frame = Frame()
+    frame.alpha, frame.beta, frame.addresses = 2, -3, {name: array.ctypes.data for name, array in arrays.items()}
+    operands.setter(words)(frame)
     library = host_library(THREADED + source.text + LAUNCH, tmp_path / "shallow.so", "-pthread", "-O1")
     library.launch(ctypes.c_void_p(words.buffer_info()[0]), blocks)
     np.testing.assert_array_equal(d, due)

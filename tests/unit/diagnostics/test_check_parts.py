@@ -13,7 +13,7 @@ from distgemm.backends.kernel_list import OWN_KERNELS
 from distgemm.cluster.machine import H100_NODES
 from distgemm.compiler.dry_run import dry_run, imagined_calls
 from distgemm.diagnostics.check import oracle
-from distgemm.diagnostics.check.cases import KERNEL_EXAMPLES, Budget, ProductCase, cases
+from distgemm.diagnostics.check.cases import Budget, ProductCase, cases
 from distgemm.diagnostics.check.local_cases import CONTRACTION, local_cases
 from distgemm.diagnostics.check.outliers import pairings, slow_links, slow_ranks
 from distgemm.diagnostics.generated import GeneratedProduct
@@ -61,10 +61,10 @@ def kernel_of_the_contraction():
 @pytest.mark.parametrize("ranks", [1, 4])
 @pytest.mark.parametrize("entry", OWN_KERNELS, ids=lambda entry: entry.name)
 def test_each_kernel_has_a_case_that_it_wins(entry, ranks):
-    if entry.name not in KERNEL_EXAMPLES:
+    if not entry.example:
         assert kernel_of_the_contraction() == entry.name
         return
-    type_, (batch, *sides) = KERNEL_EXAMPLES[entry.name]
+    type_, (batch, *sides) = entry.example
     layouts = dict.fromkeys(("a_layout", "b_layout", "out_layout"), dg.Sharded(0))
     product = GeneratedProduct((ranks * batch, *sides), type_, Settings(**layouts, split="batch"))
     assert product.dry_run(ranks, H100_NODES, None).stats.kernel == entry.name

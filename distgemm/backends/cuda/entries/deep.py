@@ -40,7 +40,7 @@ class DeepEntry(Entry):
         precision = self.setup.precision
         if not (a.is_complex and a is b is precision.sums) or precision.compute in FAST_MODES:
             return False
-        if self.setup.card.version != (9, 0):  # its float64 instruction and its shared memory are Hopper's
+        if not self.setup.card.is_hopper:  # it needs that float64 instruction, and that much shared memory
             return False
         fits = (m >= SMALLEST_SIDE) & (m <= LARGEST_SIDE) & (n >= SMALLEST_SIDE) & (n <= LARGEST_SIDE)
         return fits & (k >= SHORTEST_K) & (batch * m * n * k >= LEAST_WORK)

@@ -38,6 +38,7 @@ class EmulatedEntry(Entry):
     """Each call's guard reads the operands, and leaves to cuBLASLt what it cannot cover. So the host has to wait."""
 
     name = "emulated"
+    example = el.COMPLEX64, (1, 4608, 4480, 4352)
 
     @cached_property
     def _native(self) -> CublasEntry:
@@ -58,7 +59,7 @@ class EmulatedEntry(Entry):
         factors, result = batch * (m + n) * k, batch * m * n
         guarding = _GUARD_PASSES[work.a] * factors * size / machine.memory_bandwidth
         guarding += _GUARD_LAUNCHES * machine.operation_latency
-        sum_bytes = 1 if self.setup.card.version == (9, 0) else 4
+        sum_bytes = 1 if self.setup.card.is_hopper else 4
 
         # Square tiles of all of k, or of 16,384 terms. B is encoded again for each row of them.
         depth, room = either(k < 16384, k, 16384), min(self.spare_bytes, _MOST_BYTES)

@@ -1,12 +1,12 @@
 """The kernel for contractions with a short k, whose result's axes interleave those of A and of B."""
 
-import struct
 from array import array
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
+from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Figure
 from distgemm.backends.workload import Workload, overlapped
@@ -27,7 +27,6 @@ _AXES = 6  # of the rows, and of the columns
 _MOST_TILES = 8  # that a block goes down
 _BLOCKS_PER_SM = 4  # as the kernel's launch bounds say
 _BANDWIDTH_SHARE, _RATE_SHARE = 0.75, 0.35  # about those on an H100
-_set_operands = struct.Struct("2q4d").pack_into
 
 
 class Tile(NamedTuple):
@@ -53,10 +52,10 @@ class _Side(NamedTuple):
 
     @property
     def words(self) -> list[int]:
-        """The kernel's `Side`, with its address left open."""
+        """The kernel's `Side`."""
         lists = (self.in_result.shape, 1), (self.in_factor.strides, 0), (self.in_result.strides, 0)
         padded = [word for values, rest in lists for word in (*values[::-1], *[rest] * (_AXES - len(values)))]
-        return [0, self.in_result.size, self.k_stride, *padded]
+        return [self.in_result.size, self.k_stride, *padded]
 
 
 class Design(NamedTuple):
@@ -65,7 +64,7 @@ class Design(NamedTuple):
     source: Source
     words: "array[int]"  # the kernel's `Arguments`
     blocks: int
-    factors: dict[int, Ref]  # by the word that takes the address
+    operands: Operands
 
 
 def tile_of(type_: ElementType) -> Tile:
@@ -78,7 +77,8 @@ def source_of(type_: ElementType, tile: Tile, conjugates: tuple[bool, bool], is_
     constants = {"AXES": _AXES, "THREADS": tile.threads, "ACROSS": tile.across, "SCALED": is_scaled, "HAS_C": has_c}
     constants |= {"TM": tile.thread_rows, "TN": tile.thread_columns}
     constants |= {"CONJUGATES_ROWS": conjugates[0], "CONJUGATES_COLUMNS": conjugates[1]}
-    text = specialised([KERNELS + "products.cuh", KERNELS + "shallow.cu"], {"Element": type_}, constants)
+    files = [KERNELS + name for name in ("products.cuh", "operands.cuh", "shallow.cu")]
+    text = specialised(files, dict.fromkeys(("Element", "TypeA", "TypeB", "Dest", "Finish"), type_), constants)
     rows, columns = tile.shape
     offsets, factors = 16 * (3 * rows + columns), _LONGEST_K * ((2 * rows + columns) * type_.size + 3 * 16)
     return Source(text, "shallow", tile.threads, offsets + factors)
@@ -103,9 +103,9 @@ def design(product: Multiply, sm_count: int) -> Design:
     """For a product to which the kernel applies."""
     sides, tile = _sides(product), tile_of(product.dest.type)
     assert sides is not None
-    conjugates = sides[0].factor.conjugated, sides[1].factor.conjugated
-    has_c = product.accumulate or product.epilog.c is not None
-    source = source_of(product.dest.type, tile, conjugates, product.epilog.scaled, has_c)
+    operands = Operands.of(product, is_transposed=False)._replace(a=sides[0].factor, b=sides[1].factor)
+    conjugates = operands.a.conjugated, operands.b.conjugated
+    source = source_of(product.dest.type, tile, conjugates, operands.is_scaled, operands.c is not None)
     down, across = (ceil_div(side.in_result.size, length) for side, length in zip(sides, tile.shape))
 
     def duration(tiles: int) -> float:
@@ -113,9 +113,9 @@ def design(product: Multiply, sm_count: int) -> Design:
         return ceil_div(ceil_div(down, tiles) * across, _BLOCKS_PER_SM * sm_count) * (tiles + 0.5)
 
     tiles = min(range(1, _MOST_TILES + 1), key=duration)
-    head, (rows, columns) = [*[0] * 6, product.extents[-1], tiles], (side.words for side in sides)
-    factors = {len(head): sides[0].factor, len(head) + len(rows): sides[1].factor}
-    return Design(source, array("q", [*head, *rows, *columns]), ceil_div(down, tiles) * across, factors)
+    words = array("q", bytes(OPERANDS.size))
+    words.extend([product.extents[-1], tiles, *sides[0].words, *sides[1].words])
+    return Design(source, words, ceil_div(down, tiles) * across, operands)
 
 
 class ShallowEntry(Entry):
@@ -155,17 +155,11 @@ class ShallowEntry(Entry):
     def bind(self, product: Multiply, card: "Card", overlaps_comm: bool) -> Launch:
         from distgemm.backends.cuda.driver import KernelCall, compiled
 
-        source, words, blocks, factors = design(product, self.setup.card.sm_count)
-        call = KernelCall(compiled(source, card.device), words, blocks, source)
-        dest, is_scaled, accumulates = product.dest, product.epilog.scaled, product.accumulate
-        c = product.epilog.c or dest
+        source, words, blocks, operands = design(product, self.setup.card.sm_count)
+        call, fill = KernelCall(compiled(source, card.device), words, blocks, source), operands.setter(words)
 
         def launch(frame: Frame) -> None:
-            at, alpha, beta = frame.addresses, frame.alpha if is_scaled else 1, 1 if accumulates else frame.beta
-            addend, d = at[c.buffer] + c.byte_offset, at[dest.buffer] + dest.byte_offset
-            _set_operands(words, 0, addend, d, alpha.real, alpha.imag, beta.real, beta.imag)
-            for place, factor in factors.items():
-                words[place] = at[factor.buffer] + factor.byte_offset
+            fill(frame)
             call.launch(frame.streams[Queue.COMPUTE])
 
         return launch

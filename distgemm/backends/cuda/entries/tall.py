@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from distgemm.backends.blas import transposed
+from distgemm.backends.blas import transposed_product
 from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
@@ -48,9 +48,7 @@ class TallEntry(SmallEntry):
 
         _, m, n, k = product.extents
         if m < n:
-            swapped, m, n = Multiply(product.b, product.a, product.dest, product.epilog, product.accumulate), n, m
-            a, b, *results = (transposed(ref.view) for ref in (swapped.a, swapped.b, *product.results))
-            product = swapped.with_views(a, b, results)
+            product, m, n = transposed_product(product), n, m
         # A power of two keeps every run as aligned as the first.
         run = 1 << (2 * _RUN_BYTES // ((n + k) * product.a.type.size)).bit_length() - 1
         count, rest = divmod(m, run := min(max(run, _SHORTEST_RUN), _LONGEST_RUN))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distgemm.backends.blas import transposed
+from distgemm.backends.blas import transposed_product
 from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.kernels import wgmma
 from distgemm.backends.protocols import SMS_FOR_TRANSFERS, Launch
@@ -26,9 +26,10 @@ class WgmmaEntry(Entry):
     """It walks the tiles in bands, whose operands stay in the cache."""
 
     name = "wgmma"
+    example = el.INT8, (1, SHORTEST_SIDE, SHORTEST_SIDE, SHORTEST_SIDE)
 
     def suits(self, a: ElementType, b: ElementType, batch: Figure, m: Figure, n: Figure, k: Figure) -> Figure:
-        if not (a is b is el.INT8 and self.setup.precision.sums is el.INT32 and self.setup.card.version == (9, 0)):
+        if not (a is b is el.INT8 and self.setup.precision.sums is el.INT32 and self.setup.card.is_hopper):
             return False
         return (batch == 1) & (m >= SHORTEST_SIDE) & (n >= SHORTEST_SIDE) & (k >= SHORTEST_SIDE)
 
@@ -45,9 +46,8 @@ class WgmmaEntry(Entry):
         )
 
 
-def _one_run(product: Multiply) -> wgmma.RowRuns:
-    a, b, dest = product.a, product.b, product.dest
-    if dest.view.strides[-1] != 1:
-        a, b, dest = (ref.seen_as(transposed(ref.view)) for ref in (b, a, dest))
-    a, dest = (ref.seen_as(ref.view.permute((1, 2))) for ref in (a, dest))
-    return wgmma.RowRuns(a, b, dest, np.array(a.view.shape[:1]), np.zeros(1, np.int64))
+def _one_run(product: Multiply) -> wgmma.MultiplyRuns:
+    if product.dest.view.strides[-1] != 1:
+        product = transposed_product(product)
+    a, dest = (ref.seen_as(ref.view.permute((1, 2))) for ref in (product.a, product.dest))
+    return wgmma.MultiplyRuns(a, product.b, dest, np.array(a.view.shape[:1]), np.zeros(1, np.int64))

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distgemm.backends.blas import transposed
+from distgemm.backends.blas import transposed_product
 from distgemm.backends.cuda.jit.sources import KERNELS, specialised
 from distgemm.backends.protocols import Frame
 from distgemm.cluster.cards import CardSpec
@@ -35,12 +35,9 @@ class Operands(NamedTuple):
 
     @staticmethod
     def of(product: Multiply, is_transposed: bool) -> "Operands":
-        a, b, dest = product.a, product.b, product.dest
-        c = dest if product.accumulate else product.epilog.c
-        if is_transposed:
-            a, b, dest = (ref.seen_as(transposed(ref.view)) for ref in (b, a, dest))
-            c = c and c.seen_as(transposed(c.view))
-        return Operands(a, b, c, dest, product.epilog.scaled, product.accumulate)
+        product = transposed_product(product) if is_transposed else product
+        c = product.dest if product.accumulate else product.epilog.c
+        return Operands(product.a, product.b, c, product.dest, product.epilog.scaled, product.accumulate)
 
     def setter(self, words: Any) -> Callable[[Frame], None]:
         """What writes a call's addresses and scalars to the start of a kernel's parameter."""

@@ -10,15 +10,12 @@ constexpr int ROWS = THREADS / ACROSS * TM, COLUMNS = ACROSS * TN;
 constexpr int PADDING = 16 / sizeof(Element);
 
 struct Side {
-    const Element* factor;
     i64 count, k_stride;
     i64 extent[AXES], in_factor[AXES], in_result[AXES];  // axis 0 is the result's fastest
 };
 
 struct Arguments {
-    const Element* c;  // lies as d does
-    Element* d;
-    double scalar[2][2];  // alpha and beta
+    Operands operands;  // a is the factor of the rows, and c lies as dest does
     i64 k, tiles;  // that a block goes down
     Side rows, columns;
 };
@@ -41,9 +38,9 @@ DEVICE Offsets offsets_of(const Side& side, i64 line) {
 }
 
 // Neighbouring threads read neighbouring elements: along k if the factor is contiguous so, and else across lines.
-template <int LINES> DEVICE void fetch(Element* tile, const Side& side, const Offsets* offsets, int k) {
+template <int LINES> DEVICE void fetch(Element* tile, const Element* factor, const Side& side, const Offsets* offsets, int k) {
     auto copy = [&](int line, int p) {
-        copy_async<sizeof(Element)>(tile + p * (LINES + PADDING) + line, side.factor + offsets[line].in_factor + p * side.k_stride);
+        copy_async<sizeof(Element)>(tile + p * (LINES + PADDING) + line, factor + offsets[line].in_factor + p * side.k_stride);
     };
     if (side.k_stride != 1) {
         for (int p = threadIdx.x / LINES; p < k; p += THREADS / LINES) copy(threadIdx.x % LINES, p);
@@ -78,9 +75,9 @@ DEVICE void multiply(const Arguments& args, const Element* a, const Element* b, 
 #pragma unroll
         for (int j = 0; j < TN; ++j) {
             if ((down | across[j]) < 0) continue;
-            Element value = SCALED ? times_scalar(sums[i][j], args.scalar[0]) : sums[i][j];
-            if constexpr (HAS_C) value = value + times_scalar(args.c[down + across[j]], args.scalar[1]);
-            args.d[down + across[j]] = value;
+            Element value = SCALED ? times_scalar(sums[i][j], args.operands.alpha) : sums[i][j];
+            if constexpr (HAS_C) value = value + times_scalar(args.operands.c[down + across[j]], args.operands.beta);
+            args.operands.dest[down + across[j]] = value;
         }
     }
 }
@@ -104,14 +101,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) shallow(con
     locate(0);
     locate(1);
     __syncthreads();
-    fetch<COLUMNS>(b, args.columns, columns, k);
-    fetch<ROWS>(a(0), args.rows, rows(0), k);
+    fetch<COLUMNS>(b, args.operands.b, args.columns, columns, k);
+    fetch<ROWS>(a(0), args.operands.a, args.rows, rows(0), k);
 
     // Each barrier frees the buffer and the offsets of the tile before.
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
         await_copies<0>();
-        if (tile + 1 < tiles) fetch<ROWS>(a(tile + 1), args.rows, rows(tile + 1), k);
+        if (tile + 1 < tiles) fetch<ROWS>(a(tile + 1), args.operands.a, args.rows, rows(tile + 1), k);
         if (tile + 2 < tiles) locate(tile + 2);
         multiply(args, a(tile), b, rows(tile), columns);
     }

@@ -4,8 +4,8 @@ Only `bind` needs a GPU.
 """
 
 import struct
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from distgemm.backends.cuda.jit.sources import KERNELS, Source, specialised
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import VECTOR_BYTES, Alignments, alignment
-from distgemm.ir.operations import Queue
+from distgemm.ir.operations import Accesses, CustomOperation, Queue
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.refs import Ref
@@ -30,7 +30,8 @@ _LARGEST_EXTENT = 2**30
 _RESULTS = {el.INT8: (el.INT8, el.INT32), el.FLOAT16: (el.FLOAT16, el.FLOAT32), el.BFLOAT16: (el.BFLOAT16, el.FLOAT32)}
 
 
-class RowRuns(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class MultiplyRuns(CustomOperation):
     """dest = alpha · a · b in consecutive runs of rows, of which run g has `sizes[g]` and takes `b[matrices[g]]`."""
 
     a: Ref  # (rows, k)
@@ -41,10 +42,13 @@ class RowRuns(NamedTuple):
     moduli: NDArray[np.int64] | None = None  # of at most 256, by which an int8 result is reduced
     is_scaled: bool = False
 
+    def accesses(self) -> Accesses:
+        return [self.a, self.b], [self.dest]
 
-def takes(runs: RowRuns, alignments: Alignments) -> bool:
+
+def takes(runs: MultiplyRuns, alignments: Alignments) -> bool:
     """Whether the kernel takes the operands as they lie."""
-    a, b, dest = runs[:3]
+    a, b, dest = runs.a, runs.b, runs.dest
     if a.type is not b.type or dest.type not in _RESULTS.get(a.type, ()):
         return False
     (lda, a_step), (matrix, *b_strides), (ldd, d_step) = a.view.strides, b.view.strides, dest.view.strides
@@ -67,15 +71,15 @@ def source_of(input_: ElementType, dest: ElementType, b_along_k: bool, cluster: 
     return Source(text, "wgmma", _THREADS, _SHARED_BYTES, is_specific=True)
 
 
-def cluster_size(runs: RowRuns) -> int:
+def cluster_size(runs: MultiplyRuns) -> int:
     """Two blocks that share B save a third of the traffic from the L2 cache, but pad each run to 256 rows."""
     return 2 if runs.sizes.sum() >= 3 * ROWS * len(runs.sizes) else 1
 
 
-def bind(runs: RowRuns, device: int, sm_count: int, queue: Queue) -> Launch:
+def bind(runs: MultiplyRuns, device: int, sm_count: int, queue: Queue) -> Launch:
     from distgemm.backends.cuda.driver import KernelCall, compiled, tensor_map
 
-    a, b, dest = runs[:3]
+    a, b, dest = runs.a, runs.b, runs.dest
     (count, k, n), (matrix, k_stride, n_stride), size = b.view.shape, b.view.strides, a.type.size
     cluster, terms = cluster_size(runs), _LINE_BYTES // size
     source = source_of(a.type, dest.type, k_stride == 1, cluster)
