@@ -28,6 +28,11 @@ def queued(**options):
     return dg.MatmulOptions(blocking=False, **options)
 
 
+def blocking(call):
+    """A peer's call that returns with its result, as distgemm's do by default."""
+    return lambda: (call(), cupy.cuda.runtime.streamSynchronize(0))
+
+
 def name_of(dtype):
     return str(dtype).removeprefix("torch.")
 

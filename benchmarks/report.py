@@ -50,8 +50,8 @@ def _lines(rows, roofline):
             worst = min(cases, key=lambda row: row.ratio)
             problem = f"33³ to 96³ in s, d, c, z: the geometric mean; the worst is {worst.problem}, {worst.ratio:.2f}×"
             yield _line(replace(worst, seconds=ours, peer="cuBLAS", peer_seconds=theirs, facts={}), roofline, problem)
-        elif name == "skinny":
-            for form in ("VᴴW", "V·X"):
+        elif name in ("skinny", "sweep-default"):
+            for form in ("VᴴW", "V·X") if name == "skinny" else [""]:
                 own = [row for row in cases if form in row.problem]
                 worst, mean = min(own, key=lambda row: row.ratio), geometric_mean(row.ratio for row in own)
                 below = sum(row.ratio < row.target for row in own)

@@ -117,16 +117,21 @@ def modelled_seconds(plan):
     return float(number) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit]
 
 
-def described(name, problem, desc, dtype, target, rounds=9, seconds_a_turn=0.01):
-    """A GemmDesc with all its fields set, against the fastest way to have cuBLAS do it."""
+def described(name, problem, desc, dtype, target, rounds=9, seconds_a_turn=0.01, blocks=False):
+    """A GemmDesc with all its fields set, against the fastest way to have cuBLAS do it.
+
+    If it `blocks`, it has the default options, and the peers wait for their results too.
+    """
     lengths = buffer_lengths(desc)
     a, b, c = gpu.random(lengths[:1], dtype), gpu.random(lengths[1:2], dtype), gpu.poisoned(lengths[2:], dtype)
     x, y, z = views_of(desc, a, b, c)
-    with dg.plan_gemm(desc, a, b, c, options=gpu.queued()) as plan:
+    with dg.plan_gemm(desc, a, b, c, options=dg.MatmulOptions() if blocks else gpu.queued()) as plan:
         plan(a, b, c)
         facts = {"error": gpu.check(z, x, y), "kernel": plan.stats.kernel, "type": gpu.name_of(dtype)}
         facts["modelled_seconds"] = modelled_seconds(plan)
         peers = {"cuBLAS": gpu.strided_batched(desc, a, b, c), "PyTorch": lambda: torch.bmm(x, y, out=z)}
+        if blocks:
+            peers = {peer: gpu.blocking(call) for peer, call in peers.items()}
         times = gpu.race_on_device({"distgemm": lambda: plan(a, b, c), **peers}, rounds, seconds_a_turn)
     nbytes = sum(each[: None if each.stride(0) else 1].numel() for each in (x, y, z)) * dtype.itemsize
     work = gpu.flops(dtype, desc.batch_count, desc.m, desc.n, desc.k)

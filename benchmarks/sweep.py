@@ -49,7 +49,8 @@ def sweep(seeds=range(PROBLEMS)):
         [lambda comm, d=d, t=t: dg.plan_gemm(d, *(each.view(t) for each in room), comm=comm) for d, t in problems]
     )
     for desc, dtype in problems:
-        yield described("sweep", label(desc, dtype), desc, dtype, 0.95, rounds=5, seconds_a_turn=0.002)
+        for name, blocks in (("sweep", False), ("sweep-default", True)):
+            yield described(name, label(desc, dtype), desc, dtype, 0.95, rounds=5, seconds_a_turn=0.002, blocks=blocks)
 
 
 ROWS = {"sweep": sweep}

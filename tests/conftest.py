@@ -7,8 +7,6 @@ import time
 
 import pytest
 
-from distgemm.runtime.selection import visible_gpus
-
 pytest.register_assert_rewrite("support")
 _PATIENCE_AFTER_FAILURE = 20
 _REPORTING = pytest.StashKey()
@@ -27,11 +25,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    has_gpu = os.environ.get("DISTGEMM_BACKEND") == "cuda" or (
-        os.environ.get("DISTGEMM_BACKEND") != "cpu" and visible_gpus()
-    )
-    for item in items:
-        if item.get_closest_marker("gpu") and not has_gpu:
+    from support.jobs import has_gpu
+
+    for item in () if has_gpu() else items:
+        if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

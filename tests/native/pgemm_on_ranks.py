@@ -104,6 +104,25 @@ def test_a_cholesky_factorisation_updates_through_the_drop_in():
     np.testing.assert_array_equal(np.where(np.tri(20)[mine], local, 0), factor[mine])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "corner", "words"), [(8192, 1, "ran as emulated"), (8192, np.nan, "ran as cublaslt"), (9, 1, "ran natively")]
+)
+def test_the_log_says_whether_a_product_was_emulated(monkeypatch, capfd, n, corner, words):
+    monkeypatch.setenv("DISTGEMM_SCALAPACK_LOG", "1")
+    grid, random = Grid([[0]]), np.random.default_rng(0)
+    if grid.place is None:
+        return
+    a, b, c = (integers(random, (n, n), np.complex64).T for _ in range(3))
+    a[0, 0], one, descriptor = corner, np.intc([1]), np.intc([1, grid.context, n, n, 64, 64, 0, 0, n])
+    x, y, z = ([array, one, one, descriptor] for array in (a, b, c))
+    arguments = b"N", b"N", *np.intc([[n]] * 3), np.complex64([1]), *x, *y, np.complex64([0]), *z
+    OURS.pcgemm_(*map(argument, arguments))
+    BLACS.Cblacs_gridexit(grid.context)
+    assert words in capfd.readouterr().err
+    np.testing.assert_array_equal(c[1::97], a[1::97] @ b)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_products_on_grids_that_come_and_go(seed):
     """BLACS gives a new grid the number of an old one."""

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.jobs import ROOT, launch
+from support.jobs import ROOT, has_gpu, launch
 from toolchain import PROGRAMS, missing, scalapack
 
 from distgemm.capi import sources
@@ -80,7 +80,7 @@ def test_the_tripwire_catches_scalapack(tripwire, tmp_path):
 def test_random_submatrices_on_several_grids(built, tripwire):
     libraries = preload(built.lib / "libdistgemm_scalapack.so", tripwire)
     variables = {"SCALAPACK": str(scalapack()), FORWARD_BELOW: "0"}
-    assert built.run_on_ranks("pgemm_on_ranks.py", 4, *libraries, **variables) == 4
+    assert built.run_on_ranks("pgemm_on_ranks.py", 4, *libraries, **variables) == 4 + 3 * has_gpu()
 
 
 def test_netlibs_tester_with_no_variable_set(built, tmp_path):

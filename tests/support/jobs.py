@@ -7,7 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from distgemm.runtime.selection import visible_gpus
+
 ROOT = Path(__file__).parents[2]
+
+
+def has_gpu():
+    backend = os.environ.get("DISTGEMM_BACKEND")
+    return backend == "cuda" or (backend != "cpu" and bool(visible_gpus()))
 
 
 def launch(*command, ranks=None, status=0, environment=None, cwd=None):
