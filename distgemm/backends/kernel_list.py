@@ -18,7 +18,7 @@ from distgemm.backends.protocols import KernelConfig
 from distgemm.backends.rules import Figure, NumpyRules, Packing, Rules
 from distgemm.backends.workload import Workload, workload
 from distgemm.cluster.machine import Machine, machine_of
-from distgemm.ir.operations import Multiply
+from distgemm.ir.operations import Multiply, MultiplyGram
 from distgemm.problem import elements as el
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import GemmAlgo
@@ -130,6 +130,8 @@ class GpuRules(Rules):
         """The nominal times of cuBLASLt and of the rivals."""
         machine, alignments = self.nominal, self._setup.config.alignments
         work = workload(product.extents, product.a, product.b, product.dest, alignments)
+        if type(product) is MultiplyGram:
+            work = work._replace(is_gram=True)
         costs = {entry: entry.seconds(work, machine) for entry in (self._cublas, *rivals)}
         if self._cublas.rules.call(product, alignments) is None:
             costs[self._cublas] += 2 * work.nbytes / machine.memory_bandwidth  # for packed copies
@@ -154,6 +156,9 @@ class GpuRules(Rules):
         if prod(product.dest.view.shape[:-2]) == 1:
             return False
         return self._cheapest_as_it_lies(product).keeps_batch(product)
+
+    def halves_itself(self, gram: Multiply) -> bool:
+        return self._cheapest_as_it_lies(gram).halves_grams
 
     def k_parts(self, product: Multiply) -> int:
         if not self._own:

@@ -32,6 +32,7 @@ class Workload(NamedTuple):
     alignment: int  # the bytes, up to VECTOR_BYTES, that divide the start and the length of every line
     folds_into_m: bool  # whether the batch can become part of that axis
     folds_into_n: bool
+    is_gram: bool = False  # whether it is a `MultiplyGram`
 
     def folded(self) -> "Workload":
         """The workload with its batch made part of m or n, if it can be."""

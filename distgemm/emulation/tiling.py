@@ -28,7 +28,7 @@ SHORTEST_REDUCED_SIDE = 1024  # below this the library's smaller tiles fill the 
 _LAUNCH_BYTES = 1 << 22  # the traffic that one more tile is worth
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     a: Ref  # (channel, batch..., m, k)
     b: Ref  # (channel, batch..., n, k)
     channels: Ref  # (channel, batch..., m, n)
@@ -38,16 +38,18 @@ class _Scratch(NamedTuple):
 
 
 class Tiling:
-    """The tiles of one emulated product. They fit `room` bytes if they can, and have at most `widest` columns."""
+    """The tiles of one emulated product. They fit `room` bytes if they can, and are at most `widest` and `tallest`."""
 
-    def __init__(self, product: ExactMultiply, rules: Rules, room: int, widest: int = _LONGEST_SIDE) -> None:
+    def __init__(
+        self, product: ExactMultiply, rules: Rules, room: int, widest: int = _LONGEST_SIDE, tallest: int = _LONGEST_SIDE
+    ) -> None:
         self.product, self.rules, self.packing = product, rules, rules.packing(INT8, INT8)
         self.extents = (*product.a_norms.view.shape, product.a.view.shape[-1])
         batch, side = self.extents[:-3], min(self.extents[-3:-1])
         # That kernel takes one matrix at a time.
         self.reduces = rules.has_wgmma and side >= SHORTEST_REDUCED_SIDE * (1 if prod(batch) == 1 else 2)
         longest_k = ((1 << self.packing.sums.digits) - self.packing.sums.is_integer) // _LARGEST_TERM // 128 * 128
-        limits = (*(1 if self.reduces else extent for extent in batch), _LONGEST_SIDE, widest, longest_k)
+        limits = (*(1 if self.reduces else extent for extent in batch), tallest, widest, longest_k)
         self.tile = tuple(map(min, self.extents, limits))
         self.need, self.fewest = self._scratch(self.tile).end, prod(self._counts(self.tile))
         while self.need > room and (smaller := self._smaller()):
@@ -80,7 +82,7 @@ class Tiling:
         each = scratch.a.nbytes + 3 * scratch.b.nbytes + 2 * scratch.channels.nbytes + _LAUNCH_BYTES
         return tiles * each + tiles // (columns if stays else 1) * 2 * scratch.a.nbytes
 
-    def _scratch(self, tile: Shape, shape: Shape | None = None) -> _Scratch:
+    def _scratch(self, tile: Shape, shape: Shape | None = None) -> Scratch:
         """The arrays for a box of `shape`, each in the place that it has in a whole tile."""
         product, packing, every_pass = self.product, self.packing, self._passes(tile)
         count, end = max(each.basis.channels for each in every_pass), 0
@@ -108,7 +110,7 @@ class Tiling:
                 planes = tuple(take(accumulator, 3, result_order) for _ in range(product.exactness.planes))
             if product.epilog != PLAIN or product.accumulate or dest.type is not product.sums or dest.conjugated:
                 rounded = take(product.sums, 3, result_order)
-        return _Scratch(a, b, channels, planes, rounded, end)
+        return Scratch(a, b, channels, planes, rounded, end)
 
     def operations(self) -> list[Operation]:
         operations: list[Operation] = []
@@ -128,7 +130,7 @@ class Tiling:
                 )
         return operations
 
-    def _encodings(self, starts: Shape, shape: Shape, pass_: Pass, scratch: _Scratch) -> list[Encode]:
+    def _encodings(self, starts: Shape, shape: Shape, pass_: Pass, scratch: Scratch) -> list[Encode]:
         product, found = self.product, []
         b, b_norms = (ref.seen_as(transposed(ref.view)) for ref in (product.b, product.b_norms))
         sides = (product.a, product.a_norms, -3, scratch.a, pass_.a), (b, b_norms, -2, scratch.b, pass_.b)
@@ -140,7 +142,7 @@ class Tiling:
             found.append(Encode(source, norms.seen_as(along), dest, product.exactness.width, part, pass_.basis))
         return found
 
-    def _multiply(self, scratch: _Scratch, pass_: Pass) -> Operation:
+    def _multiply(self, scratch: Scratch, pass_: Pass) -> Operation:
         """Padding rows hold whatever was there, and give entries that nothing reads."""
         a, b, dest = (_corner(ref, (pass_.basis.channels, *ref.view.shape[1:])) for ref in scratch[:3])
         if self.reduces:
@@ -152,7 +154,7 @@ class Tiling:
         return product
 
     def _reconstruct(
-        self, starts: Shape, shape: Shape, pass_: Pass, scratch: _Scratch, is_first: bool, is_last: bool
+        self, starts: Shape, shape: Shape, pass_: Pass, scratch: Scratch, is_first: bool, is_last: bool
     ) -> list[Operation]:
         product = self.product
 

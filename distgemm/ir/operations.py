@@ -111,6 +111,11 @@ class MultiplyTriangle(Multiply):
         return MultiplyTriangle(*parts, staircase=staircase, is_masked=is_masked)
 
 
+@dataclass(frozen=True)
+class MultiplyGram(Multiply):
+    """A `Multiply` whose B is A transposed, in the same memory, and whose result is its own mirror image."""
+
+
 class BlockScale(NamedTuple):
     """A factor's scales, by block of lines and block of k. A line is a row of A or a column of B."""
 

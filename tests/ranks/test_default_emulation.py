@@ -90,3 +90,48 @@ def test_each_tile_of_each_rank_has_its_own_guard(world, monkeypatch, force_step
     assert "ran as cublaslt" in said and ("ran as emulated" in said) == (world.size > 1 or steps[1] > 1)
     assert np.isnan(d[1, 299]).all()
     world.equal(d.reshape(600, -1)[:-1], (2 * a @ b - c).reshape(600, -1)[:-1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "order", "k", "limit", "scalars"),
+    [
+        (np.float32, "T", "C", 300, None, {}),
+        (np.float64, "T", "F", 2100, 6 << 20, {"alpha": -2}),  # which splits k
+        (np.complex64, "C", "C", 2100, 8 << 20, {}),
+        (np.complex64, "T", "C", 300, None, {"alpha": 2j}),
+        (np.complex128, "C", "F", 300, None, {}),
+        (np.complex128, "C", "C", 300, None, {"alpha": 2j, "beta": 3}),
+    ],
+)
+def test_a_gram_product_is_encoded_once_and_halved(large, monkeypatch, dtype, op, order, k, limit, scalars):
+    import cupy
+
+    from distgemm.emulation.gram import GramTiling
+
+    emulate_everything(monkeypatch, reduces=True)
+    tiles, operations = [], GramTiling.operations
+    monkeypatch.setattr(GramTiling, "operations", lambda self: tiles.append(self.tile) or operations(self))
+    random, n = np.random.default_rng(0), 3 * 64 + 21
+    v, c = integers(random, (2, k, n), 40, dtype), integers(random, (2, n, n), 40, dtype)
+    due = scalars.get("alpha", 1) * (v.conj() if op == "C" else v).swapaxes(1, 2) @ v + scalars.get("beta", 0) * c
+    x, addend = cupy.asarray(v, dtype), cupy.asarray(c, dtype) if "beta" in scalars else None
+    out = cupy.asarray(poisoned(c.shape, dtype)).swapaxes(1, 1 if order == "C" else 2)
+    flags = {"conjugate_transpose_a" if op == "C" else "transpose_a": True, "max_workspace_bytes": 1 << 20}
+    with dg.Context(memory_limit=limit) as context:
+        plan = dg.plan(x, x, addend, out=out, options=dg.MatmulOptions(**flags), comm=context, **scalars)
+        np.testing.assert_array_equal(to_host(plan(x, x, addend, out=out)), due)
+        assert plan.stats.kernel == "emulated" and tiles[0][-3:-1] == (64, 64) and (tiles[0][-1] < k) == bool(limit)
+        x[1, 0, 5], due[1, 5], due[1, :, 5] = np.nan, np.nan, np.nan
+        np.testing.assert_array_equal(to_host(plan(x, x, addend, out=out)), due)
+        assert plan.stats.kernel == "cublaslt"
+
+
+def test_a_large_gram_product_errs_less_and_falls_back_to_the_native_half(large):
+    a, _, d = large
+    adjoint, native = (dg.MatmulOptions(conjugate_transpose_a=True, compute_type=each) for each in (None, "32f"))
+    due = a[:, ::500].astype(complex).conj().T @ a.astype(complex)
+    with dg.plan(a, a, out=d, options=adjoint) as plan:
+        errors = [float(abs(each[::500] - due).max()) for each in (plan(a, a, out=d), dg.matmul(a, a, options=native))]
+        assert plan.stats.kernel == "emulated" and errors[0] < errors[1] / 2 and bool((d == d.conj().T).all())
+        a[7, 5] = np.inf
+        assert to_host(plan(a, a, out=d)).tobytes() == to_host(dg.matmul(a, a, options=native)).tobytes()

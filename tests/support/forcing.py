@@ -34,3 +34,5 @@ def emulate_everything(monkeypatch, reduces):
     force(monkeypatch, "emulated")
     if reduces:
         monkeypatch.setattr("distgemm.emulation.tiling.SHORTEST_REDUCED_SIDE", 0)
+        monkeypatch.setattr("distgemm.emulation.gram.SHORTEST_SIDE", 64)
+        monkeypatch.setattr("distgemm.emulation.gram.SHORTEST_K", 512)

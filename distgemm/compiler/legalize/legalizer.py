@@ -28,6 +28,7 @@ from distgemm.ir.operations import (
     Contract,
     CustomOperation,
     Multiply,
+    MultiplyGram,
     MultiplyScaled,
     MultiplyTriangle,
     Operation,
@@ -214,15 +215,15 @@ class _Legalizer:
     def _gram(self, product: Multiply, start: int) -> list[Operation]:
         """Half of the product, and its mirror image. Empty if that is not wanted or cannot be."""
         dest, epilog, sums, end = product.dest, product.epilog, None, start
-        if self.rules.halves_itself(product):
-            return []
         # The sums are symmetric, but what the epilog adds to them need not be, and alpha may be complex.
         if product.accumulate or epilog.refs or (is_hermitian(product) and epilog != PLAIN):
             packing = self.rules.packing(product.a.type, product.b.type)
             sums, end = packed_array(packing.sums, dest.view.shape, matrix_order(dest.view), start, packing.line)
             if 2 * (end - start) > self.room - start:
                 return []
-        halved = gram_blocks(Multiply(product.a, product.b, sums) if sums else product, self.rules)
+        fields = product.a, product.b, sums or dest, PLAIN if sums else epilog
+        gram = MultiplyGram(*fields)
+        halved = Halved([gram], []) if self.rules.halves_itself(gram) else gram_blocks(Multiply(*fields), self.rules)
         if halved is None:
             return []
         finish = [ApplyEpilog(sums, dest, epilog, product.accumulate)] if sums else []

@@ -69,13 +69,16 @@ def gram_blocks(product: Multiply, rules: Rules) -> Halved | None:
     """The lower blocks of a Gram product and their mirror images, if that saves time."""
     dest, stairs = product.dest, Staircase(Triangle.LOWER, *whole(product.dest.view.shape[-2:]))
     seconds, height, pieces = _cheapest_cover(product, stairs, rules)
-    blocks = stairs.halved_blocks(height)
-    mirroring = dest.nbytes / rules.nominal.memory_bandwidth + len(blocks) * rules.nominal.operation_latency
-    if seconds + mirroring > _WORTHWHILE * _seconds([product], rules):
-        return None
-    mirror = dest._replace(view=transposed(dest.view), conjugated=dest.conjugated != is_hermitian(product))
-    copies = [Copy(dest.seen_as(each.of(dest.view)), mirror.seen_as(each.of(mirror.view))) for each in blocks]
-    return Halved(pieces, copies)
+    copies = mirror_copies(dest, is_hermitian(product), height)
+    mirroring = dest.nbytes / rules.nominal.memory_bandwidth + len(copies) * rules.nominal.operation_latency
+    return Halved(pieces, copies) if seconds + mirroring <= _WORTHWHILE * _seconds([product], rules) else None
+
+
+def mirror_copies(dest: Ref, conjugates: bool, height: int) -> list[Copy]:
+    """From below the diagonal blocks to above them."""
+    blocks = Staircase(Triangle.LOWER, *whole(dest.view.shape[-2:])).halved_blocks(height)
+    mirror = dest._replace(view=transposed(dest.view), conjugated=dest.conjugated != conjugates)
+    return [Copy(dest.seen_as(each.of(dest.view)), mirror.seen_as(each.of(mirror.view))) for each in blocks]
 
 
 def _cheapest_cover(product: Multiply, stairs: Staircase, rules: Rules) -> tuple[float, int, list[Multiply]]:

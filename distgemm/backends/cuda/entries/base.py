@@ -32,6 +32,7 @@ class Entry(ABC):
 
     name: str
     needs_strides = False  # it wins by strides, not extents, so the planner does not count on it
+    halves_grams = False  # whether it multiplies only half of a `MultiplyGram`
     example: tuple[ElementType, tuple[int, int, int, int]] | None = None  # a type and (batch, m, n, k), for `check`
     spare_bytes = 2**62  # what the program leaves of the memory limit
 
