@@ -35,6 +35,8 @@ def default():
             "default", f"{name}: error {own:.1e}, native {native:.1e}", *_blocking(a, b, d, 9 if n == N else 3), goal
         )
         if n == N:
+            gpu.check(dg.matmul(a.mH, a, out=d.fill_(float("nan"))), a.mH, a)
+            yield Row("default-gram", f"{gpu.name_of(dtype)} AᴴA of {n:,} × {n:,}", *_blocking(a.mH, a, d, 5), goal)
             a[1, 2] = float("nan")
             yield Row("not-covered", f"{name} with a NaN", *_blocking(a, b, d, 9), 0.95)
 

@@ -131,6 +131,15 @@ def strided_batched(desc, a, b, c):
     )
 
 
+def rank_k_update(a, d):
+    """cuBLAS's SYRK or HERK, for one triangle of the Gram matrix of a dense float64 or complex128 matrix."""
+    handle, scalars, (k, n) = torch.cuda.current_blas_handle(), np.array([1.0, 0.0]), a.shape
+    update = cublas.zherk if a.is_complex() else cublas.dsyrk
+    return lambda: update(
+        handle, 0, 0, n, k, scalars.ctypes.data, a.data_ptr(), n, scalars[1:].ctypes.data, d.data_ptr(), n
+    )
+
+
 def direct_lt(a, b_transposed, d, tf32=False, gelu_bias=None):
     """cuBLASLt's first choice for D = A·B with k contiguous in both."""
     (m, k), n, scalars = a.shape, d.shape[1], _scalars(a.dtype)

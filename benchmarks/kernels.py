@@ -59,8 +59,10 @@ def syrk():
         with dg.plan(a.mH, a, out=d, options=gpu.queued()) as plan:
             gpu.check(plan(a.mH, a, out=d), a.mH, a)
             contenders = {"distgemm": lambda: plan(a.mH, a, out=d), "PyTorch's GEMM": lambda: torch.mm(a.mH, a, out=d)}
-            times = gpu.race_on_device(contenders, 7)
-        yield against_best_peer("syrk", f"{gpu.name_of(dtype)} AᴴA of {k:,} × {n:,}", times, target)
+            times = gpu.race_on_device(contenders | {"triangle": gpu.rank_k_update(a, d)}, 7)
+        gain = times["PyTorch's GEMM"] / times.pop("triangle")
+        problem = f"{gpu.name_of(dtype)} AᴴA of {k:,} × {n:,}; cuBLAS's own triangle is {gain:.2f}×"
+        yield against_best_peer("syrk", problem, times, target)
 
 
 ROWS = {"mid": mid, "skinny": skinny, "syrk": syrk}
