@@ -3,11 +3,14 @@
 // A number that a lambda can use at compile time.
 template <int VALUE> struct Count { static constexpr int value = VALUE; };
 
-// Global to shared memory, past the registers on cards that can.
-template <int BYTES> DEVICE void copy_async(void* dest, const void* source) {
+// Global to shared memory, past the registers on cards that can. IS_DENSE says that the memory around the source will
+// be read too. The L2 cache then fetches it in longer pieces than narrow copies ask for.
+template <int BYTES, bool IS_DENSE = false> DEVICE void copy_async(void* dest, const void* source) {
 #if __CUDA_ARCH__ >= 800
     const unsigned shared = (unsigned)__cvta_generic_to_shared(dest);
     if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(source));
+    else if constexpr (BYTES >= 4 && IS_DENSE)
+        asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2;" ::"r"(shared), "l"(source), "n"(BYTES));
     else if constexpr (BYTES >= 4)
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared), "l"(source), "n"(BYTES));
     else
@@ -16,11 +19,13 @@ template <int BYTES> DEVICE void copy_async(void* dest, const void* source) {
 }
 
 // A zero takes the place of an element that is not there.
-template <class T> DEVICE void copy_or_clear(T* dest, const T* source, bool is_there) {
+template <bool IS_DENSE = false, class T> DEVICE void copy_or_clear(T* dest, const T* source, bool is_there) {
 #if __CUDA_ARCH__ >= 800
-    if constexpr (sizeof(T) >= 4)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"((unsigned)__cvta_generic_to_shared(dest)), "l"(source),
-                     "n"(sizeof(T)), "r"(is_there * (int)sizeof(T)));
+    const unsigned shared = (unsigned)__cvta_generic_to_shared(dest), bytes = is_there * sizeof(T);
+    if constexpr (sizeof(T) >= 4 && IS_DENSE)
+        asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(shared), "l"(source), "n"(sizeof(T)), "r"(bytes));
+    else if constexpr (sizeof(T) >= 4)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(source), "n"(sizeof(T)), "r"(bytes));
     else
 #endif
         *dest = is_there ? *source : T{};

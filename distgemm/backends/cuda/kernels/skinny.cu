@@ -15,7 +15,7 @@ constexpr int WARPS = THREADS / 32;
 
 // Copies `lines` x `terms` of a tile of LINES x TERMS, in which further terms become zeros. A warp's lanes go ALONG the
 // lines or across them.
-template <int LINES, int TERMS, int PITCH, bool ALONG>
+template <int LINES, int TERMS, int PITCH, bool ALONG, bool IS_DENSE = false>
 DEVICE void fetch(Input* tile, const Input* source, i64 line_stride, i64 term_stride, int lines, int terms) {
     constexpr int FAST = ALONG ? TERMS : LINES, SLOW = ALONG ? LINES : TERMS, LANES = FAST < 32 ? FAST : 32;
     const int fast = threadIdx.x % LANES, slow = threadIdx.x % 32 / LANES, line = ALONG ? slow : fast, term = ALONG ? fast : slow;
@@ -26,15 +26,26 @@ DEVICE void fetch(Input* tile, const Input* source, i64 line_stride, i64 term_st
 #pragma unroll
         for (int j = 0; j < FAST; j += LANES)
             if ((ALONG ? i : j) < lines - line)
-                copy_or_clear(tile + (ALONG ? i * PITCH + j : j * PITCH + i), source + j * (ALONG ? term_stride : line_stride),
-                              (ALONG ? j : i) < terms - term);
+                copy_or_clear<IS_DENSE>(tile + (ALONG ? i * PITCH + j : j * PITCH + i), source + j * (ALONG ? term_stride : line_stride),
+                                        (ALONG ? j : i) < terms - term);
     }
+}
+
+// The same for terms whose lines lie side by side without a gap. The lanes take as many whole terms as they can.
+template <int TERMS, int PITCH> DEVICE void fetch_dense(Input* tile, const Input* source, int lines, int terms) {
+    const int lane = threadIdx.x % 32, step = 32 / lines;
+    if (lane >= step * lines) return;
+    source += lane, tile += lane % lines * PITCH;
+#pragma unroll 4
+    for (int term = lane / lines; term < TERMS; term += step, source += step * lines) copy_or_clear<true>(tile + term, source, term < terms);
 }
 
 template <int LINES, int TERMS, int PITCH>
 DEVICE void fetch(Input* tile, const Input* source, i64 line_stride, i64 term_stride, i64 lines, i64 terms) {
     const int rows = min(lines, (i64)LINES), depth = min(terms, (i64)TERMS);
-    if (lines == 1 || abs(term_stride) <= abs(line_stride)) fetch<LINES, TERMS, PITCH, true>(tile, source, line_stride, term_stride, rows, depth);
+    if (term_stride == 1) fetch<LINES, TERMS, PITCH, true, true>(tile, source, line_stride, 1, rows, depth);
+    else if (line_stride == 1 && term_stride == rows) fetch_dense<TERMS, PITCH>(tile, source, rows, depth);
+    else if (lines == 1 || abs(term_stride) <= abs(line_stride)) fetch<LINES, TERMS, PITCH, true>(tile, source, line_stride, term_stride, rows, depth);
     else fetch<LINES, TERMS, PITCH, false>(tile, source, line_stride, term_stride, rows, depth);
 }
 

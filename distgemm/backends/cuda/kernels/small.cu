@@ -19,6 +19,7 @@ struct Arguments {
     struct Geometry##X {                                                                                    \
         static constexpr int run = X##_RUN, lines = X##_LINES, blocks = X##_BLOCKS, lanes = X##_LANES;      \
         static constexpr int vectors = blocks * lines * (run / lanes), matrix = X##_MATRIX_ELEMENTS;        \
+        static constexpr bool is_dense = X##_GLOBAL_MATRIX == run || X##_GLOBAL_MATRIX == matrix;           \
         static DEVICE i64 global(unsigned element) {                                                        \
             return element / (run * lines) * (i64)X##_GLOBAL_BLOCK + element / run % lines * (i64)X##_GLOBAL_LINE + \
                    element % run * (i64)X##_GLOBAL_STEP;                                                    \
@@ -44,7 +45,7 @@ template <class G, class Move> DEVICE void walk(int matrices, Move move) {
 
 template <class G> DEVICE void fetch(Input* shared, const Input* global, int matrices) {
     walk<G>(matrices, [&](unsigned element, auto lanes) {
-        copy_async<decltype(lanes)::value * sizeof(Input)>(shared + G::shared(element), global + G::global(element));
+        copy_async<decltype(lanes)::value * sizeof(Input), G::is_dense>(shared + G::shared(element), global + G::global(element));
     });
 }
 
