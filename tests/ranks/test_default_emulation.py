@@ -114,8 +114,12 @@ def test_a_gram_product_is_encoded_once_and_halved(large, monkeypatch, dtype, op
     random, n = np.random.default_rng(0), 3 * 64 + 21
     v, c = integers(random, (2, k, n), 40, dtype), integers(random, (2, n, n), 40, dtype)
     due = scalars.get("alpha", 1) * (v.conj() if op == "C" else v).swapaxes(1, 2) @ v + scalars.get("beta", 0) * c
-    x, addend = cupy.asarray(v, dtype), cupy.asarray(c, dtype) if "beta" in scalars else None
-    out = cupy.asarray(poisoned(c.shape, dtype)).swapaxes(1, 1 if order == "C" else 2)
+    last = 1 if order == "C" else 2
+    x, addend, out = (
+        cupy.asarray(each.swapaxes(1, last), dtype, order="C").swapaxes(1, last)
+        for each in (v, c, poisoned(c.shape, dtype))
+    )
+    addend = addend if "beta" in scalars else None
     flags = {"conjugate_transpose_a" if op == "C" else "transpose_a": True, "max_workspace_bytes": 1 << 20}
     with dg.Context(memory_limit=limit) as context:
         plan = dg.plan(x, x, addend, out=out, options=dg.MatmulOptions(**flags), comm=context, **scalars)

@@ -2,7 +2,7 @@
 
 from distgemm.backends import kernel_list
 
-_LOWEST_LIMITS = {
+_LOOSEST_LIMITS = {
     "small.FEWEST_MATRICES": 1,
     "deep.SHORTEST_K": 128,
     "deep.LEAST_WORK": 0,
@@ -11,6 +11,8 @@ _LOWEST_LIMITS = {
     "mid.SHORTEST_SIDE": 1,
     "skinny.SHORTEST_K": 1,
     "tall.FEWEST_ROWS": 65,
+    "tall.LONGEST_FLOAT64_SIDE": 64,
+    "tall.BYTES_LIMIT": 16 << 10,
     "wgmma.SHORTEST_SIDE": 1,
     "emulated.SHORTEST_SIDE": 1,
     "emulated.SHORTEST_K": 1,
@@ -23,7 +25,7 @@ def force(monkeypatch, kernel):
     monkeypatch.setattr(kernel_list, "OWN_KERNELS", own)
     for entry in own:
         monkeypatch.setattr(entry, "seconds", lambda self, work, machine: 0.0)
-    for name, value in _LOWEST_LIMITS.items():
+    for name, value in _LOOSEST_LIMITS.items():
         monkeypatch.setattr(f"distgemm.backends.cuda.entries.{name}", value)
     if kernel == "realigned":
         monkeypatch.setattr("distgemm.backends.cuda.cublaslt.rules.repays_realignment", lambda *figures: True)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from distgemm.backends.cuda.card import Card
 
 FEWEST_ROWS = 1 << 17  # below this cuBLAS takes little more than a launch
-_THIN_SIDE, _LONGEST_SIDE, _LARGEST_BYTES = 24, 64, 16 << 10  # of the tiny matrix
+# Of the tiny matrix. Beyond these the library is as fast, and in float64 its tensor cores get there sooner.
+_THIN_SIDE, _LONGEST_SIDE, LONGEST_FLOAT64_SIDE, BYTES_LIMIT = 24, 64, 32, 8 << 10
 _RUN_BYTES, _SHORTEST_RUN, _LONGEST_RUN = 8192, 16, 512
 _SLOWDOWN = 1.1  # beside the model of batches, on an H100
 
@@ -32,8 +33,8 @@ class TallEntry(SmallEntry):
         is_tall = (m >= FEWEST_ROWS) | (n >= FEWEST_ROWS)
         if is_tall is False or not (a is b is self.setup.precision.sums and a in el.BLAS_TYPES):
             return False
-        width = either(m > n, n, m)
-        is_tiny = (width <= _LONGEST_SIDE) & (k <= _LONGEST_SIDE) & (width * k * a.size <= _LARGEST_BYTES)
+        width, longest = either(m > n, n, m), LONGEST_FLOAT64_SIDE if a is el.FLOAT64 else _LONGEST_SIDE
+        is_tiny = (width <= longest) & (k <= longest) & (width * k * a.size < BYTES_LIMIT)
         return is_tall & is_tiny & ((width <= _THIN_SIDE) | (k <= _THIN_SIDE)) & (batch == 1)
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
