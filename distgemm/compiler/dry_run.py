@@ -107,16 +107,16 @@ def dry_run(calls: list[Call], machine: Machine, memory_limit: int | None) -> Dr
     if memory_limit is None:
         memory_limit = int(max(0.9 * machine.memory_bytes - resident, machine.memory_bytes / 16))
     target = Target(machine, np.arange(problem.ranks) // machine.ranks_per_node, memory_limit)
-    summations: list[Redistribution] = []
+    fetches: list[Redistribution] = []
     if is_emulated := problem.precision.is_emulated:
         from distgemm.emulation.preparation import prepare
 
         prepared = prepare(problem, target)
-        problem, summations, target = prepared.usual, prepared.summations, prepared.target
+        problem, fetches, target = prepared.usual, prepared.fetches, prepared.target
 
     choice = choose(problem, target)
     peak, kernel = _peak_and_kernel(problem, target, choice)
-    costs = [redistribution_cost(each, choose_chunk(each, target), target) for each in summations]
+    costs = [redistribution_cost(each, choose_chunk(each, target), target) for each in fetches]
     moves: list[MoveCost | Cost] = [*costs, choice.cost]
     stats = Stats(
         choice.schedule.split,

@@ -29,8 +29,8 @@ _FALLBACK = "the guard chose a native product, for NaN, infinity or data of wide
 def compile_emulated(planner: Planner, problem: Problem, target: Target, calls: Sequence[Call]) -> Executable:
     """Collective. The executable of the product for ordinary data, which selects another where the guard says so."""
     team, prepared, call = planner.team, prepare(problem, target), calls[planner.team.rank]
-    summations = [planner.compile_redistribution(each, prepared.target, call) for each in prepared.summations]
-    guard = team.check(lambda: _bind_guard(planner, prepared, summations, call))
+    fetches = [planner.compile_redistribution(each, prepared.target, call) for each in prepared.fetches]
+    guard = team.check(lambda: _bind_guard(planner, prepared, fetches, call))
     guard_bytes = max(team.allgather_checked(lambda: guard.peak_bytes))
     bind_custom = partial(bind_emulating, planner.engine.device, SMS_FOR_TRANSFERS * (team.size > 1))
 
@@ -38,7 +38,7 @@ def compile_emulated(planner: Planner, problem: Problem, target: Target, calls: 
     def variant(exactness: Exactness | None) -> Executable:
         product = EmulatedProblem.of(prepared.native, exactness) if exactness else prepared.native
         executable = planner.compile_product(product, prepared.target, calls, True, bind_custom)
-        stats = _with_guard(executable.report.stats, summations, prepared.target.kept_bytes, guard_bytes)
+        stats = _with_guard(executable.report.stats, fetches, prepared.target.kept_bytes, guard_bytes)
         executable.report = replace(executable.report, stats=replace(stats, kernel="emulated") if exactness else stats)
         if not exactness:
             executable.executor.kernels.notes.append(_FALLBACK)
@@ -52,11 +52,11 @@ def compile_emulated(planner: Planner, problem: Problem, target: Target, calls: 
         team.check(lambda: owners.append(guard.share_frame(frame, chosen.executor)), "allocation")
         return chosen
 
-    has_host_operands = any(each.has_host_operands for each in (usual, *summations))
+    has_host_operands = any(each.has_host_operands for each in (usual, *fetches))
     return replace(usual, select=select, has_host_operands=has_host_operands)
 
 
-def _bind_guard(planner: Planner, prepared: Preparation, summations: list[Executable], call: Call) -> Guard:
+def _bind_guard(planner: Planner, prepared: Preparation, fetches: list[Executable], call: Call) -> Guard:
     problem, engine = prepared.usual, planner.engine
     workspace = kernel_allowance(problem.options, prepared.target, _GUARD_TEMPORARIES)
     config = KernelConfig(None, problem.options, dict(call.alignments), workspace)
@@ -67,11 +67,11 @@ def _bind_guard(planner: Planner, prepared: Preparation, summations: list[Execut
         BoundBlock(block, [*map(bind, block.rounds)], bind(block.scaling))
         for block in guard_blocks(problem, planner.team.rank, prepared.target)
     ]
-    return Guard(problem, planner.team, engine, [each.executor for each in summations], blocks, prepared.kept)
+    return Guard(problem, planner.team, engine, [each.executor for each in fetches], blocks, prepared.kept)
 
 
-def _with_guard(product: Stats, summations: list[Executable], kept_bytes: int, guard_bytes: int) -> Stats:
-    parts = [*(each.report.stats for each in summations), product]
+def _with_guard(product: Stats, fetches: list[Executable], kept_bytes: int, guard_bytes: int) -> Stats:
+    parts = [*(each.report.stats for each in fetches), product]
     return replace(
         product,
         collectives=list(dict.fromkeys(name for each in parts for name in each.collectives)),

@@ -38,14 +38,14 @@ class Guard:
         problem: Problem,
         team: Team,
         engine: Engine,
-        summations: Sequence[Executor],
+        fetches: Sequence[Executor],
         blocks: Sequence[BoundBlock],
         kept: dict[str, int],
     ) -> None:
         """`kept` has the bytes of the buffers that outlast the guard's programs."""
         self._problem, self._team, self._engine = problem, team, engine
-        self._summations, self._blocks, self._kept = summations, blocks, kept
-        executors = [*summations, *(each for _, rounds, scaling in blocks for each in (*rounds, scaling))]
+        self._fetches, self._blocks, self._kept = fetches, blocks, kept
+        executors = [*fetches, *(each for _, rounds, scaling in blocks for each in (*rounds, scaling))]
         self.workspace_bytes = max((each.workspace_bytes for each in executors), default=0)
         self.peak_bytes = max((each.peak_bytes for each in executors), default=0)
 
@@ -61,7 +61,7 @@ class Guard:
                 owners.append(array)
 
         self._team.check(provide, "allocation")
-        for executor in self._summations:
+        for executor in self._fetches:
             self.share_frame(frame, executor)
             run(executor)
         for each in self._blocks:

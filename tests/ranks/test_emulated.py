@@ -122,3 +122,20 @@ def test_the_guard_sees_operands_as_they_are_rounded(world):
     options = dg.MatmulOptions(compute_type="emulated", type_a="float32", type_b="float32")
     d = dg.matmul(world.put(a), world.put(b), options=options)
     assert to_host(d).tobytes() == product(world, a.astype(np.float32), b.astype(np.float32))[0].tobytes()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("limit", "uploads"), [(None, 1), (1 << 20, 3)])
+def test_host_operands_are_uploaded_once_where_there_is_room(world, monkeypatch, limit_memory, limit, uploads):
+    from distgemm.backends.cuda.staging import HostLink
+
+    a, b = hard_operands("normal", np.complex64, 23, 19, 150)
+    due, _ = product(world, a, b, split="k")
+    limit_memory(limit)
+    copies, bind = [], HostLink.bind
+    monkeypatch.setattr(HostLink, "bind", lambda link, copy, queue: copies.append(copy) or bind(link, copy, queue))
+    x, y = np.array_split(a.conj().T, world.size)[world.rank], np.array_split(b, world.size)[world.rank]
+    options = dg.MatmulOptions(compute_type="emulated", conjugate_transpose_a=True)
+    with dg.plan(x, y, options=options, split="k", **ON_K) as plan:
+        assert plan(x, y).tobytes() == due.tobytes()
+    assert sum(each.dest.nbytes for each in copies if each.source.on_host) == uploads * (x.nbytes + y.nbytes)

@@ -140,6 +140,7 @@ def price(problem: Problem, schedule: Schedule, target: Target, exact: bool = Fa
         float,
         pipeline_seconds(problem, target.machine, schedule.step_count, one_product, tile_elements, stages, schedule),
     )
+    seconds += target.kept_seconds
     return Cost(seconds, multiplying, moving, total.received, total.workspace, tuple(total.collectives))
 
 

@@ -190,7 +190,7 @@ def test_an_emulated_product_fits_the_need_that_its_refusal_states(machine, layo
 def test_a_partial_factor_is_summed_before_an_emulated_product():
     run = planned(4, [(64, 64)] * 2, [dg.Partial(), dg.Replicated(), dg.Sharded("m")], "m", compute_type="emulated")
     assert (run.stats.collectives, run.stats.bytes_received) == (["reduce_scatter"], 8 * 48 * 64)
-    assert run.problem.a.refs[0].buffer == "a.summed"
+    assert run.problem.a.refs[0].buffer == "a.fetched"
 
 
 def test_tiles_that_no_memory_could_spare_are_not_too_many(monkeypatch):
