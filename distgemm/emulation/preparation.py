@@ -55,6 +55,8 @@ def prepare(problem: Problem, target: Target) -> Preparation:
     factors = problem.a, problem.b
     fetched = {each.name: found for each in factors if (found := _fetched(each, target.memory_limit))}
     native = replace(problem, a=fetched.get("a", problem.a), b=fetched.get("b", problem.b))
+    if fetched:  # a copy says nothing of where its values came from
+        native = replace(native, shared_factors=frozenset())
     kept = {RANGES.buffer: RANGES.nbytes}
     for operand in (norms_of(native, native.a), norms_of(native, native.b), *fetched.values()):
         kept |= {ref.buffer: int(operand.distribution.sizes.max()) * ref.type.size for ref in operand.refs if ref}
@@ -101,7 +103,7 @@ def _fetched(factor: Operand, limit: int) -> Operand | None:
     """The factor in a buffer that outlasts the guard, or None if it is read where it lies."""
     place, room = factor.distribution, min(_UPLOADED_SHARE * limit, _MOST_UPLOADED_BYTES)
     fits = limit >= _LEAST_UPLOADING_LIMIT and int(place.sizes.max()) * factor.type.size <= room
-    is_read_in_part = place.holding is Holding.REPLICAS and place.ranks > 2  # so that uploading all would cost more
+    is_read_in_part = place.holding is Holding.REPLICAS and place.ranks > 1  # by each rank's guard and product
     if place.holding is Holding.ADDENDS:
         place = divided(place.shape, whole(place.shape), place.ranks)
     elif not (factor.on_host.any() and fits) or is_read_in_part:

@@ -5,6 +5,7 @@ import pytest
 from support.exact import correctly_rounded, worst_error
 from support.hard_inputs import hard_operands, normal
 from support.memory import poisoned, to_host
+from support.scenarios import integers
 
 import distgemm as dg
 
@@ -139,3 +140,18 @@ def test_host_operands_are_uploaded_once_where_there_is_room(world, monkeypatch,
     with dg.plan(x, y, options=options, split="k", **ON_K) as plan:
         assert plan(x, y).tobytes() == due.tobytes()
     assert sum(each.dest.nbytes for each in copies if each.source.on_host) == uploads * (x.nbytes + y.nbytes)
+
+
+def test_copies_of_factors_that_start_alike_make_no_gram_product(world, monkeypatch):
+    """In the native product that the NaN asks for. The copies are sums of addends, or uploads."""
+    monkeypatch.setattr("distgemm.compiler.legalize.triangles._heights", lambda stairs: [64])
+    monkeypatch.setattr("distgemm.compiler.legalize.triangles._WORTHWHILE", np.inf)
+    both = integers(np.random.default_rng(0), (140 * world.size, 260), 9, complex)
+    both[0, 0] = np.nan
+    v, w = both[:, :130], both[:, ::2]
+    world.equal(dg.matmul(v.T, w, options=EMULATED)[1:, 1:], (v.T @ w)[1:, 1:])
+
+    adjoint = dg.MatmulOptions(compute_type="emulated", conjugate_transpose_a=True)
+    addends = {"a_layout": dg.Partial(), "b_layout": dg.Partial(), "split": "k"}
+    due = world.size * v.conj().T @ (v + (world.size - 1) * w)
+    world.equal(dg.matmul(v, w if world.rank else v, options=adjoint, **addends)[1:, 1:], due[1:, 1:])
