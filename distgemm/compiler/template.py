@@ -13,7 +13,7 @@ from typing import NamedTuple
 from distgemm.compiler.memory import move_budget
 from distgemm.compiler.result_layout import LARGEST_REPLICATED_BYTES
 from distgemm.compiler.schedule.schedule import Schedule
-from distgemm.compiler.schedule.stationary import is_too_small_to_search
+from distgemm.compiler.schedule.stationary import has_little_on_host, is_too_small_to_search
 from distgemm.compiler.target import Target
 from distgemm.ir.operations import ApplyEpilog, Collective, Contract, Copy, Multiply, Operation
 from distgemm.ir.program import Instruction, Program
@@ -136,6 +136,8 @@ class Template:
         self._arrangements = [
             (ROLES.index(role), _arrangement(spec.view)) for role, spec in self._passed.items() if lowered.buffers
         ]
+        pieces = (operand.refs[lowered.rank] for operand in self._operands.values())
+        self._on_host = [self._opened(ref, None) for ref in pieces if ref and ref.on_host]
         self._refs = [
             [self._opened(*each, place != 2) for place, each in enumerate(self._labelled_refs(op))]
             for op, *_ in lowered.instructions
@@ -233,6 +235,8 @@ class Template:
             return None
         tile = problem.ranks > 1 and problem.axes.by_group(extents)
         if tile and not (is_too_small_to_search(problem, self.target.machine, tile) and self._keeps_layouts(extents)):
+            return None
+        if self._on_host and not has_little_on_host(each.filled(specs, extents) for each in self._on_host):
             return None
 
         program, buffers = Program(self._lowered.rank), self._lowered.buffers

@@ -124,7 +124,7 @@ class Planner:
     def _host_planner(self, calls: Sequence[Call], purpose: Purpose) -> "Planner | None":
         """The CPU's, if all arrays are on the hosts and the product is grouped or priced faster there."""
         assert self.on_host
-        if any(spec and spec.device is not None for call in calls for spec in call.specs):
+        if not _are_all_on_hosts(calls):
             return None
         if any(call.grouping for call in calls):
             return self.on_host(self)
@@ -162,9 +162,8 @@ class Planner:
         program = pipeline.fit(filled.lowered, problem, template.target, filled.extents, config, kernels.rules)
         executor = Executor(program, planner.engine, kernels, planner.transport)
         replicas = first.replicas and [(role, template.whole(role, call.specs, filled)) for role, _ in first.replicas]
-        return Executable(
-            executor, first.precision, filled.new_array, first.anyone_allocates, replicas, nbytes, False, first.report
-        )
+        facts = first.anyone_allocates, replicas, nbytes, first.has_host_operands, first.report
+        return Executable(executor, first.precision, filled.new_array, *facts)
 
     def compile_redistribution(self, redistribution: Redistribution, target: Target, call: Call) -> Executable:
         chunk = self.team.on_first_rank(lambda: choose_chunk(redistribution, target))
@@ -215,9 +214,10 @@ class Planner:
         describe = partial(explain, problem, schedule, cost, target, where=where, notes=made[0].notes)
         stats = replace(executable.report.stats, split=schedule.split)
         executable.report = Report(stats, problem.result, problem, describe, lambda: cost.seconds)
-        if self.tuner:  # other sizes are tuned anew, so there is no template
-            made[0].notes += self.tuner.notes
-        elif not is_planned and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):
+        made[0].notes += self.tuner.notes if self.tuner else []
+        # Other sizes are tuned anew, and may be faster on the CPU.
+        is_final = is_planned or self.tuner or (self.on_host and _are_all_on_hosts(calls))
+        if not is_final and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):
             executable.resizable = Resizable(template, compilations[0].config, replace(executable), self)
         return executable
 
@@ -254,6 +254,10 @@ class Planner:
             has_host_operands=any(ref.on_host for ref in refs),
             report=Report(stats, job.result),
         )
+
+
+def _are_all_on_hosts(calls: Sequence[Call]) -> bool:
+    return not any(spec and spec.device is not None for call in calls for spec in call.specs)
 
 
 def _local_tile(problem: Problem, target: Target, rank: int) -> Shape:

@@ -24,20 +24,24 @@ def full_compilations(world, monkeypatch):
     return calls
 
 
+@pytest.mark.parametrize("on_host", ["", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("b", "a b c out"))])
 @pytest.mark.parametrize("seed", range(12))
-def test_one_kind_of_call_in_several_sizes(world, seed):
+def test_one_kind_of_call_in_several_sizes(world, seed, on_host):
     kind = Kind(seed, world.size)
     for size_seed in range(3):
         keywords, due = kind.arguments(size_seed, world.rank)
         arrays = {id(x): world.put(x) if world.on_gpu else x for x in keywords.values() if isinstance(x, np.ndarray)}
+        arrays |= {id(keywords[role]): keywords[role] for role in on_host.split() if role in keywords}
         world.equal(dg.matmul(**{name: arrays.get(id(value), value) for name, value in keywords.items()}), due)
 
 
-def test_a_growing_basis_is_compiled_once(world, full_compilations):
+@pytest.mark.parametrize("on_host", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_growing_basis_is_compiled_once(world, full_compilations, on_host):
     v = np.random.default_rng(0).integers(-9, 10, (50 * world.size + 3, 24)).astype(float)
     mine, options = world.shard(v, 0), dg.MatmulOptions(transpose_a=True)
+    block = to_host(mine[:, 20:]) if on_host else mine[:, 20:]
     for width in range(4, 21, 4):
-        world.equal(dg.matmul(mine[:, :width], mine[:, 20:], options=options, **STRIPES), v[:, :width].T @ v[:, 20:])
+        world.equal(dg.matmul(mine[:, :width], block, options=options, **STRIPES), v[:, :width].T @ v[:, 20:])
     assert len(full_compilations) == 1
 
 

@@ -4,6 +4,8 @@ Effort follows a product's size and never its history, or its bits would change 
 is skipped depends on nothing but the problem and the machine.
 """
 
+from collections.abc import Iterable
+
 from distgemm.cluster.machine import Machine
 from distgemm.compiler.schedule.schedule import Schedule
 from distgemm.compiler.target import Target
@@ -11,15 +13,19 @@ from distgemm.layout.distribution import Axis, Distribution, Holding
 from distgemm.layout.indices import IndexSet, Shape
 from distgemm.problem.operands import Operand
 from distgemm.problem.problem import Problem
+from distgemm.problem.refs import Ref
 
 _LONGEST_UNSEARCHED_SECONDS = 0.02  # a longer product repays a search for better balance
-_LARGEST_UNHIDDEN_BYTES = 4 << 20  # a larger all-reduce on a GPU may be worth overlapping
+_LARGEST_UNHIDDEN_BYTES = 4 << 20  # on a GPU, a larger all-reduce or trip to the host may be worth overlapping
 
 
 def stationary_schedule(problem: Problem, target: Target, granule: int) -> Schedule | None:
     """None unless the operands lie so, and the product is one that a search could not improve by much."""
     axes, operands = problem.axes, [*problem.inputs, *problem.unread, problem.d]
-    if 0 in problem.extents or not problem.partial_sums.are_plain or any(each.on_host.any() for each in operands):
+    if 0 in problem.extents or not problem.partial_sums.are_plain:
+        return None
+    pieces = zip(*(each.refs for each in operands if each.on_host.any()))
+    if not all(map(has_little_on_host, pieces)):
         return None
     tiles = [Axis.same(IndexSet.span(0, extent), problem.ranks) for extent in problem.extents]
     grid, cut = [1] * len(axes), _only_cut([problem.a, problem.b])
@@ -34,6 +40,11 @@ def stationary_schedule(problem: Problem, target: Target, granule: int) -> Sched
     shapes = map(axes.by_group, set(map(tuple, schedule.tiles.lengths.T.tolist())))
     is_small = problem.ranks == 1 or all(is_too_small_to_search(problem, target.machine, each) for each in shapes)
     return schedule if is_small and schedule.tiles.sizes.all() else None
+
+
+def has_little_on_host(pieces: Iterable[Ref | None]) -> bool:
+    """For one rank's pieces of the operands."""
+    return sum([ref.nbytes for ref in pieces if ref and ref.on_host]) <= _LARGEST_UNHIDDEN_BYTES
 
 
 def is_too_small_to_search(problem: Problem, machine: Machine, tile: Shape) -> bool:

@@ -5,7 +5,7 @@ import pytest
 from support.simulator import read_calls
 from support.sized_calls import Kind
 
-from distgemm.cluster.machine import CPU_CORES
+from distgemm.cluster.machine import CPU_CORES, H100_NODES
 from distgemm.compiler.pipeline import compile
 from distgemm.compiler.target import Target
 from distgemm.compiler.template import Reach, Template, template_key
@@ -15,26 +15,44 @@ from distgemm.problem.call import ArraySpec, ByRole, Call, ScalarKinds, Settings
 from distgemm.problem.product import build_problem
 
 
-def compiled(kind, size_seed):
+def compiled(kind, size_seed, machine=CPU_CORES):
+    """The operands are on the host."""
     calls = [call for call, _ in read_calls([kind.arguments(size_seed, rank)[0] for rank in range(kind.ranks)])]
-    problem, target = build_problem(calls, False), Target(CPU_CORES, np.zeros(kind.ranks, int), 1 << 30)
+    problem, target = build_problem(calls, machine.has_device), Target(machine, np.zeros(kind.ranks, int), 1 << 30)
     return calls, problem, target, compile(problem, target, kind.ranks - 1)
 
 
+@pytest.mark.parametrize("machine", [CPU_CORES, H100_NODES], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_other_sizes_give_the_program_of_a_full_compilation(ranks):
+def test_other_sizes_give_the_program_of_a_full_compilation(ranks, machine):
     compared = 0
     for seed in range(80):
         kind = Kind(seed, ranks)
-        calls, problem, target, first = compiled(kind, 0)
+        calls, problem, target, first = compiled(kind, 0, machine)
         template = Template.of(problem, target, first.schedule, first.lowered, calls)
-        later_calls, later_problem, _, later = compiled(kind, 1)
+        later_calls, later_problem, _, later = compiled(kind, 1, machine)
         if template and template_key(later_calls[-1]) == template_key(calls[-1]):
             filled = template.fill(later_calls[-1].specs)
             assert later.schedule.is_stationary and filled.lowered == later.lowered, kind
             assert filled.new_array == later_problem.result.new_arrays[-1], kind
             compared += 1
     assert compared >= 60
+
+
+def test_a_template_ends_where_host_operands_are_worth_a_search(monkeypatch):
+    outcomes = set()
+    for seed in range(12):
+        kind = Kind(seed, 1)
+        calls, problem, target, first = compiled(kind, 0, H100_NODES)
+        template = Template.of(problem, target, first.schedule, first.lowered, calls)
+        later_calls, later, *_ = compiled(kind, 1, H100_NODES)
+        nbytes = sum(each.refs[0].nbytes for each in (*later.inputs, *later.unread, later.d))
+        for limit in (nbytes - 1, nbytes) if template else ():
+            with monkeypatch.context() as patch:
+                patch.setattr("distgemm.compiler.schedule.stationary._LARGEST_UNHIDDEN_BYTES", limit)
+                is_stationary = compiled(kind, 1, H100_NODES)[-1].schedule.is_stationary
+                outcomes.add((limit == nbytes, is_stationary, bool(template.fill(later_calls[0].specs))))
+    assert outcomes == {(True, True, True), (False, False, False)}
 
 
 def test_one_rank_shares_a_template_among_the_orders_of_axes_in_memory():
