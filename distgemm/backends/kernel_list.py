@@ -158,7 +158,7 @@ class GpuRules(Rules):
         return self._cheapest_as_it_lies(product).keeps_batch(product)
 
     def halves_itself(self, gram: Multiply) -> bool:
-        return self._cheapest_as_it_lies(gram).halves_grams
+        return type(gram) is MultiplyGram and self._cheapest_as_it_lies(gram).halves_grams
 
     def k_parts(self, product: Multiply) -> int:
         if not self._own:

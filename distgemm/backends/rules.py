@@ -76,7 +76,7 @@ class Rules(Protocol):
         return 1
 
     def halves_itself(self, gram: Multiply) -> bool:
-        """Whether the kernel sees a Gram product for what it is."""
+        """Whether the kernel sees a Gram product for what it is. Some do so only in a `MultiplyGram`."""
         return False
 
 

@@ -103,7 +103,8 @@ def test_each_tile_of_each_rank_has_its_own_guard(world, monkeypatch, force_step
         (np.complex128, "C", "C", 300, None, {"alpha": 2j, "beta": 3}),
     ],
 )
-def test_a_gram_product_is_encoded_once_and_halved(large, monkeypatch, dtype, op, order, k, limit, scalars):
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_gram_product_is_encoded_once_and_halved(large, monkeypatch, batch, dtype, op, order, k, limit, scalars):
     import cupy
 
     from distgemm.emulation.gram import GramTiling
@@ -112,7 +113,7 @@ def test_a_gram_product_is_encoded_once_and_halved(large, monkeypatch, dtype, op
     tiles, operations = [], GramTiling.operations
     monkeypatch.setattr(GramTiling, "operations", lambda self: tiles.append(self.tile) or operations(self))
     random, n = np.random.default_rng(0), 3 * 64 + 21
-    v, c = integers(random, (2, k, n), 40, dtype), integers(random, (2, n, n), 40, dtype)
+    v, c = integers(random, (batch, k, n), 40, dtype), integers(random, (batch, n, n), 40, dtype)
     due = scalars.get("alpha", 1) * (v.conj() if op == "C" else v).swapaxes(1, 2) @ v + scalars.get("beta", 0) * c
     last = 1 if order == "C" else 2
     x, addend, out = (
@@ -125,7 +126,7 @@ def test_a_gram_product_is_encoded_once_and_halved(large, monkeypatch, dtype, op
         plan = dg.plan(x, x, addend, out=out, options=dg.MatmulOptions(**flags), comm=context, **scalars)
         np.testing.assert_array_equal(to_host(plan(x, x, addend, out=out)), due)
         assert plan.stats.kernel == "emulated" and tiles[0][-3:-1] == (64, 64) and (tiles[0][-1] < k) == bool(limit)
-        x[1, 0, 5], due[1, 5], due[1, :, 5] = np.nan, np.nan, np.nan
+        x[-1, 0, 5], due[-1, 5], due[-1, :, 5] = np.nan, np.nan, np.nan
         np.testing.assert_array_equal(to_host(plan(x, x, addend, out=out)), due)
         assert plan.stats.kernel == "cublaslt"
 

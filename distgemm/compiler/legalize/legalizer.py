@@ -97,7 +97,8 @@ class _Legalizer:
         self._origins = origins
         self._lowered, self.program, self.rules, self._refuse = lowered, program, rules, refusal
         self.taken = program.workspace_bytes + set_aside
-        self.room = min(limit - self.taken, rules.staging_cap)
+        self._spare = limit - self.taken
+        self.room = min(self._spare, rules.staging_cap)
         self.splits = 0
         self.terms_done = 0  # by the tiles so far
 
@@ -215,16 +216,20 @@ class _Legalizer:
     def _gram(self, product: Multiply, start: int) -> list[Operation]:
         """Half of the product, and its mirror image. Empty if that is not wanted or cannot be."""
         dest, epilog, sums, end = product.dest, product.epilog, None, start
+        if self.rules.halves_itself(product):
+            return []
         # The sums are symmetric, but what the epilog adds to them need not be, and alpha may be complex.
         if product.accumulate or epilog.refs or (is_hermitian(product) and epilog != PLAIN):
             packing = self.rules.packing(product.a.type, product.b.type)
             sums, end = packed_array(packing.sums, dest.view.shape, matrix_order(dest.view), start, packing.line)
             if 2 * (end - start) > self.room - start:
                 return []
-        fields = product.a, product.b, sums or dest, PLAIN if sums else epilog
-        gram = MultiplyGram(*fields)
-        halved = Halved([gram], []) if self.rules.halves_itself(gram) else gram_blocks(Multiply(*fields), self.rules)
+        symmetric = merge_batch(Multiply(product.a, product.b, sums)) if sums else product
+        gram = MultiplyGram(symmetric.a, symmetric.b, symmetric.dest, symmetric.epilog)
+        self.rules.leave_spare(self._spare - end)
+        halved = Halved([gram], []) if self.rules.halves_itself(gram) else gram_blocks(symmetric, self.rules)
         if halved is None:
+            self.rules.leave_spare(self._spare)
             return []
         finish = [ApplyEpilog(sums, dest, epilog, product.accumulate)] if sums else []
         return [*self._blocks(halved._replace(scratch=sums, end=end)), *finish]

@@ -11,7 +11,7 @@ from distgemm.compiler.dry_run import imagined_calls
 from distgemm.compiler.pipeline import compile
 from distgemm.compiler.schedule.search import choose
 from distgemm.compiler.target import Target
-from distgemm.ir.operations import Multiply
+from distgemm.ir.operations import Multiply, MultiplyGram
 from distgemm.problem import elements as el
 from distgemm.problem.call import ScalarKinds, Settings
 from distgemm.problem.product import build_problem
@@ -60,3 +60,17 @@ def test_a_triangle_is_half_the_work_on_every_rank_and_half_the_traffic(machine,
 def test_a_gram_product_is_halved_where_that_pays(machine, k, n, type_, least, most):
     assert least <= counts(machine, 1, k, n, WHOLE, WHOLE, type_, gram=True)[0][0] / (k * n * n) <= most
     assert counts(machine, 1, k, n, WHOLE, WHOLE, type_)[0][0] == k * n * n
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_large_gram_product_is_emulated_by_halves_within_any_limit(batch, is_scaled):
+    settings = Settings(options=dg.MatmulOptions(conjugate_transpose_a=True))
+    arrays = dict.fromkeys("ab", ((*batch, 16384, 6000), el.COMPLEX64))
+    (call,) = imagined_calls(arrays, settings, ScalarKinds(alpha_is_one=not is_scaled), 1, True)
+    problem = build_problem([call._replace(shares_factors=True)], True)
+    for mebibytes in (1200, 1500, 1800, 2200, 8000):
+        compiled = compile(problem, Target(H100_NODES, np.zeros(1, int), mebibytes << 20))
+        assert compiled.kernel == "emulated"
+        assert compiled.program.workspace_bytes + compiled.borrowed_bytes <= mebibytes << 20
+    assert [type(each) for each in compiled.products] == [MultiplyGram]
