@@ -23,6 +23,7 @@ from distgemm.problem.call import ROLES, ArraySpec, ByRole, Call, ScalarKinds, S
 from distgemm.problem.descriptor import MATRIX_AXES
 from distgemm.problem.elements import ElementType
 from distgemm.problem.operands import about
+from distgemm.problem.options import transposes
 from distgemm.problem.problem import Problem
 from distgemm.problem.product import build_problem
 from distgemm.problem.redistribution import Redistribution
@@ -57,9 +58,8 @@ class DryRun:
 
 def distribution_of(role: str, shape: Shape, settings: Settings, ranks: int) -> Distribution:
     """Where an array of this global shape, as passed, lies under its layout."""
-    options = settings.options
     rows, columns = MATRIX_AXES.get(role, ("m", "n"))
-    transposed = role in "ab" and any(getattr(options, f"{kind}transpose_{role}") for kind in ("", "conjugate_"))
+    transposed = role in "ab" and transposes(settings.options, role)
     with about(role):
         layout = settings.layout(role)._numbered(
             len(shape), axis_names(rows, columns, len(shape), transposed, len(shape) > 2)

@@ -68,7 +68,8 @@ def prepare(problem: Problem, target: Target) -> Preparation:
     no_arrays = (None,) * problem.ranks
     fetches = [Redistribution(x, Result(fetched[x.name], (), no_arrays)) for x in factors if x.name in fetched]
     seconds = sum(redistribution_seconds(each, prod(each.source.distribution.shape) or 1, target) for each in fetches)
-    preparation = Preparation(native, fetches, kept, target := replace(target, kept_seconds=seconds))
+    target = replace(target, kept_seconds=seconds)
+    preparation = Preparation(native, fetches, kept, target)
     if target.memory_limit < margin:
         raise refusal(preparation.usual, target)
     return preparation

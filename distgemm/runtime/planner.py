@@ -214,7 +214,8 @@ class Planner:
         describe = partial(explain, problem, schedule, cost, target, where=where, notes=made[0].notes)
         stats = replace(executable.report.stats, split=schedule.split)
         executable.report = Report(stats, problem.result, problem, describe, lambda: cost.seconds)
-        made[0].notes += self.tuner.notes if self.tuner else []
+        if self.tuner:
+            made[0].notes += self.tuner.notes
         # Other sizes are tuned anew, and may be faster on the CPU.
         is_final = is_planned or self.tuner or (self.on_host and _are_all_on_hosts(calls))
         if not is_final and (template := Template.of(problem, target, schedule, compilations[0].lowered, calls)):

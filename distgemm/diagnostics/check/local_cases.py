@@ -20,6 +20,7 @@ from distgemm.problem import elements as el
 from distgemm.problem.block_scales import BLOCK
 from distgemm.problem.elements import ElementType
 from distgemm.problem.options import MatmulOptions
+from distgemm.quantities import ceil_div
 
 # Its k is short, and the axes of its result interleave those of A and B.
 CONTRACTION = "dega,gfbc->abcdef", (9, 13, 7, 11), (7, 23, 7, 9)
@@ -59,7 +60,7 @@ def _block_scales(m: int, n: int, k: int) -> LocalCase:
     """A scale for each row's block of terms of A, and for each square block of B."""
     random = np.random.default_rng(0)
     a, b = oracle.small_integers(random, (m, k)), oracle.small_integers(random, (k, n))
-    rows, squares = random.integers(1, 5, (m, k // BLOCK)), random.integers(1, 5, (k // BLOCK, -(-n // BLOCK)))
+    rows, squares = random.integers(1, 5, (m, k // BLOCK)), random.integers(1, 5, (k // BLOCK, ceil_div(n, BLOCK)))
     right = (a * rows.repeat(BLOCK, 1)) @ (b * squares.repeat(BLOCK, 0).repeat(BLOCK, 1)[:, :n])
     return LocalCase(
         "block scales",
