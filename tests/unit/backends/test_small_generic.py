@@ -9,6 +9,8 @@ from support.local_products import LocalProduct, random_view, small_integers
 from support.scenarios import BF16
 
 from distgemm.backends.cuda.kernels import small, small_generic
+from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands
+from distgemm.backends.protocols import Frame
 from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
@@ -45,10 +47,10 @@ def test_products_in_any_layout(tmp_path, dtype, dest):
         operation, expected = product.operation, product.expected(alpha, beta)
         described = small.describe(operation, dict.fromkeys("abcd", 16))
         _, group, shared_bytes, more_words = small_generic.design(described, batch)
-        refs = operation.a, operation.b, operation.epilog.c or operation.dest, operation.dest
-        addresses = [product.buffers[ref.buffer].ctypes.data + ref.byte_offset for ref in refs]
-        words = np.array([*addresses, 0, 0, 0, 0, batch, *more_words], np.int64)
-        words[4:8].view(complex)[:] = alpha if described.scaled else 1, 1 if operation.accumulate else beta
+        frame, words = Frame(), np.array([0] * (OPERANDS.size // 8) + [batch, *more_words], np.int64)
+        frame.addresses = {name: buffer.ctypes.data for name, buffer in product.buffers.items()}
+        frame.alpha, frame.beta = alpha, beta
+        Operands.of(operation, is_transposed=False).setter(words)(frame)
         shared[:] = 0xFF
         library.run(ctypes.c_void_p(words.ctypes.data), -(-batch // group))
         np.testing.assert_array_equal(product.buffers["d"], expected, f"seed {seed}")

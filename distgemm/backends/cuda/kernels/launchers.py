@@ -19,6 +19,7 @@ from distgemm.backends.cuda.driver import Kernel, KernelCall, Module, compiled
 from distgemm.backends.cuda.jit.background import Compilation
 from distgemm.backends.cuda.jit.sources import Design
 from distgemm.backends.cuda.kernels import deep, small, small_generic
+from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Alignments
 from distgemm.ir.operations import Multiply, Queue
@@ -30,7 +31,6 @@ _DEEP_TERMS_PER_SECOND = 3e12
 # Loading a kernel waits for the device. On a stream that is never idle, it is put off for this much work.
 _LOAD_WHEN_BUSY_SECONDS = 1.0
 _COMPUTE = Queue.COMPUTE
-_set_small_operands = struct.Struct("4q4d").pack_into
 _set_deep_operands = struct.Struct("3q").pack_into
 
 
@@ -82,7 +82,7 @@ def _planned_call(design: Design, words: "array[int]", batch: int, card: Card) -
 
 def bind_small(product: Multiply, card: Card, alignments: Alignments, is_planned: bool) -> Launch:
     described, batch = small.describe(product, alignments), product.dest.view.shape[0]
-    words = array("q", [0] * 8 + [batch])
+    words = array("q", [0] * (OPERANDS.size // 8) + [batch])
     call: KernelCall | _UpgradingCall
     if is_planned:
         call = _planned_call(small.design(described), words, batch, card)
@@ -94,15 +94,10 @@ def bind_small(product: Multiply, card: Card, alignments: Alignments, is_planned
         exact = _exact_kernel(small.design, described, card.device, card.version)
         call = _UpgradingCall(generic, exact, batch, seconds)
 
-    refs = product.a, product.b, product.epilog.c or product.dest, product.dest
-    (a, i), (b, j), (c, p), (d, q) = [(ref.buffer, ref.byte_offset) for ref in refs]
-    is_scaled, accumulates = product.epilog.scaled, product.accumulate
+    fill = Operands.of(product, is_transposed=False).setter(words)
 
     def launch(frame: Frame) -> None:
-        at, alpha, beta = frame.addresses, frame.alpha if is_scaled else 1, 1 if accumulates else frame.beta
-        _set_small_operands(
-            words, 0, at[a] + i, at[b] + j, at[c] + p, at[d] + q, alpha.real, alpha.imag, beta.real, beta.imag
-        )
+        fill(frame)
         call.launch(frame.streams[_COMPUTE])
 
     return launch

@@ -8,10 +8,7 @@
 //   X_ROW, X_COLUMN, X_START    where a matrix's elements, and the first matrix, lie in shared memory
 
 struct Arguments {
-    const Input *a, *b;
-    const Dest* c;
-    Dest* d;
-    double scalar[2][2];  // alpha and beta
+    Operands operands;
     i64 batch;
 };
 
@@ -56,8 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) small(const Arguments args
     Math* const d = (Math*)((char*)memory + D_START);
     const i64 first = blockIdx.x * (i64)GROUP;
     const int matrices = min((i64)GROUP, args.batch - first);
-    fetch<GeometryA>(a, args.a + first * A_GLOBAL_MATRIX, matrices);
-    fetch<GeometryB>(b, args.b + first * B_GLOBAL_MATRIX, matrices);
+    fetch<GeometryA>(a, args.operands.a + first * A_GLOBAL_MATRIX, matrices);
+    fetch<GeometryB>(b, args.operands.b + first * B_GLOBAL_MATRIX, matrices);
     end_copy_group();
     await_copies<0>();
 
@@ -100,8 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) small(const Arguments args
     __syncthreads();
 
     walk<GeometryD>(matrices, [&](unsigned element, auto lanes) {
-        store_results<decltype(lanes)::value>(args.d + first * D_GLOBAL_MATRIX + GeometryD::global(element),
+        store_results<decltype(lanes)::value>(args.operands.dest + first * D_GLOBAL_MATRIX + GeometryD::global(element),
                                               d + GeometryD::shared(element), SCALED, HAS_C,
-                                              args.c + first * C_GLOBAL_MATRIX + GeometryC::global(element), args.scalar);
+                                              args.operands.c + first * C_GLOBAL_MATRIX + GeometryC::global(element), args.operands);
     });
 }

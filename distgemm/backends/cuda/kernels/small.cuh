@@ -5,17 +5,17 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT > 16 ? 16 : sizeo
 
 // d = alpha * sums + beta * c, for COUNT neighbours. Scaling by an alpha of 1 changes no bit.
 template <int COUNT>
-DEVICE void store_results(Dest* d, const Math* sums, bool is_scaled, bool has_c, const Dest* c, const double (&scalar)[2][2]) {
+DEVICE void store_results(Dest* d, const Math* sums, bool is_scaled, bool has_c, const Dest* c, const Operands& operands) {
     auto x = *(const Lanes<Math, COUNT>*)sums;
     Lanes<Dest, COUNT> values;
     if (is_scaled) {
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) x.lane[i] = times_scalar(x.lane[i], scalar[0]);
+        for (int i = 0; i < COUNT; ++i) x.lane[i] = times_scalar(x.lane[i], operands.alpha);
     }
     if (has_c) {
         values = *(const Lanes<Dest, COUNT>*)c;
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) x.lane[i] = x.lane[i] + times_scalar(convert<Math>(values.lane[i]), scalar[1]);
+        for (int i = 0; i < COUNT; ++i) x.lane[i] = x.lane[i] + times_scalar(convert<Math>(values.lane[i]), operands.beta);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) values.lane[i] = convert<Dest>(with_one_nan(x.lane[i]));

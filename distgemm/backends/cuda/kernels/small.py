@@ -69,8 +69,9 @@ def small_source(
     name: str, input_: ElementType, dest: ElementType, constants: dict[str, int], shared_bytes: int
 ) -> Source:
     """The source of the exact or the generic kernel. It is strict, so that the two round alike."""
-    files = [KERNELS + file for file in ("products.cuh", "small.cuh", f"{name}.cu")]
-    types = {"Input": input_, "Math": addend_type(input_), "Dest": dest}
+    files = [KERNELS + file for file in ("products.cuh", "operands.cuh", "small.cuh", f"{name}.cu")]
+    types = dict.fromkeys(("Input", "TypeA", "TypeB"), input_) | {"Dest": dest}
+    types |= dict.fromkeys(("Math", "Finish"), addend_type(input_))
     text = specialised(files, types, constants | {"THREADS": THREADS})
     return Source(text, name, THREADS, shared_bytes, is_strict=True)
 

@@ -35,12 +35,9 @@ struct Layout {
 };
 
 struct Arguments {
-    const Input *a, *b;
-    const Dest* c;
-    Dest* d;
-    double scalar[2][2];  // alpha and beta
-    i64 batch;            // small.cu's arguments end here
-    i64 m, n, k, group, conjugates_a, conjugates_b, has_c;
+    Operands operands;
+    i64 batch;  // small.cu's arguments end here
+    i64 m, n, k, group;
     i64 tile_size, down, across, tasks_reciprocal, across_reciprocal;  // a matrix is down x across tiles
     Layout shared[3];                                                  // of A, B and D
     Strides global[4];                                                 // of A, B, D and C
@@ -129,12 +126,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) small_generic(const Argume
     Math* const d = (Math*)((char*)memory + (unsigned)args.shared[2].start);
     const i64 first = blockIdx.x * args.group;
     const unsigned matrices = min(args.group, args.batch - first);
-    fetch(a, args.shared[0], args.a + first * args.global[0].matrix, args.global[0], matrices);
-    fetch(b, args.shared[1], args.b + first * args.global[1].matrix, args.global[1], matrices);
+    fetch(a, args.shared[0], args.operands.a + first * args.global[0].matrix, args.global[0], matrices);
+    fetch(b, args.shared[1], args.operands.b + first * args.global[1].matrix, args.global[1], matrices);
     end_copy_group();
     await_copies<0>();
-    if (is_complex<Input> && args.conjugates_a) conjugate_all(a, b);
-    if (is_complex<Input> && args.conjugates_b) conjugate_all(b, d);
+    if (is_complex<Input> && args.operands.conjugated & 1) conjugate_all(a, b);
+    if (is_complex<Input> && args.operands.conjugated & 2) conjugate_all(b, d);
 
     if (args.tile_size == 1) multiply<1, 1>(args, (const char*)memory, d, matrices);
     else if (args.tile_size == 4) multiply<2, 2>(args, (const char*)memory, d, matrices);
@@ -142,10 +139,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) small_generic(const Argume
     else if constexpr (sizeof(Math) < 16) multiply<4, 4>(args, (const char*)memory, d, matrices);
     __syncthreads();
 
-    const Dest* const addends = args.c + first * args.global[3].matrix;
-    Dest* const results = args.d + first * args.global[2].matrix;
+    const Dest* const addends = args.operands.c + first * args.global[3].matrix;
+    Dest* const results = args.operands.dest + first * args.global[2].matrix;
     walk(args.shared[2], matrices, [&](unsigned shared, auto global, auto lanes) {
-        store_results<decltype(lanes)::value>(results + global(args.global[2]), d + shared, true, args.has_c,
-                                              addends + global(args.global[3]), args.scalar);
+        store_results<decltype(lanes)::value>(results + global(args.global[2]), d + shared, true, args.operands.has_c,
+                                              addends + global(args.global[3]), args.operands);
     });
 }

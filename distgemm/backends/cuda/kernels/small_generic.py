@@ -56,7 +56,7 @@ def design(product: SmallProduct, batch: int) -> GenericDesign:
     group = _group((m * k + k * n) * itemsize + m * n * math.size, batch, lanes)
     rows, columns = _tile(m, n, k, group, tiles)
     down, across = ceil_div(m, rows), ceil_div(n, columns)
-    words = [m, n, k, group, *product.conjugates, product.c is not None]
+    words = [m, n, k, group]
     words += rows * columns, down, across, _reciprocal(down * across), _reciprocal(across)
 
     start = 0
