@@ -49,31 +49,55 @@ DEVICE void fetch(Input* tile, const Input* source, i64 line_stride, i64 term_st
     else fetch<LINES, TERMS, PITCH, false>(tile, source, line_stride, term_stride, rows, depth);
 }
 
+// Whether a factor is one aligned run, term after term.
+DEVICE bool is_flat(const Input* source, i64 line_stride, i64 term_stride, i64 lines) {
+    return term_stride == lines && (line_stride == 1 || lines == 1) && (i64)source % 16 == 0;
+}
+
+// Copies TERMS of such a factor as they lie, in whole vectors. Those after the first `terms` become zeros.
+template <int TERMS> DEVICE void fetch_flat(Input* tile, const Input* source, int lines, i64 terms) {
+    constexpr int LANES = 16 / sizeof(Input);
+    const int count = min(terms, (i64)TERMS) * lines;
+#pragma unroll 2
+    for (int i = threadIdx.x % 32 * LANES; i < TERMS * lines; i += 32 * LANES)
+        asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(tile + i)), "l"(source + i),
+                     "r"(max(0, min(count - i, LANES)) * (int)sizeof(Input)));
+}
+
 // A tile of under 8 x 8 fills its fragment with SLICES of k side by side, and keeps the sums on the diagonal.
-template <int ROWS, int COLUMNS, int TERMS> DEVICE void sum_part(const Arguments& args) {
+// IS_FLAT says that both factors are, and that the tile holds the whole result.
+template <int ROWS, int COLUMNS, int TERMS, bool IS_FLAT> DEVICE void sum_part(const Arguments& args) {
     extern __shared__ Bytes<16> memory[];
     constexpr int WIDTH = ROWS < 8 ? ROWS : 8, SLICES = 8 / WIDTH, TM = ROWS / WIDTH, TN = COLUMNS / WIDTH, PITCH = TERMS + 4 * SLICES;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const unsigned down = (args.m + ROWS - 1) / ROWS, across = (args.n + COLUMNS - 1) / COLUMNS;
     const int part = blockIdx.x / (down * across), top = blockIdx.x % down * ROWS, left = blockIdx.x / down % across * COLUMNS;
     Input* const own = (Input*)memory + warp * (ROWS + COLUMNS) * PITCH;
-    const Input* const fragment = own + lane / 4 % WIDTH * PITCH + lane / 4 / WIDTH * 4 + lane % 4;
+    const auto staged_at = [&](int start, int lines, int line, int term) {
+        line += lane / 4 % WIDTH, term += lane / 4 / WIDTH * 4 + lane % 4;
+        return own[start * PITCH + (IS_FLAT ? term * lines + line : line * PITCH + term)];
+    };
     const Input *const a = args.operands.a + top * args.a_row, *const b = args.operands.b + left * args.b_column;
 
     Wide sums[TM][TN][2] = {};
 #pragma unroll 1
     for (i64 first = (part * WARPS + warp) * (i64)TERMS; first < args.k; first += args.part_count * WARPS * TERMS) {
-        fetch<ROWS, TERMS, PITCH>(own, a + first * args.a_term, args.a_row, args.a_term, args.m - top, args.k - first);
-        fetch<COLUMNS, TERMS, PITCH>(own + ROWS * PITCH, b + first * args.b_term, args.b_column, args.b_term, args.n - left, args.k - first);
+        if constexpr (IS_FLAT) {
+            fetch_flat<TERMS>(own, a + first * args.m, args.m, args.k - first);
+            fetch_flat<TERMS>(own + ROWS * PITCH, b + first * args.n, args.n, args.k - first);
+        } else {
+            fetch<ROWS, TERMS, PITCH>(own, a + first * args.a_term, args.a_row, args.a_term, args.m - top, args.k - first);
+            fetch<COLUMNS, TERMS, PITCH>(own + ROWS * PITCH, b + first * args.b_term, args.b_column, args.b_term, args.n - left, args.k - first);
+        }
         asm volatile("cp.async.wait_all;" ::: "memory");
         __syncwarp();
 #pragma unroll
         for (int p = 0; p < TERMS; p += 4 * SLICES) {
             Wide x[TM], y[TN];
 #pragma unroll
-            for (int i = 0; i < TM; ++i) x[i] = widened(fragment[8 * i * PITCH + p], args.operands.conjugated & 1);
+            for (int i = 0; i < TM; ++i) x[i] = widened(staged_at(0, args.m, 8 * i, p), args.operands.conjugated & 1);
 #pragma unroll
-            for (int j = 0; j < TN; ++j) y[j] = widened(fragment[(ROWS + 8 * j) * PITCH + p], args.operands.conjugated & 2);
+            for (int j = 0; j < TN; ++j) y[j] = widened(staged_at(ROWS, args.n, 8 * j, p), args.operands.conjugated & 2);
             add_terms(sums, x, y);
         }
         __syncwarp();
@@ -95,6 +119,14 @@ template <int ROWS, int COLUMNS, int TERMS> DEVICE void sum_part(const Arguments
             for (int each = 0; each < WARPS * SLICES; ++each) sum = sum + staged[each % WARPS][each / WARPS * WIDTH + r][each / WARPS * WIDTH + c];
             args.parts[(row * args.n + column) * args.part_count + part] = sum;
         }
+}
+
+// Larger tiles have no registers for a flat factor's pitch.
+template <int ROWS, int COLUMNS, int TERMS> DEVICE void sum_part(const Arguments& args) {
+    if constexpr (ROWS <= 16)
+        if (is_flat(args.operands.a, args.a_row, args.a_term, args.m) && is_flat(args.operands.b, args.b_column, args.b_term, args.n))
+            return sum_part<ROWS, COLUMNS, TERMS, true>(args);
+    sum_part<ROWS, COLUMNS, TERMS, false>(args);
 }
 
 #define ENTRY(ROWS, COLUMNS, TERMS, BLOCKS_PER_SM)                                                                   \
