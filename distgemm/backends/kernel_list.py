@@ -163,10 +163,8 @@ class GpuRules(Rules):
     def k_parts(self, product: Multiply) -> int:
         if not self._own:
             return 1
-        # The parts are plain products, so a kernel that cannot do the epilog may still take them.
-        wanted = self._cheapest(product, self._suited(product)).k_parts(product)
-        if wanted == 1:
-            return 1
         # The parts stand in for a kernel's own workspace, so its cap holds for them.
-        part_bytes = product.dest.view.size * self.packing(product.a.type, product.b.type).sums.size
-        return max(1, min(wanted, self._setup.config.workspace // part_bytes - 1))
+        part_bytes = product.dest.view.size * self._cublas.rules.packing(product.a.type, product.b.type).sums.size
+        most = self._setup.config.workspace // part_bytes - 1
+        # They are plain products, so a kernel that cannot do the epilog may still take them.
+        return self._cheapest(product, self._suited(product)).k_parts(product, most) if most > 1 else 1

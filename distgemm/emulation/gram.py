@@ -6,7 +6,7 @@ from itertools import product as combinations
 
 from distgemm.backends.cuda.kernels.wgmma import MultiplyRuns
 from distgemm.backends.rules import Rules
-from distgemm.compiler.legalize.triangles import mirror_copies
+from distgemm.compiler.legalize.triangles import is_hermitian, mirror_copies
 from distgemm.emulation.operations import ExactMultiply
 from distgemm.emulation.tiling import Scratch, Tiling
 from distgemm.ir.operations import Operation, aligned
@@ -53,7 +53,7 @@ class GramTiling(Tiling):
     def operations(self) -> list[Operation]:
         (pass_,), (*_, length, _, k), side = self._passes(self.tile), self.extents, self.side
         # Conjugating a factor swaps the two channels of each modulus.
-        swaps = self.product.sums.is_complex and self.product.a.conjugated != self.product.b.conjugated
+        swaps = is_hermitian(self.product.a, self.product.b)
         matrices, parts = boxes(self.extents[:-3], self.tile[:-3]), boxes((k,), self.tile[-1:])
         lower = [(row, column) for row in range(self._rows) for column in range(row, -1, -1)]
         scratch_for = cache(partial(self._scratch, self.tile))

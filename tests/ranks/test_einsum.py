@@ -5,6 +5,7 @@ import numpy as np
 import opt_einsum
 import pytest
 from support.contractions import random_einsum, random_values, scrambled
+from support.forcing import force
 from support.memory import to_host
 from support.pieces import ALL_KINDS, pieces, random_layouts
 
@@ -244,9 +245,10 @@ def test_ranks_that_differ_are_told_so(world, few_ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
-def test_the_kernel_for_a_short_k(world, dtype):
+def test_the_kernel_for_a_short_k(world, monkeypatch, dtype):
     if world.size > 1:
         pytest.skip("it tests one rank's kernel")
+    force(monkeypatch, "shallow")
     for subscripts, shapes, beta in (
         ("dega,gfbc->abcdef", [(9, 13, 17, 21), (17, 23, 7, 25)], 0),
         ("gade,gbcf->abcdef", [(31, 21, 9, 13), (31, 7, 25, 23)], 3),

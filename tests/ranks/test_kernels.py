@@ -74,6 +74,15 @@ def test_a_long_k(world, monkeypatch, kernel, seed):
     assert kernel != "deep" or stats.kernel == "deep"
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_the_last_part_of_a_long_k_is_packed(world, monkeypatch, dtype):
+    force(monkeypatch, "deep")
+    v, w = (integers(np.random.default_rng(width), (width, 40_037), 3, dtype) for width in (25, 31))
+    arrays = {"a": world.put(v, dtype).T, "b": world.put(w, dtype).T, "out": world.put(poisoned((25, 31), dtype))}
+    with dg.plan(**arrays, options=dg.MatmulOptions(conjugate_transpose_a=True)) as plan:
+        world.equal(plan(**arrays), v.conj() @ w.T)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 @pytest.mark.parametrize("kernel", ["mid", "skinny", "tall"])
@@ -92,6 +101,24 @@ def test_mid_size_and_thin_matrices(world, monkeypatch, kernel, seed):
         "tall": [*random.permutation([(512, 2049, 300)[seed % 3], width]).tolist(), other],
     }[kernel]
     assert random_product(world, seed, TYPES[seed % 4], extents, 1 + 4 * (kernel == "mid")).kernel == kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TYPES[:4])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (3, 2), (7, 8), (9, 11), (16, 13), (31, 5), (27, 19), (45, 9)])
+def test_overlaps_of_rows_without_gaps(world, monkeypatch, m, n, dtype):
+    """Such rows are copied in longer runs, which may start anywhere and must stop at the last row."""
+    if not has_fragments(world.context._dispatcher.engine.machine.card):
+        pytest.skip("needs float64 tensor cores")
+    force(monkeypatch, "skinny")
+    random, k = np.random.default_rng(m), 5003
+    v, w = (integers(random, (k, width), 5, dtype) for width in (m, n))
+    for before in (0, 1):
+        x, y = (world.put(np.pad(z, ((before, 2), (0, 0)), constant_values=np.nan), dtype)[before:-2] for z in (v, w))
+        out, options = world.put(poisoned((m, n), dtype)), dg.MatmulOptions(conjugate_transpose_a=True)
+        with dg.plan(x, y, out=out, options=options) as plan:
+            world.equal(plan(x, y, out=out), v.conj().T @ w)
+            assert plan.stats.kernel == "skinny"
 
 
 @pytest.mark.gpu
@@ -141,6 +168,23 @@ def test_a_batch_with_a_shared_operand_becomes_one_product(world, interleaved):
         d = to_host(plan(world.put(a), world.put(b), c))
         assert f"1 x ({m} x {batch * n} x {k})" in plan.explain()
     world.equal(d.reshape(m, batch, n).swapaxes(0, 1) if interleaved else d.reshape(batch, m, n), a @ b.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128, pytest.param(BF16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("order", ["row", "col"])
+def test_a_thin_factor_is_packed_so_that_its_batch_folds(world, order, dtype):
+    thin, wide, k, batch = 3, 1096, 40, 701
+    random = np.random.default_rng(0)
+    own, shared, c = (integers(random, each, 2, dtype) for each in ((batch, k, thin), (k, wide), (batch, thin, wide)))
+    fields = {"alpha": 2, "beta": -1, "batch_count": batch, "order": order}
+    if order == "row":
+        desc, factors = dg.GemmDesc(thin, wide, k, trans_a="C", b_stride=0, **fields), (own, shared)
+    else:
+        desc, factors = dg.GemmDesc(wide, thin, k, trans_b="C", a_stride=0, **fields), (shared, own)
+    buffers = [world.put(each, dtype) for each in (*factors, c)]
+    with dg.plan_gemm(desc, *buffers) as plan:
+        world.equal(plan(*buffers), 2 * own.conj().swapaxes(1, 2) @ shared - c)
+        assert "1 x ({} x {} x {})".format(*(batch * thin, wide)[:: 1 if order == "row" else -1], k) in plan.explain()
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -17,6 +17,7 @@ from distgemm.compiler.legalize.packing import (
     folding_order,
     matrix_order,
     packed_array,
+    packed_to_fold,
     packing_plans,
 )
 from distgemm.compiler.legalize.triangles import Halved, gram_blocks, is_gram, is_hermitian, triangle_blocks
@@ -142,6 +143,10 @@ class _Legalizer:
         packing, sides = rules.packing(product.a.type, product.b.type), product.extents[-3:]
         if max(sides) > _LARGEST_EXTENT:
             return self._halves(product, len(product.extents) - 3 + sides.index(max(sides)), packing, start)
+        folded = packed_to_fold(product, rules, packing, start)
+        if folded and 2 * (folded.end - start) <= self.room - start:  # since the rest may have to be packed in turn
+            self.program.reserve(PACKED, *folded.scratch)
+            return [*folded.operations[:-1], *self._whole(folded.core, folded.end)]
         if folding_order(product) is None:
             if (parts := rules.k_parts(product)) > 1 and (in_parts := self._in_parts(product, parts, packing, start)):
                 return in_parts
@@ -219,7 +224,7 @@ class _Legalizer:
         if self.rules.halves_itself(product):
             return []
         # The sums are symmetric, but what the epilog adds to them need not be, and alpha may be complex.
-        if product.accumulate or epilog.refs or (is_hermitian(product) and epilog != PLAIN):
+        if product.accumulate or epilog.refs or (is_hermitian(product.a, product.b) and epilog != PLAIN):
             packing = self.rules.packing(product.a.type, product.b.type)
             sums, end = packed_array(packing.sums, dest.view.shape, matrix_order(dest.view), start, packing.line)
             if 2 * (end - start) > self.room - start:
@@ -241,7 +246,10 @@ class _Legalizer:
         return [*products, *halved.copies]
 
     def _in_parts(self, product: Multiply, wanted: int, packing: Packing, start: int) -> list[Operation]:
-        """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
+        """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be.
+
+        They take at most half the room, since the last, shorter part may have to be packed.
+        """
         *batch, m, n, k = product.extents
         length = ceil_div(k, wanted * _PART_GRANULE) * _PART_GRANULE
         count, rest = divmod(k, length)
@@ -256,12 +264,12 @@ class _Legalizer:
 
         first, last = _window(product, len(batch) + 2, 0, length), _window(product, len(batch) + 2, k - rest, rest)
         a, b = (stacked(ref, ref.view, length * ref.view.strides[axis]) for ref, axis in ((first.a, -1), (first.b, -2)))
-        products = [merge_batch(Multiply(a, b, stacked(parts, one, stride)))]
-        if rest:
-            products.append(Multiply(last.a, last.b, parts.seen_as(one._replace(offset=one.offset + count * stride))))
-        if end > self.room or not all(map(self.rules.accepts, products)):
+        equal_parts = merge_batch(Multiply(a, b, stacked(parts, one, stride)))
+        if 2 * (end - start) > self.room - start or not self.rules.accepts(equal_parts):
             return []
         self.program.reserve(PACKED, parts)
+        last = Multiply(last.a, last.b, parts.seen_as(one._replace(offset=one.offset + count * stride)))
+        products = [equal_parts, *(self._whole(merge_batch(last), end) if rest else ())]
         total = ApplyEpilog(
             parts.seen_as(one), product.dest, product.epilog, product.accumulate, parts.view.shape[0], stride
         )

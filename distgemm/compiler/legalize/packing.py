@@ -7,7 +7,7 @@ from itertools import product as combinations
 from math import prod
 from typing import NamedTuple
 
-from distgemm.backends.rules import Packing
+from distgemm.backends.rules import Packing, Rules
 from distgemm.compiler.legalize.folding import simplify
 from distgemm.ir.buffers import PACKED
 from distgemm.ir.operations import ApplyEpilog, Copy, Multiply, Operation, aligned
@@ -18,6 +18,8 @@ from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import round_up
 
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
+_COPY_PASSES = 3  # over its bytes, which a copy that transposes small matrices is worth
+_LEAST_FOLDING_GAIN = 1.5  # the kernels' costs are good to about this factor
 
 
 class OutputRoute(Enum):
@@ -133,6 +135,20 @@ def apply_packing(plan: PackingPlan, product: Multiply, packing: Packing, start:
         after = [ApplyEpilog(useful, dest, PLAIN if copies else epilog, product.accumulate)]
     core = simplify(core)
     return Rewrite([*operations, core, *after], core, scratch, start)
+
+
+def packed_to_fold(product: Multiply, rules: Rules, packing: Packing, start: int) -> Rewrite | None:
+    """A batch with a shared factor as one product, if only the other's strides forbid that, and its copy pays."""
+    a, b = product.a, product.b
+    plan = PackingPlan(bool(a.view.strides[0]), bool(b.view.strides[0]), OutputRoute.DEST)
+    if plan.packs_a == plan.packs_b or len(a.view.shape) > 3 or (a.type, b.type) != (packing.a, packing.b):
+        return None
+    rewrite = apply_packing(plan, product, packing._replace(k_fastest=True), start)
+    if rewrite is None or rewrite.core.dest.view.shape[0] > 1:
+        return None
+    copying = _COPY_PASSES * (rewrite.end - start) / rules.nominal.memory_bandwidth + rules.nominal.operation_latency
+    pays = _LEAST_FOLDING_GAIN * (copying + rules.product_seconds(rewrite.core)) <= rules.product_seconds(product)
+    return rewrite if pays else None
 
 
 def _fill(source: Ref, packed: Ref, packing: Packing) -> list[Operation]:

@@ -12,7 +12,7 @@ from distgemm.layout.indices import whole
 from distgemm.layout.triangle import COLUMN, PACKED_COLUMN, PACKED_ROW, ROW, Rectangles, Staircase, Triangle
 from distgemm.problem.refs import Ref
 
-_LOWEST_BLOCK, _MOST_BLOCKS = 64, 32
+_LOWEST_BLOCK, _MOST_BLOCKS = 64, 64
 # The kernels' costs leave out the last, partly filled wave of a product. It is taken to be worth this many launches.
 _TAIL_LAUNCHES = 8
 _WORTHWHILE = 0.93  # half a Gram product has to beat the whole by this factor
@@ -60,16 +60,16 @@ def is_gram(product: Multiply, origins: dict[str, int]) -> bool:
     return transposed(a.view)._replace(offset=a.view.offset - origins[a.buffer] + origins[b.buffer]) == b.view
 
 
-def is_hermitian(product: Multiply) -> bool:
-    """Of a Gram product: whether its mirror image is conjugated."""
-    return product.a.type.is_complex and product.a.conjugated != product.b.conjugated
+def is_hermitian(a: Ref, b: Ref) -> bool:
+    """Of a Gram product's factors: whether its mirror image is conjugated."""
+    return a.type.is_complex and a.conjugated != b.conjugated
 
 
 def gram_blocks(product: Multiply, rules: Rules) -> Halved | None:
     """The lower blocks of a Gram product and their mirror images, if that saves time."""
     dest, stairs = product.dest, Staircase(Triangle.LOWER, *whole(product.dest.view.shape[-2:]))
     seconds, height, pieces = _cheapest_cover(product, stairs, rules)
-    copies = mirror_copies(dest, is_hermitian(product), height)
+    copies = mirror_copies(dest, is_hermitian(product.a, product.b), height)
     mirroring = dest.nbytes / rules.nominal.memory_bandwidth + len(copies) * rules.nominal.operation_latency
     return Halved(pieces, copies) if seconds + mirroring <= _WORTHWHILE * _seconds([product], rules) else None
 

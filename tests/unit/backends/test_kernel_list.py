@@ -11,13 +11,16 @@ import distgemm as dg
 from distgemm.backends import kernel_list
 from distgemm.backends.cuda.cublaslt.rules import cublas_rules
 from distgemm.backends.cuda.cublaslt.signature import signature
+from distgemm.backends.cuda.entries.deep import DeepEntry
 from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import KernelConfig
 from distgemm.cluster.cards import H100, typical_card
 from distgemm.cluster.machine import H100_NODES, load_machine, machine_of
 from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import dry_run, imagined_calls
-from distgemm.ir.operations import Multiply
+from distgemm.compiler.legalize.legalizer import legalize
+from distgemm.ir.operations import Multiply, Queue
+from distgemm.ir.program import Instruction, Program
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
 from distgemm.problem.call import ScalarKinds, checked_settings
@@ -57,6 +60,24 @@ def test_the_dry_run_names_the_fastest_kernel_and_its_time_on_an_h100(type_, ext
 @pytest.mark.parametrize("type_", el.BLAS_TYPES)
 def test_a_batch_of_small_cubes_goes_to_the_small_kernel(type_):
     assert {planned(type_, 30000, n, n, n).stats.kernel for n in range(2, 33)} == {"small"}
+
+
+@pytest.mark.parametrize("workspace", [0, 1 << 16, 32 << 20])
+@pytest.mark.parametrize(("type_", "width"), [(el.COMPLEX64, 24), (el.COMPLEX64, 48), (el.COMPLEX128, 61)])
+def test_a_long_k_is_never_left_to_a_few_blocks(monkeypatch, type_, width, workspace):
+    """VᴴW of column-major blocks, whose last part of k cuBLASLt does not take as it lies."""
+    monkeypatch.setattr(kernel_list, "OWN_KERNELS", [DeepEntry])
+    k, options = 1_000_003, dg.MatmulOptions()
+    a = Ref("a", type_, View.dense((1, width, k)), conjugated=True)
+    b, d = Ref("b", type_, View.dense((1, k, width), (0, 2, 1))), Ref("out", type_, View.dense((1, width, width)))
+    config = KernelConfig(resolve_precision(type_, type_, None, options), options, {}, workspace)
+    rules = kernel_list.rules_for(H100_NODES, config)
+    lowered = Program(0, [Instruction(Multiply(a, b, d), Queue.COMPUTE, "multiply")], {})
+    program = legalize(lowered, rules, 1 << 34, 0, MemoryError, {})
+    products = [each.operation for each in program.instructions if isinstance(each.operation, Multiply)]
+    blocks = [each.extents[0] for each in products if rules.kernel_name(each) == "deep"]
+    assert sum(each.extents[0] * each.extents[-1] for each in products) == k
+    assert bool(blocks) == (workspace > 1 << 16) and all(each > H100.sm_count / 2 for each in blocks)
 
 
 def test_the_dry_run_follows_the_card_and_the_options():

@@ -55,8 +55,8 @@ class Entry(ABC):
         """Whether it takes the batch as it is, rather than folded into m or n or with k split."""
         return False
 
-    def k_parts(self, product: Multiply) -> int:
-        """Into how many parts it wants k split."""
+    def k_parts(self, product: Multiply, most: int) -> int:
+        """Into how many parts it wants k split, of at most `most`."""
         return 1
 
     def workspace_bytes(self, product: Multiply) -> int:

@@ -100,12 +100,12 @@ class CublasEntry(Entry):
         is_full = all(round_up(side, _LARGE_TILE) <= 1.15 * side for side in sides)
         return len(batch) == 1 and bool(sides) and is_full and self.applies(product)
 
-    def k_parts(self, product: Multiply) -> int:
+    def k_parts(self, product: Multiply, most: int) -> int:
         """Where the library would split k with an algorithm that is not trusted, distgemm splits it instead."""
         *batch, m, n = product.dest.view.shape
         is_starved = 2 * ceil_div(m, _LARGE_TILE) * ceil_div(n, _LARGE_TILE) <= self.setup.card.sm_count
         described = self._described(product) if is_starved and prod(batch) == 1 else None
-        return described.avoided_split if described else 1
+        return min(described.avoided_split, most) if described else 1
 
     def workspace_bytes(self, product: Multiply) -> int:
         return self.setup.library.workspace_bytes if self.setup.library else 0
