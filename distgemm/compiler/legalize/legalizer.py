@@ -122,6 +122,12 @@ class _Legalizer:
 
     def rewrite(self, product: Multiply, start: int) -> list[Operation]:
         """`start` is the first free byte of the packing buffer."""
+        terms_done = self.terms_done + prod(product.extents)
+        operations = self._by_kind(product, start)
+        self.terms_done = terms_done
+        return operations
+
+    def _by_kind(self, product: Multiply, start: int) -> list[Operation]:
         if type(product) is Contract:
             return self._contraction(product, start)
         if type(product) is MultiplyTriangle:
@@ -187,9 +193,7 @@ class _Legalizer:
             return self._halves(contraction, axis, self.rules.packing(contraction.a.type, contraction.b.type), start)
         for ref in arranged.scratch:
             self.program.reserve(PACKED, ref)
-        terms_done = self.terms_done + prod(contraction.extents)
         products = [each for product in arranged.products() for each in self.rewrite(product, arranged.end)]
-        self.terms_done = terms_done
         return [*arranged.copies, *products, *arranged.finish]
 
     def _with_block_scales(self, product: MultiplyScaled, start: int) -> list[Operation]:

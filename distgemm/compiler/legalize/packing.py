@@ -138,7 +138,7 @@ def apply_packing(plan: PackingPlan, product: Multiply, packing: Packing, start:
 
 
 def packed_to_fold(product: Multiply, rules: Rules, packing: Packing, start: int) -> Rewrite | None:
-    """A batch with a shared factor as one product, if only the other's strides forbid that, and its copy pays."""
+    """A batch as one product, by packing the factor that it does not share. None unless that works and pays."""
     a, b = product.a, product.b
     plan = PackingPlan(bool(a.view.strides[0]), bool(b.view.strides[0]), OutputRoute.DEST)
     if plan.packs_a == plan.packs_b or len(a.view.shape) > 3 or (a.type, b.type) != (packing.a, packing.b):

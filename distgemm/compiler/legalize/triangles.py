@@ -12,9 +12,9 @@ from distgemm.layout.indices import whole
 from distgemm.layout.triangle import COLUMN, PACKED_COLUMN, PACKED_ROW, ROW, Rectangles, Staircase, Triangle
 from distgemm.problem.refs import Ref
 
-_LOWEST_BLOCK, _MOST_BLOCKS = 64, 64
+_LOWEST_BLOCK, _MOST_BLOCKS = 64, 32
 # The kernels' costs leave out the last, partly filled wave of a product. It is taken to be worth this many launches.
-_TAIL_LAUNCHES = 8
+_TAIL_LAUNCHES = 4
 _WORTHWHILE = 0.93  # half a Gram product has to beat the whole by this factor
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import pytest
@@ -36,6 +37,17 @@ def planned(type_, batch, m, n, k, machine=H100_NODES, limit=None, **options):
     return dry_run(imagined_calls(arrays, settings, ScalarKinds(), 1, True), machine, limit)
 
 
+def legalized(product, workspace, limit):
+    """The products that an H100 runs for it, and their rules."""
+    options = dg.MatmulOptions()
+    precision = resolve_precision(product.a.type, product.b.type, None, options)
+    rules = kernel_list.rules_for(H100_NODES, KernelConfig(precision, options, {}, workspace))
+    program = legalize(
+        Program(0, [Instruction(product, Queue.COMPUTE, "")], {}), rules, limit, workspace, MemoryError, {}
+    )
+    return [each.operation for each in program.instructions if isinstance(each.operation, Multiply)], rules
+
+
 @pytest.mark.parametrize(
     ("type_", "extents", "kernel", "microseconds"),
     [
@@ -67,17 +79,21 @@ def test_a_batch_of_small_cubes_goes_to_the_small_kernel(type_):
 def test_a_long_k_is_never_left_to_a_few_blocks(monkeypatch, type_, width, workspace):
     """VᴴW of column-major blocks, whose last part of k cuBLASLt does not take as it lies."""
     monkeypatch.setattr(kernel_list, "OWN_KERNELS", [DeepEntry])
-    k, options = 1_000_003, dg.MatmulOptions()
+    k = 1_000_003
     a = Ref("a", type_, View.dense((1, width, k)), conjugated=True)
     b, d = Ref("b", type_, View.dense((1, k, width), (0, 2, 1))), Ref("out", type_, View.dense((1, width, width)))
-    config = KernelConfig(resolve_precision(type_, type_, None, options), options, {}, workspace)
-    rules = kernel_list.rules_for(H100_NODES, config)
-    lowered = Program(0, [Instruction(Multiply(a, b, d), Queue.COMPUTE, "multiply")], {})
-    program = legalize(lowered, rules, 1 << 34, 0, MemoryError, {})
-    products = [each.operation for each in program.instructions if isinstance(each.operation, Multiply)]
+    products, rules = legalized(Multiply(a, b, d), workspace, 1 << 34)
     blocks = [each.extents[0] for each in products if rules.kernel_name(each) == "deep"]
     assert sum(each.extents[0] * each.extents[-1] for each in products) == k
     assert bool(blocks) == (workspace > 1 << 16) and all(each > H100.sm_count / 2 for each in blocks)
+
+
+def test_many_tiles_that_fold_are_not_taken_for_too_many():
+    batch = 1 << 20
+    a = Ref("a", el.BFLOAT16, View.dense((batch, 2, 40), (2, 1, 0)))
+    b = Ref("b", el.BFLOAT16, View.dense((1, 40, 1096)).broadcast((batch, 40, 1096)))
+    products, _ = legalized(Multiply(a, b, Ref("out", el.BFLOAT16, View.dense((batch, 2, 1096)))), 1 << 17, 1 << 20)
+    assert len(products) > 256 and sum(prod(each.extents[:2]) for each in products) == 2 * batch
 
 
 def test_the_dry_run_follows_the_card_and_the_options():

@@ -24,7 +24,7 @@ LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
 SMALLEST_SIDE = 24
 _TILE = 8
 _K_OVERHEAD = 128  # the terms that a block's start and end are worth
-_IDLE_FACTOR = 4  # by which a product may be slower for want of blocks
+_SMS_PER_BLOCK = 8  # a product that has more of them for each block is left to the other kernels
 
 # Fitted on an H100.
 _BANDWIDTH_SHARE = 0.78
@@ -51,15 +51,10 @@ class DeepEntry(Entry):
         is_plain = product.epilog == PLAIN and not product.accumulate and not dest.conjugated
         return is_plain and dest.type is product.a.type and len(product.extents) <= 5 and self._is_spread(product, 1)
 
-    def _wave(self, product: Multiply) -> int:
-        """The blocks that the card runs at once."""
-        *_, m, n, _ = product.extents
-        return self.setup.card.sm_count * resident_blocks(m, n, product.a.type)
-
     def _is_spread(self, product: Multiply, parts: int) -> bool:
         """Whether the cost model holds with so many parts of k. Few blocks with a long k leave the card idle."""
         blocks, k = parts * prod(product.extents[:-3]), product.extents[-1]
-        return _IDLE_FACTOR * blocks > self._wave(product) or k < _IDLE_FACTOR * parts * SHORTEST_K
+        return _SMS_PER_BLOCK * blocks > self.setup.card.sm_count or k < _SMS_PER_BLOCK * parts * SHORTEST_K
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         area = round_up(work.m, _TILE) * round_up(work.n, _TILE)
@@ -69,8 +64,8 @@ class DeepEntry(Entry):
 
     def k_parts(self, product: Multiply, most: int) -> int:
         """The fewest parts that fill the last wave of blocks nearly as well as any."""
-        *batch_axes, _, _, k = product.extents
-        batch, wave = prod(batch_axes), self._wave(product)
+        *batch_axes, m, n, k = product.extents
+        batch, wave = prod(batch_axes), self.setup.card.sm_count * resident_blocks(m, n, product.a.type)
         most = max(1, min(most, k // SHORTEST_K, 4 * wave // batch)) if len(batch_axes) == 1 else 1
         best = min(range(1, most + 1), key=lambda parts: ceil_div(batch * parts, wave) * (k / parts + _K_OVERHEAD))
         return best if self._is_spread(product, best) else 1

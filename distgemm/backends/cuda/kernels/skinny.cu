@@ -65,7 +65,7 @@ template <int TERMS> DEVICE void fetch_flat(Input* tile, const Input* source, in
 }
 
 // A tile of under 8 x 8 fills its fragment with SLICES of k side by side, and keeps the sums on the diagonal.
-// IS_FLAT says that both factors are, and that the tile holds the whole result.
+// IS_FLAT says that both factors are flat, and that the tile holds the whole result.
 template <int ROWS, int COLUMNS, int TERMS, bool IS_FLAT> DEVICE void sum_part(const Arguments& args) {
     extern __shared__ Bytes<16> memory[];
     constexpr int WIDTH = ROWS < 8 ? ROWS : 8, SLICES = 8 / WIDTH, TM = ROWS / WIDTH, TN = COLUMNS / WIDTH, PITCH = TERMS + 4 * SLICES;
@@ -121,7 +121,7 @@ template <int ROWS, int COLUMNS, int TERMS, bool IS_FLAT> DEVICE void sum_part(c
         }
 }
 
-// Larger tiles have no registers for a flat factor's pitch.
+// A tile of up to 16 rows holds the whole result. Larger ones have no registers for a flat factor's pitch either.
 template <int ROWS, int COLUMNS, int TERMS> DEVICE void sum_part(const Arguments& args) {
     if constexpr (ROWS <= 16)
         if (is_flat(args.operands.a, args.a_row, args.a_term, args.m) && is_flat(args.operands.b, args.b_column, args.b_term, args.n))
