@@ -25,6 +25,8 @@ def shrinking(*arguments):
 setattr(owner, step, shrinking)
 sys.exit(main(["run", "A.npy", "B.npy", "-o", "D.npy", "--verify", "--backend=cpu", "--transport=mpi"]))
 """
+# Under nohup the job is killed and has no exit status, and the tests themselves may run under it.
+WITH_SIGHUP = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)" + SHRINKING
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,7 @@ def files(tmp_path):
     [("multiply", "A.npy"), ("copy", "B.npy"), ("multiply", ".distgemm.*.b"), ("verify", ".*.part")],
 )
 def test_the_file_is_named(tmp_path, step, pattern):
-    error = python("-c", SHRINKING, step, pattern, 0.5, cwd=tmp_path, status=1).stderr
+    error = python("-c", WITH_SIGHUP, step, pattern, 0.5, cwd=tmp_path, status=1).stderr
     (path,) = tmp_path.glob(pattern)
     assert f"{path.name} has changed during the job" in error and np.load(tmp_path / "D.npy") == 42
 
@@ -48,7 +50,7 @@ def test_a_fault_in_another_thread_while_the_interpreter_is_locked(tmp_path):
     """NumPy keeps the lock for a product with a small result, and the BLAS gives its last rows to another thread."""
     np.save(tmp_path / "A", integers(400, 2000))
     np.save(tmp_path / "B", integers(2000, 1))
-    error = python("-c", SHRINKING, "multiply", "A.npy", 0.9, cwd=tmp_path, status=1).stderr
+    error = python("-c", WITH_SIGHUP, "multiply", "A.npy", 0.9, cwd=tmp_path, status=1).stderr
     assert "A.npy has changed during the job" in error
 
 
