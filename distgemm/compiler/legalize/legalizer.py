@@ -106,6 +106,10 @@ class _Legalizer:
     def _refusal(self) -> Exception:
         return self._refuse(self.taken)
 
+    def _leaves_room(self, start: int, end: int) -> bool:
+        """Whether this scratch takes at most half of what is free, since its products may have to be packed in turn."""
+        return 2 * (end - start) <= self.room - start
+
     def fitted(self, operation: Operation | None) -> Sequence[Operation | None]:
         if isinstance(operation, Multiply):
             return self.rewrite(operation, 0)
@@ -150,7 +154,7 @@ class _Legalizer:
         if max(sides) > _LARGEST_EXTENT:
             return self._halves(product, len(product.extents) - 3 + sides.index(max(sides)), packing, start)
         folded = packed_to_fold(product, rules, packing, start)
-        if folded and 2 * (folded.end - start) <= self.room - start:  # since the rest may have to be packed in turn
+        if folded and self._leaves_room(start, folded.end):
             self.program.reserve(PACKED, *folded.scratch)
             return [*folded.operations[:-1], *self._whole(folded.core, folded.end)]
         if folding_order(product) is None:
@@ -178,11 +182,10 @@ class _Legalizer:
         )
 
     def _contraction(self, contraction: Contract, start: int) -> list[Operation]:
-        """Its copies take at most half the room, since its products may have to be packed in turn."""
         if one_pass := elementwise(contraction):
             return [one_pass]
         arranged = cheapest_arrangement(contraction, self.rules, start)
-        if arranged.scratch and 2 * (arranged.end - start) > self.room - start:
+        if arranged.scratch and not self._leaves_room(start, arranged.end):
             self.splits += 1
             extents, outputs = contraction.extents, len(contraction.dest.view.shape)
             largest = max((ref.view.distinct() for ref in arranged.scratch), key=lambda view: view.size)
@@ -205,9 +208,8 @@ class _Legalizer:
         return rewrite.operations
 
     def _triangle(self, product: MultiplyTriangle, start: int) -> list[Operation]:
-        """Its diagonal blocks take at most half the room, since they may have to be packed in turn."""
         halved = triangle_blocks(product, self.rules, start)
-        if not halved.scratch or 2 * (halved.end - start) <= self.room - start:
+        if not halved.scratch or self._leaves_room(start, halved.end):
             return self._blocks(halved)
         self.splits += 1
         shape, stairs = product.dest.view.shape, product.staircase
@@ -231,7 +233,7 @@ class _Legalizer:
         if product.accumulate or epilog.refs or (is_hermitian(product.a, product.b) and epilog != PLAIN):
             packing = self.rules.packing(product.a.type, product.b.type)
             sums, end = packed_array(packing.sums, dest.view.shape, matrix_order(dest.view), start, packing.line)
-            if 2 * (end - start) > self.room - start:
+            if not self._leaves_room(start, end):
                 return []
         symmetric = merge_batch(Multiply(product.a, product.b, sums)) if sums else product
         gram = MultiplyGram(symmetric.a, symmetric.b, symmetric.dest, symmetric.epilog)
@@ -250,10 +252,7 @@ class _Legalizer:
         return [*products, *halved.copies]
 
     def _in_parts(self, product: Multiply, wanted: int, packing: Packing, start: int) -> list[Operation]:
-        """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be.
-
-        They take at most half the room, since the last, shorter part may have to be packed.
-        """
+        """The parts of k as one more batch axis, and their sum. Empty if that is not wanted or cannot be."""
         *batch, m, n, k = product.extents
         length = ceil_div(k, wanted * _PART_GRANULE) * _PART_GRANULE
         count, rest = divmod(k, length)
@@ -269,7 +268,7 @@ class _Legalizer:
         first, last = _window(product, len(batch) + 2, 0, length), _window(product, len(batch) + 2, k - rest, rest)
         a, b = (stacked(ref, ref.view, length * ref.view.strides[axis]) for ref, axis in ((first.a, -1), (first.b, -2)))
         equal_parts = merge_batch(Multiply(a, b, stacked(parts, one, stride)))
-        if 2 * (end - start) > self.room - start or not self.rules.accepts(equal_parts):
+        if not self._leaves_room(start, end) or not self.rules.accepts(equal_parts):
             return []
         self.program.reserve(PACKED, parts)
         last = Multiply(last.a, last.b, parts.seen_as(one._replace(offset=one.offset + count * stride)))
