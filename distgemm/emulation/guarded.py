@@ -73,7 +73,7 @@ class GuardedProduct:
         self._product, self._native, self._setup, self._room = product, native, setup, room
         self._engine, self._spare_sms = setup.engine, SMS_FOR_TRANSFERS * overlaps_comm
         self._kernels = self._engine.kernels(_config(setup))
-        self._guard, self._sides = self._bound(_guard_operations(product, setup)), len(_lines(product))
+        self._guard = self._bound(_guard_operations(product, setup))
         self._variants: dict[Exactness, tuple[list[Launch], int]] = {}
         self._variant(Exactness(usual_width(setup.precision.sums, product.extents[-1])))
 
@@ -84,7 +84,7 @@ class GuardedProduct:
         for launch in self._guard:
             launch(frame)
         self._engine.download(ranges, outer.addresses[KERNEL_BUFFER], frame)
-        a, b = map(RangeStats._make, ranges[[0, self._sides - 1]].tolist())
+        a, b = map(RangeStats._make, ranges[[0, 0 if type(self._product) is MultiplyGram else 1]].tolist())
         if exactness := choose_exactness(self._setup.precision, self._product.extents[-1], a, b):
             for stream in frame.streams.values() if exactness not in self._variants else ():
                 self._engine.wait_for_stream(stream)  # loading a kernel would wait where no timeout ends it
