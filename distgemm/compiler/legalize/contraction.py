@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from distgemm.backends.rules import Rules
 from distgemm.compiler.legalize.folding import merge_batch
-from distgemm.compiler.legalize.packing import packed_array
+from distgemm.compiler.legalize.packing import packed_array, packing_seconds
 from distgemm.ir.operations import ApplyEpilog, Contract, Copy, Multiply, Operation
 from distgemm.layout.indices import Shape
 from distgemm.layout.view import View
@@ -23,7 +23,6 @@ Run = tuple[int, ...]  # axes, from the slowest to the fastest
 _NO_PACKING = False, False, False
 _MOST_UNPRICED = 1 << 18  # elements of A, B and D; pricing would take longer than a smaller contraction does
 _MOST_WALKED = 1024  # products that add into one result
-_COPY_SLOWDOWN = {"cuda": 1.2, "cpu": 3}  # of a copy that permutes axes, over one that does not
 
 
 class Arrangement(NamedTuple):
@@ -97,8 +96,7 @@ class _Arranger:
             return self._arranged(_NO_PACKING, as_they_lie, [runs[0] for runs in as_they_lie[1:]])
 
         machine, sizes = self.rules.nominal, [ref.view.distinct().size for ref in self.refs]
-        seconds_a_byte = 2 * _COPY_SLOWDOWN[machine.backend] / machine.memory_bandwidth
-        copying = [machine.operation_latency + n * ref.type.size * seconds_a_byte for n, ref in zip(sizes, self.refs)]
+        copying = [packing_seconds(n * ref.type.size, machine) for n, ref in zip(sizes, self.refs)]
         choices = {
             packs: sum(seconds for seconds, is_packed in zip(copying, packs) if is_packed)
             for packs in combinations((False, True), repeat=3)

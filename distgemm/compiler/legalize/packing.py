@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.backends.rules import Packing, Rules
+from distgemm.cluster.machine import Machine
 from distgemm.compiler.legalize.folding import simplify
 from distgemm.ir.buffers import PACKED
 from distgemm.ir.operations import ApplyEpilog, Copy, Multiply, Operation, aligned
@@ -18,7 +19,7 @@ from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import round_up
 
 _THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
-_COPY_PASSES = 3  # over its bytes, which a copy that transposes small matrices is worth
+_COPY_SLOWDOWN = {"cuda": 1.2, "cpu": 3}  # of a copy that permutes axes, over one that does not
 _LEAST_FOLDING_GAIN = 1.5  # the kernels' costs are good to about this factor
 
 
@@ -79,6 +80,11 @@ def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, lin
     stored[order[-1]] = round_up(stored[order[-1]], line)
     view = View.dense(tuple(stored), order, start // type_.size)._replace(shape=shape)
     return Ref(PACKED.name, type_, view, is_packed=True), aligned(start + prod(stored) * type_.size)
+
+
+def packing_seconds(nbytes: int, machine: Machine) -> float:
+    """The modelled time of the copy that fills a packed array."""
+    return machine.operation_latency + 2 * _COPY_SLOWDOWN[machine.backend] * nbytes / machine.memory_bandwidth
 
 
 def matrix_order(view: View, fastest: int | None = None) -> Order:
@@ -146,8 +152,8 @@ def packed_to_fold(product: Multiply, rules: Rules, packing: Packing, start: int
     rewrite = apply_packing(plan, product, packing._replace(k_fastest=True), start)
     if rewrite is None or rewrite.core.dest.view.shape[0] > 1:
         return None
-    copying = _COPY_PASSES * (rewrite.end - start) / rules.nominal.memory_bandwidth + rules.nominal.operation_latency
-    pays = _LEAST_FOLDING_GAIN * (copying + rules.product_seconds(rewrite.core)) <= rules.product_seconds(product)
+    copying = packing_seconds(rewrite.end - start, rules.nominal)
+    pays = copying + _LEAST_FOLDING_GAIN * rules.product_seconds(rewrite.core) <= rules.product_seconds(product)
     return rewrite if pays else None
 
 
