@@ -43,8 +43,9 @@ def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDAr
         a, b, d = (Ref(each.name, each.type, dense) for each in (problem.a, problem.b, problem.d))
     else:
         a, b, d = map(_typical_tile, (problem.a, problem.b, problem.d))
+    priced = np.maximum(lengths, 1)  # the formulas divide by extents
     # Python's numbers price a single product several times faster than arrays do.
-    extents = lengths[:, 0].tolist() if lengths.shape[1] == 1 else list(lengths.astype(float))
+    extents = priced[:, 0].tolist() if priced.shape[1] == 1 else list(priced.astype(float))
     return np.where(lengths.all(axis=0), rules.seconds(workload(extents, a, b, d, {}), machine), 0.0)
 
 
