@@ -99,10 +99,13 @@ class GpuRules(Rules):
         return least
 
     def pick(self, product: Multiply) -> Entry | None:
-        """The kernel for the product as it lies. None if it is best packed first."""
+        """The cheapest kernel that takes the product as it lies, if any does."""
         if product is not self._last[0]:
-            entry = self._cheapest_as_it_lies(product)
-            self._last = product, (entry if entry is not self._cublas or entry.applies(product) else None)
+            entry: Entry | None = self._cheapest_as_it_lies(product)
+            if entry is self._cublas and not entry.applies(product):
+                rivals = self._applying(product)
+                entry = min(rivals, key=self._unsplit_costs(product, rivals).__getitem__) if rivals else None
+            self._last = product, entry
         return self._last[1]
 
     def _suited(self, product: Multiply) -> list[Entry]:
@@ -113,21 +116,21 @@ class GpuRules(Rules):
             self._last_suited = product, [entry for entry in self._own if entry.suits(a, b, count, m, n, k)]
         return self._last_suited[1]
 
+    def _applying(self, product: Multiply) -> list[Entry]:
+        return [each for each in self._suited(product) if each.applies(product)]
+
     def _cheapest_as_it_lies(self, product: Multiply) -> Entry:
+        """cuBLASLt competes even if the product has to be packed for it."""
         if product is not self._last_cheapest[0]:
-            rivals = [each for each in self._suited(product) if each.applies(product)]
-            self._last_cheapest = product, self._cheapest(product, rivals)
+            rivals = self._applying(product)
+            self._last_cheapest = product, _cheapest(self._unsplit_costs(product, rivals)) if rivals else self._cublas
         return self._last_cheapest[1]
 
-    def _cheapest(self, product: Multiply, rivals: list[Entry]) -> Entry:
-        """One of the rivals, or cuBLASLt."""
-        if not rivals:
-            return self._cublas
-        costs = self._costs(product, rivals)
-        return min(costs, key=costs.__getitem__)
+    def _unsplit_costs(self, product: Multiply, rivals: list[Entry]) -> dict[Entry, float]:
+        return {entry: seconds * entry.slowdown(product) for entry, seconds in self._costs(product, rivals).items()}
 
     def _costs(self, product: Multiply, rivals: list[Entry]) -> dict[Entry, float]:
-        """The nominal times of cuBLASLt and of the rivals."""
+        """The nominal times of cuBLASLt and of the rivals, each with k split as it wants."""
         machine, alignments = self.nominal, self._setup.config.alignments
         work = workload(product.extents, product.a, product.b, product.dest, alignments)
         if type(product) is MultiplyGram:
@@ -141,10 +144,12 @@ class GpuRules(Rules):
         return costs
 
     def product_seconds(self, product: Multiply) -> float:
-        costs = self._costs(product, [each for each in self._suited(product) if each.applies(product)])
-        return min(costs.values()) + self.nominal.operation_latency
+        return min(self._unsplit_costs(product, self._applying(product)).values()) + self.nominal.operation_latency
 
     def accepts(self, product: Multiply) -> bool:
+        return self.pick(product) is self._cheapest_as_it_lies(product)
+
+    def can_run(self, product: Multiply) -> bool:
         return self.pick(product) is not None
 
     def kernel_name(self, product: Multiply) -> str:
@@ -166,5 +171,12 @@ class GpuRules(Rules):
         # The parts stand in for a kernel's own workspace, so its cap holds for them.
         part_bytes = product.dest.view.size * self._cublas.rules.packing(product.a.type, product.b.type).sums.size
         most = self._setup.config.workspace // part_bytes - 1
+        if most < 2:
+            return 1
         # They are plain products, so a kernel that cannot do the epilog may still take them.
-        return self._cheapest(product, self._suited(product)).k_parts(product, most) if most > 1 else 1
+        rivals = self._suited(product)
+        return (_cheapest(self._costs(product, rivals)) if rivals else self._cublas).k_parts(product, most)
+
+
+def _cheapest(costs: dict[Entry, float]) -> Entry:
+    return min(costs, key=costs.__getitem__)

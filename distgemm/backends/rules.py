@@ -49,17 +49,21 @@ class Rules(Protocol):
         return None
 
     def borrowed_bytes(self, product: Multiply) -> int:
-        """What the kernel of an accepted product borrows."""
+        """What the kernel of a product that can run borrows."""
         return 0
 
     def packing(self, a: ElementType, b: ElementType) -> Packing:
         """The form into which operands of these types are packed."""
 
+    def can_run(self, product: Multiply) -> bool:
+        """Whether a kernel takes the product as it lies, however slowly."""
+
     def accepts(self, product: Multiply) -> bool:
-        """Whether a kernel takes the product as it lies."""
+        """Whether it can run, and packing it first would not be faster."""
+        return self.can_run(product)
 
     def kernel_name(self, product: Multiply) -> str:
-        """The name of the kernel that takes an accepted product."""
+        """The name of the kernel that takes a product that can run."""
 
     def seconds(self, work: "Workload", machine: Machine) -> Figure:
         """The modelled time of the cheapest kernel that suits the workload."""
@@ -113,7 +117,7 @@ class NumpyRules(Rules):
     def kernel_name(self, product: Multiply) -> str:
         return "numpy"
 
-    def accepts(self, product: Multiply) -> bool:
+    def can_run(self, product: Multiply) -> bool:
         a, b, dest = product.a, product.b, product.dest
         if self._rounding and not (a.is_packed and b.is_packed):
             return False

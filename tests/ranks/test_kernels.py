@@ -84,6 +84,20 @@ def test_the_last_part_of_a_long_k_is_packed(world, monkeypatch, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("limit", "kernel"), [(1 << 11, "deep"), (1 << 30, "cublaslt")])
+def test_a_slow_kernel_that_needs_less_packing_spares_a_refusal(world, limit_memory, limit, kernel):
+    if not world.context._dispatcher.engine.machine.card.is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    limit_memory(limit)
+    dtype, k = np.complex128, 130_003
+    v, w = (integers(np.random.default_rng(shape), shape, 3, dtype) for shape in ((47, k), (k, 49)))
+    arrays = {"a": world.put(v, dtype).T, "b": world.put(w, dtype), "out": world.put(poisoned((47, 49), dtype))}
+    with dg.plan(**arrays, options=dg.MatmulOptions(conjugate_transpose_a=True, max_workspace_bytes=0)) as plan:
+        world.equal(plan(**arrays), v.conj() @ w)
+    assert plan.stats.kernel == kernel
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 @pytest.mark.parametrize("kernel", ["mid", "skinny", "tall"])
 def test_mid_size_and_thin_matrices(world, monkeypatch, kernel, seed):

@@ -105,7 +105,7 @@ class Rank:
             device, picks = (target, operation.dest_indices) if source.on_host else (source, operation.source_indices)
             assert source.type is target.type and picks is None and device.view.is_dense(device.view.order)
         if isinstance(operation, Multiply):
-            assert self.rules.accepts(operation)
+            assert self.rules.can_run(operation)
             a, b = (exact(self.array(ref)) for ref in (operation.a, operation.b))
             a, b = (x.conj() if ref.conjugated else x for x, ref in ((a, operation.a), (b, operation.b)))
             sums_type = self.rules.packing(operation.a.type, operation.b.type).sums

@@ -65,17 +65,18 @@ def expand(operation: CustomOperation, rules: Rules, room: int) -> Expansion:
 def legalize(
     lowered: Program, rules: Rules, limit: int, set_aside: int, refusal: Refusal, origins: dict[str, int]
 ) -> Program:
-    """The program with its waits, and only products that `rules` accept. Its buffers leave `set_aside` of `limit`.
+    """The program with its waits, and only products that `rules` can run. Its buffers leave `set_aside` of `limit`.
 
     `origins` names A and B if they share their first element, with its offset in each.
     """
-    program = Program(lowered.rank, [], dict(lowered.buffers))
-    legalizer = _Legalizer(lowered, program, rules, limit, set_aside, refusal, origins)
-    rules.leave_spare(limit - legalizer.taken)
-    for instruction in lowered.instructions:
-        for operation in legalizer.fitted(instruction.operation):
-            is_same = operation is instruction.operation
-            program.instructions.append(instruction if is_same else Instruction(operation, *instruction[1:]))
+    given = lowered, rules, limit, set_aside, refusal, origins
+    legalizer = _Legalizer(*given)
+    try:
+        program = legalizer.run()
+    except MemoryLimitError:
+        if not legalizer.has_passed_over_kernel:
+            raise
+        program = _Legalizer(*given, takes_any_kernel=True).run()
     if PACKED.name in program.buffers:
         rules.leave_spare(limit - set_aside - program.workspace_bytes)
     add_waits(program)
@@ -83,25 +84,38 @@ def legalize(
 
 
 class _Legalizer:
-    """All packed tiles lie in one buffer, which only the compute queue uses."""
+    """All packed tiles lie in one buffer, which only the compute queue uses.
+
+    With `takes_any_kernel` it packs as little as it can, though a kernel that needs more packing would be faster.
+    """
 
     def __init__(
         self,
         lowered: Program,
-        program: Program,
         rules: Rules,
         limit: int,
         set_aside: int,
         refusal: Refusal,
         origins: dict[str, int],
+        takes_any_kernel: bool = False,
     ) -> None:
-        self._origins = origins
-        self._lowered, self.program, self.rules, self._refuse = lowered, program, rules, refusal
-        self.taken = program.workspace_bytes + set_aside
+        self._lowered, self.rules, self._refuse, self._origins = lowered, rules, refusal, origins
+        self._takes_any_kernel, self.has_passed_over_kernel = takes_any_kernel, False
+        self.program = Program(lowered.rank, [], dict(lowered.buffers))
+        self.taken = self.program.workspace_bytes + set_aside
         self._spare = limit - self.taken
         self.room = min(self._spare, rules.staging_cap)
         self.splits = 0
         self.terms_done = 0  # by the tiles so far
+
+    def run(self) -> Program:
+        self.rules.leave_spare(self._spare)
+        instructions = self.program.instructions
+        for instruction in self._lowered.instructions:
+            for operation in self.fitted(instruction.operation):
+                is_same = operation is instruction.operation
+                instructions.append(instruction if is_same else Instruction(operation, *instruction[1:]))
+        return self.program
 
     def _refusal(self) -> Exception:
         return self._refuse(self.taken)
@@ -162,13 +176,19 @@ class _Legalizer:
                 return in_parts
             if rules.accepts(product):
                 return [product]
+        return self._packed(product, packing, start)
 
+    def _packed(self, product: Multiply, packing: Packing, start: int) -> list[Operation]:
+        """The product with the least packing that will do, in as many tiles as the room requires."""
         plans = [
             (plan, found) for plan in packing_plans(product) if (found := apply_packing(plan, product, packing, start))
         ]
         plans.sort(key=lambda each: (each[0].order is None, each[1].end, each[0].route.value))
         for plan, rewrite in plans:
-            if not self.rules.accepts(rewrite.core):
+            if not self.rules.can_run(rewrite.core):
+                continue
+            if not (self._takes_any_kernel or self.rules.accepts(rewrite.core)):
+                self.has_passed_over_kernel = True
                 continue
             if rewrite.end > self.room:
                 return self._halves(product, self._axis_to_halve(plan, product), packing, start)

@@ -31,20 +31,19 @@ from distgemm.problem.refs import Ref
 A100 = machine_of(typical_card((8, 0)))
 
 
-def planned(type_, batch, m, n, k, machine=H100_NODES, limit=None, **options):
+def planned(type_, batch, m, n, k, machine=H100_NODES, limit=None, ranks=1, **options):
     settings = checked_settings(*[dg.Replicated()] * 2, None, dg.Replicated(), dg.MatmulOptions(**options), "auto")
     arrays = {"a": ((batch, m, k), type_), "b": ((batch, k, n), type_)}
-    return dry_run(imagined_calls(arrays, settings, ScalarKinds(), 1, True), machine, limit)
+    return dry_run(imagined_calls(arrays, settings, ScalarKinds(), ranks, True), machine, limit)
 
 
-def legalized(product, workspace, limit):
-    """The products that an H100 runs for it, and their rules."""
+def legalized(product, workspace, limit, steps=1):
+    """The products that an H100 runs for so many steps of it, and their rules."""
     options = dg.MatmulOptions()
     precision = resolve_precision(product.a.type, product.b.type, None, options)
     rules = kernel_list.rules_for(H100_NODES, KernelConfig(precision, options, {}, workspace))
-    program = legalize(
-        Program(0, [Instruction(product, Queue.COMPUTE, "")], {}), rules, limit, workspace, MemoryError, {}
-    )
+    lowered = Program(0, [Instruction(product, Queue.COMPUTE, "")] * steps, {})
+    program = legalize(lowered, rules, limit, workspace, dg.MemoryLimitError, {})
     return [each.operation for each in program.instructions if isinstance(each.operation, Multiply)], rules
 
 
@@ -86,6 +85,35 @@ def test_a_long_k_is_never_left_to_a_few_blocks(monkeypatch, type_, width, works
     blocks = [each.extents[0] for each in products if rules.kernel_name(each) == "deep"]
     assert sum(each.extents[0] * each.extents[-1] for each in products) == k
     assert bool(blocks) == (workspace > 1 << 16) and all(each > H100.sm_count / 2 for each in blocks)
+
+
+def conjugated_product(k, accumulate=False):
+    """cuBLASLt takes it only once a factor is packed, and `deep` as it lies, on one SM."""
+    a = Ref("a", el.COMPLEX128, View.dense((1, 48, k)), conjugated=True)
+    b, d = Ref("b", el.COMPLEX128, View.dense((1, k, 48))), Ref("out", el.COMPLEX128, View.dense((1, 48, 48)))
+    return Multiply(a, b, d, accumulate=accumulate)
+
+
+@pytest.mark.parametrize(("k", "steps"), [(20_000_000, 1), (200_000, 200)])
+@pytest.mark.parametrize(("limit", "accumulate"), [(0, False), (1 << 18, False), (1 << 16, True)])
+def test_a_slow_kernel_that_needs_less_packing_spares_a_refusal(limit, accumulate, k, steps):
+    products, rules = legalized(conjugated_product(k, accumulate), 0, limit, steps)
+    assert [(each.extents, rules.kernel_name(each)) for each in products] == [((1, 48, 48, k), "deep")] * steps
+
+
+@pytest.mark.parametrize(("k", "steps", "limit"), [(2_000_000, 1, 4 << 20), (200_000, 300, 100 << 20)])
+def test_hundreds_of_packed_tiles_come_before_a_slow_kernel(k, steps, limit):
+    products, rules = legalized(conjugated_product(k), 0, limit, steps)
+    assert len(products) > 500 and {rules.kernel_name(each) for each in products} == {"cublaslt"}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("type_", el.BLAS_TYPES)
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_an_empty_tile_is_priced_without_a_warning(type_, ranks):
+    for m, n, k in [(48, 48, 130_003), (1, 1, 1 << 20), (0, 0, 1 << 20), (1 << 20, 3, 2), (1 << 20, 0, 0)]:
+        run = planned(type_, 1, m, n, k, ranks=ranks)
+        assert 0 <= run.choice.cost.seconds < 1
 
 
 def test_many_tiles_that_fold_are_not_taken_for_too_many():

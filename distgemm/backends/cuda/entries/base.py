@@ -51,6 +51,10 @@ class Entry(ABC):
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         """Its modelled time on the device."""
 
+    def slowdown(self, product: Multiply) -> float:
+        """How many times its modelled time a product takes whose k is not split."""
+        return 1
+
     def keeps_batch(self, product: Multiply) -> bool:
         """Whether it takes the batch as it is, rather than folded into m or n or with k split."""
         return False

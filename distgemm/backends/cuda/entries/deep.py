@@ -24,7 +24,7 @@ LEAST_WORK = 2**28  # multiply-adds, below which compiling would not pay
 SMALLEST_SIDE = 24
 _TILE = 8
 _K_OVERHEAD = 128  # the terms that a block's start and end are worth
-_SMS_PER_BLOCK = 8  # a product that has more of them for each block is left to the other kernels
+_SMS_PER_BLOCK = 8  # with more of them for each block, the idle ones are priced
 
 # Fitted on an H100.
 _BANDWIDTH_SHARE = 0.78
@@ -49,7 +49,7 @@ class DeepEntry(Entry):
     def applies(self, product: Multiply) -> bool:
         dest = product.dest
         is_plain = product.epilog == PLAIN and not product.accumulate and not dest.conjugated
-        return is_plain and dest.type is product.a.type and len(product.extents) <= 5 and self._is_spread(product, 1)
+        return is_plain and dest.type is product.a.type and len(product.extents) <= 5
 
     def _is_spread(self, product: Multiply, parts: int) -> bool:
         """Whether the cost model holds with so many parts of k. Few blocks with a long k leave the card idle."""
@@ -61,6 +61,9 @@ class DeepEntry(Entry):
         flops = work.batch * area * work.k * work.a.flops_per_term
         multiplying = flops / (_RATE_SHARES[work.a] * machine.gemm_rates[work.a.name])
         return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth))
+
+    def slowdown(self, product: Multiply) -> float:
+        return 1 if self._is_spread(product, 1) else self.setup.card.sm_count / prod(product.extents[:-3])
 
     def k_parts(self, product: Multiply, most: int) -> int:
         """The fewest parts that fill the last wave of blocks nearly as well as any."""
