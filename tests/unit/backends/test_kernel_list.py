@@ -16,7 +16,7 @@ from distgemm.backends.cuda.entries.deep import DeepEntry
 from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import KernelConfig
 from distgemm.cluster.cards import H100, typical_card
-from distgemm.cluster.machine import H100_NODES, load_machine, machine_of
+from distgemm.cluster.machine import H100_NODES, load_machine, machine_of, preset
 from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import dry_run, imagined_calls
 from distgemm.compiler.legalize.legalizer import legalize
@@ -85,6 +85,12 @@ def test_a_long_k_is_never_left_to_a_few_blocks(monkeypatch, type_, width, works
     blocks = [each.extents[0] for each in products if rules.kernel_name(each) == "deep"]
     assert sum(each.extents[0] * each.extents[-1] for each in products) == k
     assert bool(blocks) == (workspace > 1 << 16) and all(each > H100.sm_count / 2 for each in blocks)
+
+
+@pytest.mark.parametrize("card", ["h100", "h200", "gh200"])
+def test_hundreds_of_short_parts_of_k_are_not_worth_adding_up(card):
+    """On an H200 `deep` takes 144 us over it, and cuBLASLt 69."""
+    assert planned(el.COMPLEX128, 1, 40, 64, 48**3, preset(card)).stats.kernel == "cublaslt"
 
 
 def conjugated_product(k, accumulate=False):

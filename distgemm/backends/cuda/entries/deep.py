@@ -7,7 +7,7 @@ from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.kernels.deep import LARGEST_SIDE, resident_blocks
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, overlapped
+from distgemm.backends.workload import Workload, either, overlapped
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
@@ -29,6 +29,7 @@ _SMS_PER_BLOCK = 8  # with more of them for each block, the idle ones are priced
 # Fitted on an H100.
 _BANDWIDTH_SHARE = 0.78
 _RATE_SHARES = {el.COMPLEX64: 0.53, el.COMPLEX128: 1}
+_PART_SECONDS = 0.35e-6  # on an H200: the parts of k are added one after the other, and each waits for the L2 cache
 
 
 class DeepEntry(Entry):
@@ -60,7 +61,9 @@ class DeepEntry(Entry):
         area = round_up(work.m, _TILE) * round_up(work.n, _TILE)
         flops = work.batch * area * work.k * work.a.flops_per_term
         multiplying = flops / (_RATE_SHARES[work.a] * machine.gemm_rates[work.a.name])
-        return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth))
+        filling, most = 2 * self.setup.card.sm_count // work.batch, work.k // SHORTEST_K
+        adding = either(filling < most, filling, most) * _PART_SECONDS
+        return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)) + adding
 
     def slowdown(self, product: Multiply) -> float:
         return 1 if self._is_spread(product, 1) else self.setup.card.sm_count / prod(product.extents[:-3])
