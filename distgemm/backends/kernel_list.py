@@ -68,14 +68,14 @@ class GpuRules(Rules):
         self.has_wgmma = setup.card.is_hopper and setup.config.options.algo is GemmAlgo.DEFAULT
         self.has_block_scaling = setup.card.is_hopper
         self._last: tuple[Multiply | None, Entry | None] = None, None
-        self._last_cheapest: tuple[Multiply | None, Entry] = None, self._cublas
+        self._last_ranked: tuple[Multiply | None, list[Entry]] = None, []
         self._last_suited: tuple[Multiply | None, list[Entry]] = None, []
 
     def leave_spare(self, nbytes: int) -> None:
         if self._setup.config.may_emulate:
             for entry in self._own:
                 entry.spare_bytes = nbytes
-            self._last, self._last_cheapest = (None, None), (None, self._cublas)
+            self._last, self._last_ranked = (None, None), (None, [])
 
     def borrowed_bytes(self, product: Multiply) -> int:
         entry = self.pick(product)
@@ -101,11 +101,8 @@ class GpuRules(Rules):
     def pick(self, product: Multiply) -> Entry | None:
         """The cheapest kernel that takes the product as it lies, if any does."""
         if product is not self._last[0]:
-            entry: Entry | None = self._cheapest_as_it_lies(product)
-            if entry is self._cublas and not entry.applies(product):
-                rivals = self._applying(product)
-                entry = min(rivals, key=self._unsplit_costs(product, rivals).__getitem__) if rivals else None
-            self._last = product, entry
+            takers = (each for each in self._ranked(product) if each is not self._cublas or each.applies(product))
+            self._last = product, next(takers, None)
         return self._last[1]
 
     def _suited(self, product: Multiply) -> list[Entry]:
@@ -119,12 +116,12 @@ class GpuRules(Rules):
     def _applying(self, product: Multiply) -> list[Entry]:
         return [each for each in self._suited(product) if each.applies(product)]
 
-    def _cheapest_as_it_lies(self, product: Multiply) -> Entry:
-        """cuBLASLt competes even if the product has to be packed for it."""
-        if product is not self._last_cheapest[0]:
+    def _ranked(self, product: Multiply) -> list[Entry]:
+        """The own kernels that apply and cuBLASLt, cheapest first. It competes even if it needs packing."""
+        if product is not self._last_ranked[0]:
             rivals = self._applying(product)
-            self._last_cheapest = product, _cheapest(self._unsplit_costs(product, rivals)) if rivals else self._cublas
-        return self._last_cheapest[1]
+            self._last_ranked = product, _by_cost(self._unsplit_costs(product, rivals)) if rivals else [self._cublas]
+        return self._last_ranked[1]
 
     def _unsplit_costs(self, product: Multiply, rivals: list[Entry]) -> dict[Entry, float]:
         return {entry: seconds * entry.slowdown(product) for entry, seconds in self._costs(product, rivals).items()}
@@ -147,7 +144,7 @@ class GpuRules(Rules):
         return min(self._unsplit_costs(product, self._applying(product)).values()) + self.nominal.operation_latency
 
     def accepts(self, product: Multiply) -> bool:
-        return self.pick(product) is self._cheapest_as_it_lies(product)
+        return self.pick(product) is self._ranked(product)[0]
 
     def can_run(self, product: Multiply) -> bool:
         return self.pick(product) is not None
@@ -160,10 +157,10 @@ class GpuRules(Rules):
     def keeps_batch(self, product: Multiply) -> bool:
         if prod(product.dest.view.shape[:-2]) == 1:
             return False
-        return self._cheapest_as_it_lies(product).keeps_batch(product)
+        return self._ranked(product)[0].keeps_batch(product)
 
     def halves_itself(self, gram: Multiply) -> bool:
-        return type(gram) is MultiplyGram and self._cheapest_as_it_lies(gram).halves_grams
+        return type(gram) is MultiplyGram and self._ranked(gram)[0].halves_grams
 
     def k_parts(self, product: Multiply) -> int:
         if not self._own:
@@ -175,8 +172,8 @@ class GpuRules(Rules):
             return 1
         # They are plain products, so a kernel that cannot do the epilog may still take them.
         rivals = self._suited(product)
-        return (_cheapest(self._costs(product, rivals)) if rivals else self._cublas).k_parts(product, most)
+        return (_by_cost(self._costs(product, rivals))[0] if rivals else self._cublas).k_parts(product, most)
 
 
-def _cheapest(costs: dict[Entry, float]) -> Entry:
-    return min(costs, key=costs.__getitem__)
+def _by_cost(costs: dict[Entry, float]) -> list[Entry]:
+    return sorted(costs, key=costs.__getitem__)

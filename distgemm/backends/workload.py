@@ -82,6 +82,14 @@ def either(condition: Figure, if_true: Figure, if_false: Figure) -> Figure:
     return condition * if_true + (1 - condition) * if_false
 
 
+def smaller(x: Figure, y: Figure) -> Figure:
+    return either(x < y, x, y)
+
+
+def larger(x: Figure, y: Figure) -> Figure:
+    return either(x > y, x, y)
+
+
 def overlapped(*seconds: Figure) -> Figure:
     """The time of activities that run side by side: the longest one's, and more where others come close to it."""
     return sum((each * each) ** 2 for each in seconds) ** 0.25

@@ -7,7 +7,7 @@ from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.kernels.deep import LARGEST_SIDE, resident_blocks
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, either, overlapped
+from distgemm.backends.workload import Workload, overlapped, smaller
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply
 from distgemm.problem import elements as el
@@ -61,8 +61,8 @@ class DeepEntry(Entry):
         area = round_up(work.m, _TILE) * round_up(work.n, _TILE)
         flops = work.batch * area * work.k * work.a.flops_per_term
         multiplying = flops / (_RATE_SHARES[work.a] * machine.gemm_rates[work.a.name])
-        filling, most = 2 * self.setup.card.sm_count // work.batch, work.k // SHORTEST_K
-        adding = either(filling < most, filling, most) * _PART_SECONDS
+        # An estimate of `k_parts`, whose search cannot be run on arrays of candidates: two blocks for each SM.
+        adding = smaller(2 * self.setup.card.sm_count // work.batch, work.k // SHORTEST_K) * _PART_SECONDS
         return overlapped(multiplying, work.nbytes / (_BANDWIDTH_SHARE * machine.memory_bandwidth)) + adding
 
     def slowdown(self, product: Multiply) -> float:

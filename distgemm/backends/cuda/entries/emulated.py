@@ -7,7 +7,7 @@ from distgemm.backends.cuda.entries.base import Entry
 from distgemm.backends.cuda.entries.cublaslt import CublasEntry
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, either, overlapped
+from distgemm.backends.workload import Workload, either, overlapped, smaller
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply, MultiplyGram, Queue
 from distgemm.problem import elements as el
@@ -67,7 +67,7 @@ class EmulatedEntry(Entry):
         sum_bytes = 1 if self.setup.card.is_hopper else 4
 
         # Square tiles of all of k, or of 16,384 terms. B is encoded again for each row of them.
-        depth, room = either(k < 16384, k, 16384), min(self.spare_bytes, _MOST_BYTES)
+        depth, room = smaller(k, 16384), min(self.spare_bytes, _MOST_BYTES)
         side = ((depth**2 + sum_bytes * max(room, 0) / channels) ** 0.5 - depth) / sum_bytes + 1
         whole = min(channels * m * k, room) if work.is_gram else channels * ((m + n) * k + sum_bytes * m * n)
         encoded = factors + either(whole > room, (ceil_div(m, side) - 1) * batch * n * k, 0)
@@ -75,7 +75,7 @@ class EmulatedEntry(Entry):
         reducing = (encoded + result) * channels * _FLOPS_PER_RESIDUE / 2 / machine.gemm_rates["float64"]
         converting = overlapped(moving / machine.memory_bandwidth, reducing)
         multiplying = 2 * channels * result * (k + _K_OVERHEAD * sum_bytes) / (_RATE_SHARE * machine.gemm_rates["int8"])
-        seconds = guarding + converting + multiplying + either(whole > room, room, whole) / _RELEASE_BANDWIDTH
+        seconds = guarding + converting + multiplying + smaller(whole, room) / _RELEASE_BANDWIDTH
 
         native = self._native.seconds(work, machine)
         rival = native * _GRAM_SHARE if work.is_gram else native

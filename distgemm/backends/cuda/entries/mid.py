@@ -10,7 +10,7 @@ from distgemm.backends.cuda.kernels.operands import LARGEST_SPAN, OPERANDS, Oper
 from distgemm.backends.cuda.kernels.tiles import FRAGMENT, TileShape, cut, tile_shapes
 from distgemm.backends.protocols import Frame, Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, either, overlapped
+from distgemm.backends.workload import Workload, overlapped, smaller
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem import elements as el
@@ -73,7 +73,7 @@ class MidEntry(FragmentsEntry):
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
         fit, areas = _FITS[work.a], self._areas(work.a, work.batch, work.m, work.n)
-        flops = reduce(lambda x, y: either(x < y, x, y), areas) * (work.k + fit.k_overhead) * work.a.flops_per_term
+        flops = reduce(smaller, areas) * (work.k + fit.k_overhead) * work.a.flops_per_term
         moving = work.nbytes / (fit.bandwidth_share * machine.memory_bandwidth)
         return _MARGIN * overlapped(moving, flops / machine.gemm_rates["float64"])
 

@@ -10,7 +10,7 @@ from distgemm.backends.cuda.kernels.operands import OPERANDS, Operands, fragment
 from distgemm.backends.cuda.kernels.tiles import FRAGMENT
 from distgemm.backends.protocols import KERNEL_BUFFER, Frame, Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, either, overlapped
+from distgemm.backends.workload import Workload, either, larger, overlapped, smaller
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.problem import elements as el
@@ -87,16 +87,16 @@ class SkinnyEntry(FragmentsEntry):
         return super().applies(product) and self.workspace_bytes(product) <= self.setup.config.workspace
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
-        long, short = either(work.m > work.n, work.m, work.n), either(work.m > work.n, work.n, work.m)
+        long, short = larger(work.m, work.n), smaller(work.m, work.n)
         rows, columns = warp_tiles(work.a)[-1][:2]
         rows, columns = either(long <= 16, round_up(long, FRAGMENT), rows), either(short <= 8, FRAGMENT, columns)
         columns = either(long <= 16, rows, columns)
         down, across = ceil_div(long, rows), ceil_div(short, columns)
         flops = down * across * rows * columns * work.k * work.a.flops_per_term * either(long <= 4, long / 8, 1)
         fetched = (long * across + short * down) * work.k * work.a.size  # from the L2 cache
-        moving = (either(down * across > 1, fetched / _CACHE_BANDWIDTH_SHARE, 0), work.nbytes / _BANDWIDTH_SHARE)
+        moving = larger(either(down * across > 1, fetched / _CACHE_BANDWIDTH_SHARE, 0), work.nbytes / _BANDWIDTH_SHARE)
         multiplying = flops / (_RATE_SHARE * machine.gemm_rates["float64"])
-        seconds = overlapped(multiplying, either(moving[0] > moving[1], *moving) / machine.memory_bandwidth)
+        seconds = overlapped(multiplying, moving / machine.memory_bandwidth)
         return seconds * either((short == 1) & (long > 4), _VECTOR_SLOWDOWN, 1) + machine.operation_latency
 
     def _grid(self, product: Multiply) -> _Grid:

@@ -6,7 +6,7 @@ from distgemm.backends.blas import transposed_product
 from distgemm.backends.cuda.entries.small import SmallEntry
 from distgemm.backends.protocols import Launch
 from distgemm.backends.rules import Figure
-from distgemm.backends.workload import Workload, either
+from distgemm.backends.workload import Workload, smaller
 from distgemm.cluster.machine import Machine
 from distgemm.ir.operations import Multiply
 from distgemm.layout.view import View
@@ -33,12 +33,12 @@ class TallEntry(SmallEntry):
         is_tall = (m >= FEWEST_ROWS) | (n >= FEWEST_ROWS)
         if is_tall is False or not (a is b is self.setup.precision.sums and a in el.BLAS_TYPES):
             return False
-        width, longest = either(m > n, n, m), LONGEST_FLOAT64_SIDE if a is el.FLOAT64 else _LONGEST_SIDE
+        width, longest = smaller(m, n), LONGEST_FLOAT64_SIDE if a is el.FLOAT64 else _LONGEST_SIDE
         is_tiny = (width <= longest) & (k <= longest) & (width * k * a.size < BYTES_LIMIT)
         return is_tall & is_tiny & ((width <= _THIN_SIDE) | (k <= _THIN_SIDE)) & (batch == 1)
 
     def seconds(self, work: Workload, machine: Machine) -> Figure:
-        width = either(work.m > work.n, work.n, work.m)
+        width = smaller(work.m, work.n)
         run = 2 * _RUN_BYTES / ((width + work.k) * work.a.size)
         runs = work._replace(batch=work.m * work.n / width / run, m=run, n=width)
         return _SLOWDOWN * super().seconds(runs, machine)
