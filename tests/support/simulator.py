@@ -31,6 +31,7 @@ from support.memory import poisoned
 from support.scenarios import exact
 
 HOPPER = dg.TensorCoreCapabilities.for_compute_capability(9, 0)
+NO_LIMIT = 1 << 40
 
 
 def read_calls(everyone, random=None):
@@ -68,6 +69,8 @@ class Rank:
         alignments = {role: (address | 256) & -(address | 256) for role, address in addresses.items()}
         compiled = compile(problem, target, rank, schedule, alignments)
         self.rules, self.program, self.config = compiled.rules, compiled.program, compiled.config
+        # Only a memory limit excuses a kernel that packing would beat.
+        self.takes = self.rules.accepts if target.memory_limit == NO_LIMIT else self.rules.can_run
         self.moving_bytes = compiled.lowered.workspace_bytes
         self.sizes = {name: buffer.nbytes for name, buffer in self.program.buffers.items()}
         for name, size in self.sizes.items():
@@ -105,7 +108,7 @@ class Rank:
             device, picks = (target, operation.dest_indices) if source.on_host else (source, operation.source_indices)
             assert source.type is target.type and picks is None and device.view.is_dense(device.view.order)
         if isinstance(operation, Multiply):
-            assert self.rules.can_run(operation)
+            assert self.takes(operation)
             a, b = (exact(self.array(ref)) for ref in (operation.a, operation.b))
             a, b = (x.conj() if ref.conjugated else x for x, ref in ((a, operation.a), (b, operation.b)))
             sums_type = self.rules.packing(operation.a.type, operation.b.type).sums
@@ -189,7 +192,7 @@ def simulate(everyone, make_schedule, random, has_device, limit=None, build=buil
     """Returns the problem, the schedule, and the ranks after they have run. The guard does not run."""
     calls, arguments = zip(*read_calls(everyone, random if has_device else None))
     problem = build(calls, has_device)
-    target = Target(H100_NODES if has_device else CPU_CORES, np.zeros(len(calls), int), limit or 1 << 40)
+    target = Target(H100_NODES if has_device else CPU_CORES, np.zeros(len(calls), int), limit or NO_LIMIT)
     if problem.precision.is_emulated:
         problem = EmulatedProblem.of(problem, prepare(problem, target).usual.exactness)
     schedule = make_schedule(problem)
