@@ -56,8 +56,8 @@ def workload(extents: Sequence[Figure], a: Ref, b: Ref, d: Ref, alignments: Alig
     is_long = a.view.shape[-1] >= LONG_K
     folds = (
         not any(shared.view.strides[:-2])
-        and _continues(other.view, side)
-        and (_continues(d.view, side) or (is_long and d.view.shape[side] < THIN_SIDE))
+        and continues(other.view, side)
+        and (continues(d.view, side) or (is_long and d.view.shape[side] < THIN_SIDE))
         for shared, other, side in ((b, a, -2), (a, b, -1))
     )
     return Workload(prod(batch), m, n, k, a.type, b.type, sum(nbytes), aligned, *folds)
@@ -71,7 +71,7 @@ def _lines(view: View) -> tuple[int, int]:
     return max(columns, 1), row_stride if rows > 1 else columns
 
 
-def _continues(view: View, side: int) -> bool:
+def continues(view: View, side: int) -> bool:
     """Whether the last batch axis and `side` can be walked as one axis."""
     (batch, extent), (step, stride) = ((each[-3], each[side]) for each in (view.shape, view.strides))
     return extent == 1 or step == extent * stride or stride == batch * step

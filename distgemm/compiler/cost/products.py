@@ -1,5 +1,6 @@
 """The modelled time of local products, from the same list of kernels that the engine picks from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,10 @@ from numpy.typing import NDArray
 
 from distgemm.backends.kernel_list import rules_for
 from distgemm.backends.protocols import KernelConfig
-from distgemm.backends.rules import NumpyRules
-from distgemm.backends.workload import workload
+from distgemm.backends.rules import Figure, NumpyRules, Rules
+from distgemm.backends.workload import continues, either, workload
 from distgemm.cluster.machine import Machine
+from distgemm.compiler.legalize.packing import folding_pays, matrix_order, packed_array, packing_seconds
 from distgemm.layout.distribution import Counts
 from distgemm.layout.view import View
 from distgemm.problem.operands import Operand
@@ -46,7 +48,30 @@ def product_seconds(problem: Problem, machine: Machine, lengths: Counts) -> NDAr
     priced = np.maximum(lengths, 1)  # the formulas divide by extents
     # Python's numbers price a single product several times faster than arrays do.
     extents = priced[:, 0].tolist() if priced.shape[1] == 1 else list(priced.astype(float))
-    return np.where(lengths.all(axis=0), rules.seconds(workload(extents, a, b, d, {}), machine), 0.0)
+    return np.where(lengths.all(axis=0), _with_copies(extents, a, b, d, rules, machine), 0.0)
+
+
+def _with_copies(extents: Sequence[Figure], a: Ref, b: Ref, d: Ref, rules: Rules, machine: Machine) -> Figure:
+    """The kernel's time, and that of the copy with which the legalizer folds a batch that shares a factor."""
+    work = workload(extents, a, b, d, {})
+    seconds = rules.seconds(work, machine)
+    shares_a, shares_b = (not any(ref.view.strides[:-2]) for ref in (a, b))
+    if shares_a == shares_b:
+        return seconds
+    own, side, k_axis, extent = (a, -2, -1, work.m) if shares_b else (b, -1, -2, work.n)
+    folds, result_continues = work.folds_into_m or work.folds_into_n, continues(d.view, side)
+    if folds and not result_continues:  # the result is copied into place
+        as_batch = rules.seconds(work._replace(folds_into_m=False, folds_into_n=False), machine)
+        return seconds + (seconds < as_batch) * packing_seconds(work.batch * work.m * work.n * d.type.size, machine)
+    if result_continues and not folds:  # the factor that is not shared is packed
+        line = rules.packing(a.type, b.type).line
+        packed, _ = packed_array(own.type, own.view.shape, matrix_order(own.view, k_axis), 0, line)
+        factors = (packed, b) if shares_b else (a, packed)
+        folded = rules.seconds(workload(extents, *factors, d, {}).folded(), machine)
+        copying = packing_seconds(work.batch * extent * work.k * own.type.size, machine)
+        pays = folding_pays(copying, folded + machine.operation_latency, seconds + machine.operation_latency)
+        return either(pays, copying + folded, seconds)
+    return seconds
 
 
 def _typical_tile(operand: Operand) -> Ref:

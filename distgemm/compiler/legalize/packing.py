@@ -7,7 +7,7 @@ from itertools import product as combinations
 from math import prod
 from typing import NamedTuple
 
-from distgemm.backends.rules import Packing, Rules
+from distgemm.backends.rules import Figure, Packing, Rules
 from distgemm.cluster.machine import Machine
 from distgemm.compiler.legalize.folding import simplify
 from distgemm.ir.buffers import PACKED
@@ -82,7 +82,7 @@ def packed_array(type_: ElementType, shape: Shape, order: Order, start: int, lin
     return Ref(PACKED.name, type_, view, is_packed=True), aligned(start + prod(stored) * type_.size)
 
 
-def packing_seconds(nbytes: int, machine: Machine) -> float:
+def packing_seconds(nbytes: Figure, machine: Machine) -> Figure:
     """The modelled time of the copy that fills a packed array."""
     return machine.operation_latency + 2 * _COPY_SLOWDOWN[machine.backend] * nbytes / machine.memory_bandwidth
 
@@ -153,8 +153,13 @@ def packed_to_fold(product: Multiply, rules: Rules, packing: Packing, start: int
     if rewrite is None or rewrite.core.dest.view.shape[0] > 1:
         return None
     copying = packing_seconds(rewrite.end - start, rules.nominal)
-    pays = copying + _LEAST_FOLDING_GAIN * rules.product_seconds(rewrite.core) <= rules.product_seconds(product)
+    pays = folding_pays(copying, rules.product_seconds(rewrite.core), rules.product_seconds(product))
     return rewrite if pays else None
+
+
+def folding_pays(copying: Figure, folded: Figure, as_batch: Figure) -> Figure:
+    """Whether a copy and one GEMM beat the batch, from their times with their launches."""
+    return copying + _LEAST_FOLDING_GAIN * folded <= as_batch
 
 
 def _fill(source: Ref, packed: Ref, packing: Packing) -> list[Operation]:

@@ -20,11 +20,12 @@ from distgemm.cluster.machine import H100_NODES, load_machine, machine_of, prese
 from distgemm.compiler.cost.products import product_seconds
 from distgemm.compiler.dry_run import dry_run, imagined_calls
 from distgemm.compiler.legalize.legalizer import legalize
+from distgemm.compiler.legalize.packing import packing_seconds
 from distgemm.ir.operations import Multiply, Queue
 from distgemm.ir.program import Instruction, Program
 from distgemm.layout.view import View
 from distgemm.problem import elements as el
-from distgemm.problem.call import ScalarKinds, checked_settings
+from distgemm.problem.call import ArraySpec, ByRole, Call, ScalarKinds, checked_settings
 from distgemm.problem.precision import resolve_precision
 from distgemm.problem.refs import Ref
 
@@ -128,6 +129,41 @@ def test_many_tiles_that_fold_are_not_taken_for_too_many():
     b = Ref("b", el.BFLOAT16, View.dense((1, 40, 1096)).broadcast((batch, 40, 1096)))
     products, _ = legalized(Multiply(a, b, Ref("out", el.BFLOAT16, View.dense((batch, 2, 1096)))), 1 << 17, 1 << 20)
     assert len(products) > 256 and sum(prod(each.extents[:2]) for each in products) == 2 * batch
+
+
+def with_shared_a(type_, batch, m, n, k, b_order, d_order):
+    """The product, and its dry run on an H100."""
+    shared = View.dense((1, m, k)).broadcast((batch, m, k))
+    views = {"a": shared, "b": View.dense((batch, k, n), b_order), "out": View.dense((batch, m, n), d_order)}
+    specs = ByRole(**{role: ArraySpec(type_.name, type_.size, view, device=0) for role, view in views.items()})
+    settings = checked_settings(*[dg.Replicated()] * 2, None, dg.Replicated(), dg.MatmulOptions(), "auto")
+    run = dry_run([Call(settings, specs, ScalarKinds())], H100_NODES, None)
+    return Multiply(*(Ref(role, type_, view) for role, view in views.items())), run
+
+
+@pytest.mark.parametrize(
+    ("type_", "extents", "b_order", "d_order", "copied"),
+    [
+        (el.BFLOAT16, (1975, 200, 2, 536), (0, 1, 2), (0, 2, 1), 1975 * 2 * 536),
+        (el.FLOAT32, (396, 281, 3, 1752), (0, 2, 1), (0, 1, 2), 396 * 281 * 3),
+        (el.FLOAT32, (396, 281, 3, 1752), (0, 2, 1), (0, 2, 1), 0),
+    ],
+    ids=["packs B", "copies D", "copies nothing"],
+)
+def test_a_batch_is_priced_as_the_gemm_and_the_copy_that_it_becomes(type_, extents, b_order, d_order, copied):
+    product, run = with_shared_a(type_, *extents, b_order, d_order)
+    (folded,), rules = legalized(product, 0, 1 << 34)
+    copying = packing_seconds(copied * type_.size, H100_NODES) if copied else 0
+    assert folded.extents[0] == 1
+    assert run.choice.cost.seconds == pytest.approx(rules.product_seconds(folded) + copying, rel=0.02)
+
+
+@pytest.mark.parametrize("orders", [((0, 1, 2), (0, 2, 1)), ((0, 2, 1), (0, 1, 2))])
+def test_many_tiles_that_fold_are_priced_as_each_alone(orders):
+    problem = with_shared_a(el.FLOAT32, 999, 281, 3, 1752, *orders)[1].problem
+    lengths = (2 ** np.random.default_rng(0).uniform(-1, [[12], [10], [4], [12]], (4, 200))).astype(np.int64)
+    alone = [product_seconds(problem, H100_NODES, column[:, None])[0] for column in lengths.T]
+    np.testing.assert_allclose(product_seconds(problem, H100_NODES, lengths), alone, rtol=1e-12)
 
 
 def test_the_dry_run_follows_the_card_and_the_options():
