@@ -95,10 +95,10 @@ def write(page, section, hardware, rows):
     parts = [f"Measured on {hardware}.", _table([line[columns] for line in [_HEADER, *_lines(rows, roofline)]])]
     if sweep := sorted((row for row in rows if row.name == "sweep"), key=lambda row: row.ratio):
         mean = geometric_mean(row.ratio for row in sweep)
-        close = sum(1 / 1.5 <= row.facts["modelled_seconds"] / row.seconds <= 1.5 for row in sweep) / len(sweep)
+        close = sum(1 / 1.5 <= row.facts["modelled_seconds"] / row.seconds <= 1.5 for row in sweep)
         parts.append(
-            f"The modelled time is within 1.5 times the measured one for {close:.0%} of the sweep's problems (the goal "
-            f"is 90%{', **missed**' * (close < 0.9)})."
+            f"The modelled time is within 1.5 times the measured one for {close} of the sweep's {len(sweep)} problems "
+            f"(the goal is nine in ten{', **missed**' * (10 * close < 9 * len(sweep))})."
         )
         parts.append(
             f"Over the sweep's {len(sweep)} problems the geometric mean is {mean:.2f}× cuBLAS. The worst five:"
