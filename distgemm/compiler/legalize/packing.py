@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from distgemm.backends.rules import Figure, Packing, Rules
+from distgemm.backends.workload import LONG_K, THIN_SIDE
 from distgemm.cluster.machine import Machine
 from distgemm.compiler.legalize.folding import simplify
 from distgemm.ir.buffers import PACKED
@@ -18,7 +19,6 @@ from distgemm.problem.elements import ElementType
 from distgemm.problem.refs import PLAIN, Ref
 from distgemm.quantities import round_up
 
-_THIN = 64  # matrices with fewer rows or columns leave most of a kernel's tile idle
 _COPY_SLOWDOWN = {"cuda": 1.2, "cpu": 3}  # of a copy that permutes axes, over one that does not
 _LEAST_FOLDING_GAIN = 1.5  # the kernels' costs are good to about this factor
 
@@ -57,7 +57,7 @@ def folding_order(product: Multiply) -> Order | None:
         return None
     _, m, n, k = product.extents
     for shared, other, side, thin, wide in ((product.b, product.a, 1, m, n), (product.a, product.b, 2, n, m)):
-        if not shared.view.strides[0] and thin < _THIN and k >= 4 * _THIN and wide > 1:
+        if not shared.view.strides[0] and thin < THIN_SIDE and k >= LONG_K and wide > 1:
             slow, fast = other.view.permute((0, side)).order
             pair = [(0, side)[slow], (0, side)[fast]]
             if thin == 1 or other.view.strides[pair[0]] == other.view.strides[pair[1]] * other.view.shape[pair[1]]:
